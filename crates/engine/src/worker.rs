@@ -148,7 +148,7 @@ impl Worker<'_> {
         let mask = self.constraints.allowed(id, self.scheduler.drawing(id)?.generated);
         mask.unwrap_or_else(|cause| {
             self.scheduler.cancel(id);
-            self.publish(vec![(id, Event::Failed(EngineError::Failed(cause)))]);
+            self.publish(vec![(id, Event::Failed(EngineError::Constraint(cause)))]);
             None
         })
     }

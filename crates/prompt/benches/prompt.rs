@@ -38,7 +38,10 @@ fn main() -> Result<(), Box<dyn Error>> {
 
     let item =
         json!({"properties": {"id": {"type": "integer"}, "note": {"type": "string"}}, "required": ["id", "note"]});
-    let rules = Rules { format: Format::JsonSchema(json!({"type": "array", "items": item})), ..Rules::default() };
+    let rules = Rules {
+        format: Format::JsonSchema { schema: json!({"type": "array", "items": item}), strict: true },
+        ..Rules::default()
+    };
     timed("index the vocabulary and compile a schema", || processor.constraint(&prepared.reply, &rules))?;
     let guide = timed("compile it again", || processor.constraint(&prepared.reply, &rules))?.ok_or("no guide")?;
     let mut guide = timed("clone the guide", || guide.clone());

@@ -1,7 +1,7 @@
 //! Everything between text and tokens.
 //!
-//! [`Processor::prepare`] turns a [`Chat`] into a prompt, a [`Guide`] limits what the model may answer, and a
-//! [`Reader`] turns the generated tokens into reasoning, content and tool calls.
+//! [`Processor::prepare`] turns a [`Chat`] into a prompt, a [`GrammarConstraint`] limits what the model may answer,
+//! and a [`Reader`] turns the generated tokens into reasoning, content and tool calls.
 
 mod boundaries;
 mod chat;
@@ -17,7 +17,7 @@ mod text;
 
 pub use chat::{Chat, Detail, Ending, Image, Message, Part, ReasoningEffort, Role, Tool, ToolCall};
 pub use error::{LoadError, PromptError};
-pub use guide::Guide;
+pub use guide::{GrammarConstraint, Unenforced};
 pub use images::{decode_base64, parse_data_url};
 pub use prepare::{Dropped, Limit, Prepared};
 pub use processor::{Options, Processor};

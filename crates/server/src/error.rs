@@ -123,6 +123,7 @@ impl From<EngineError> for ApiError {
             EngineError::EmptyPrompt => (StatusCode::BAD_REQUEST, "empty_prompt"),
             EngineError::ContextExceeded { .. } => (StatusCode::BAD_REQUEST, "context_length_exceeded"),
             EngineError::MemoryExceeded { .. } => (StatusCode::BAD_REQUEST, "memory_limit_exceeded"),
+            EngineError::Constraint(_) => (StatusCode::BAD_REQUEST, "invalid_grammar"),
             EngineError::QueueFull { .. } => (StatusCode::TOO_MANY_REQUESTS, "queue_full"),
             EngineError::Unavailable(_) => (StatusCode::SERVICE_UNAVAILABLE, "unavailable"),
             EngineError::Failed(_) => (StatusCode::INTERNAL_SERVER_ERROR, "generation_failed"),

@@ -68,7 +68,10 @@ pub enum EngineError {
     /// The model is loading, or the worker is stuck, dead or shutting down.
     #[error("{0}")]
     Unavailable(String),
-    /// The model or the constraint failed on this request.
+    /// The request's grammar failed part of the way through the reply.
+    #[error("{0}")]
+    Constraint(String),
+    /// The model failed on this request.
     #[error("{0}")]
     Failed(String),
 }

@@ -114,7 +114,7 @@ fn a_constraint_sees_every_token_despite_look_ahead_and_a_retry_and_fails_alone(
         let engine = runner.start(config());
         let constrained = Request { constraint: Some(Box::new(Doubling { last: 1, panics })), ..request(&[50], 9) };
         let mut streams = engine.submit(vec![constrained, request(&[ODD, 0], 6)]).unwrap();
-        assert_eq!(collect(streams.remove(0)), (vec![2, 4, 8, 16], Err(EngineError::Failed(cause.into()))));
+        assert_eq!(collect(streams.remove(0)), (vec![2, 4, 8, 16], Err(EngineError::Constraint(cause.into()))));
         assert_eq!(collect(streams.remove(0)), ((1..7).collect(), Ok(FinishReason::Length)));
     }
 }

@@ -8,6 +8,7 @@ use crate::{
     reply::{NAME, Toolbox, ends_name, is_free_text},
 };
 
+const MAX_BYTES: usize = 256 * 1024;
 /// One space, or one indented line break. With more, a model can pad for ever.
 const JSON_WHITESPACE: &str = r"\x20|\n[\x20\t]{0,32}";
 /// The keywords of an arguments schema that say nothing beyond its parameters, one at a time.
@@ -25,6 +26,7 @@ impl<'a> Grammar<'a> {
         toolbox: Option<&Toolbox>,
         rules: &Rules,
     ) -> Result<String, PromptError> {
+        check_sizes(toolbox, &rules.format)?;
         let mut grammar = Self { markers, rules: Vec::new() };
         let start = match toolbox {
             Some(toolbox) if rules.tool_choice != ToolChoice::None => grammar.with_tools(toolbox, rules)?,
@@ -45,9 +47,10 @@ impl<'a> Grammar<'a> {
         Ok(match format {
             Format::Text => "TEXT".into(),
             Format::JsonObject => self.json(&json!({"type": "object"}))?,
-            Format::JsonSchema(schema) => self.json(schema)?,
+            Format::JsonSchema { schema, .. } => self.json(schema)?,
             // The `d` keeps `\d` to ASCII digits, which is what a client will parse.
             Format::Regex(regex) => format!("/{}/", llguidance::regex_to_lark(unanchored(regex), "d")),
+            Format::Grammar(_) => return Err(invalid("this server cannot honour a grammar")),
             Format::Choice(choices) if choices.is_empty() => return Err(invalid("the list of choices is empty")),
             Format::Choice(choices) => one_of(choices.iter().map(|choice| quoted(choice))),
         })
@@ -168,6 +171,21 @@ impl<'a> Grammar<'a> {
                 words.collect::<Vec<_>>().join(r#" " "? "#)
             }
         }
+    }
+}
+
+/// Refuses by size what would take long to compile.
+fn check_sizes(toolbox: Option<&Toolbox>, format: &Format) -> Result<(), PromptError> {
+    let bytes = match format {
+        Format::Text | Format::JsonObject => 0,
+        Format::JsonSchema { schema, .. } => schema.to_string().len(),
+        Format::Regex(text) | Format::Grammar(text) => text.len(),
+        Format::Choice(choices) => choices.iter().map(|choice| choice.len() + 1).sum(),
+    };
+    let schemas = toolbox.iter().flat_map(|toolbox| toolbox.tools.iter()).filter_map(|tool| tool.parameters.as_ref());
+    match schemas.map(|schema| schema.to_string().len()).fold(bytes, usize::max) {
+        bytes if bytes > MAX_BYTES => Err(invalid(format!("a schema has {bytes} bytes, but the limit is {MAX_BYTES}"))),
+        _ => Ok(()),
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod compiler;
 mod grammar;
+mod unenforced;
 
 use std::sync::Arc;
 
@@ -11,16 +12,18 @@ use tailrace_types::{Constraint, TokenId};
 use crate::{Format, Processor, PromptError, ReplyShape, Rules, ToolChoice, reply::Thinking, text::Vocabulary};
 pub(crate) use compiler::Compiler;
 use grammar::{Grammar, invalid};
+pub use unenforced::Unenforced;
 
 /// A request's [`Constraint`]. Clone it for each of `n` choices: the clones share the compiled grammar.
 #[derive(Clone)]
-pub struct Guide {
+pub struct GrammarConstraint {
     phase: Phase,
     /// `None` leaves the answer free.
     answer: Option<Matcher>,
     vocabulary: Arc<Vocabulary>,
     stop_tokens: Arc<[TokenId]>,
     thought: Option<Thought>,
+    unenforced: Unenforced,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -53,7 +56,7 @@ struct Thought {
 
 impl Processor {
     /// `None` when nothing needs enforcing. It also checks that `rules` can be met, so call it for every request.
-    pub fn constraint(&self, reply: &ReplyShape, rules: &Rules) -> Result<Option<Guide>, PromptError> {
+    pub fn constraint(&self, reply: &ReplyShape, rules: &Rules) -> Result<Option<GrammarConstraint>, PromptError> {
         let tools = reply.callable(rules);
         let has = |name: &str| tools.is_some_and(|toolbox| toolbox.tools.iter().any(|tool| tool.name == name));
         match &rules.tool_choice {
@@ -91,12 +94,13 @@ impl Processor {
             None => Phase::Answer,
         };
         let thought = thinking.map(|markers| self.thought(markers, budget)).transpose()?;
-        Ok(Some(Guide {
+        Ok(Some(GrammarConstraint {
             phase,
             answer,
             vocabulary: vocabulary.clone(),
             stop_tokens: self.stop_tokens.clone(),
             thought,
+            unenforced: Unenforced::default(),
         }))
     }
 
@@ -118,7 +122,7 @@ impl Processor {
     }
 }
 
-impl Constraint for Guide {
+impl Constraint for GrammarConstraint {
     fn allowed(&mut self) -> Result<Option<Vec<u32>>, String> {
         self.enforce_budget();
         let words = self.vocabulary.len().div_ceil(32);
@@ -171,7 +175,11 @@ impl Constraint for Guide {
     }
 }
 
-impl Guide {
+impl GrammarConstraint {
+    pub fn unenforced(&self) -> &Unenforced {
+        &self.unenforced
+    }
+
     fn enforce_budget(&mut self) {
         if self.phase == Phase::Reasoning && self.thought.as_ref().is_some_and(|thought| thought.budget == 0) {
             self.phase = Phase::Closing(0);
@@ -214,8 +222,8 @@ fn toggled(mut mask: Vec<u32>, tokens: &[TokenId]) -> Vec<u32> {
     mask
 }
 
-impl std::fmt::Debug for Guide {
+impl std::fmt::Debug for GrammarConstraint {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "Guide({:?})", self.phase)
+        write!(f, "GrammarConstraint({:?})", self.phase)
     }
 }

@@ -23,9 +23,15 @@ pub enum Format {
     #[default]
     Text,
     JsonObject,
-    JsonSchema(Value),
+    /// With `strict`, a keyword that cannot be enforced is refused. Without, it is reported.
+    JsonSchema {
+        schema: Value,
+        strict: bool,
+    },
     Regex(String),
     Choice(Vec<String>),
+    /// Lark or GBNF.
+    Grammar(String),
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]

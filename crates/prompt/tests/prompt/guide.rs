@@ -2,7 +2,9 @@
 
 use proptest::prelude::*;
 use serde_json::{Value, json};
-use tailrace_prompt::{Chat, Format, Guide, Processor, ReasoningEffort, ReplyShape, Role, Rules, Tool, ToolChoice};
+use tailrace_prompt::{
+    Chat, Format, GrammarConstraint, Processor, ReasoningEffort, ReplyShape, Role, Rules, Tool, ToolChoice,
+};
 use tailrace_types::{Constraint, TokenId};
 
 use crate::support::{Reply, TEMPLATE, chat, encode, prepare, seeded, tool, with_format, with_template};
@@ -46,7 +48,7 @@ struct Case {
     processor: Processor,
     reply: ReplyShape,
     rules: Rules,
-    guide: Guide,
+    guide: GrammarConstraint,
 }
 
 impl Case {
@@ -60,7 +62,7 @@ impl Case {
         Self::new(with_template(TEMPLATE), &hello(), Rules { format, thinking_budget: Some(3), ..Rules::default() })
     }
 
-    fn allowed(&self, guide: &mut Guide) -> Vec<TokenId> {
+    fn allowed(&self, guide: &mut GrammarConstraint) -> Vec<TokenId> {
         let mask = guide.allowed().unwrap();
         let all = 0..self.processor.vocab_size() as TokenId;
         all.filter(|&id| mask.as_ref().is_none_or(|mask| mask[id as usize / 32] >> (id % 32) & 1 == 1)).collect()
@@ -91,6 +93,10 @@ impl Case {
     }
 }
 
+fn strictly(schema: Value) -> Format {
+    Format::JsonSchema { schema, strict: true }
+}
+
 fn hello() -> Chat {
     chat(&[(Role::User, "hello")])
 }
@@ -108,8 +114,7 @@ fn choosing(tool_choice: ToolChoice) -> Rules {
 
 #[test]
 fn output_always_fits_its_format() {
-    Case::format(Format::JsonSchema(schema()))
-        .check_random_replies(|reply| fits_schema(&reply.content.parse().unwrap()));
+    Case::format(strictly(schema())).check_random_replies(|reply| fits_schema(&reply.content.parse().unwrap()));
     let is_path = |text: &str| text.strip_prefix("a/\"").is_some_and(|n| n.len() == 2 && n.parse::<u8>().is_ok());
     Case::format(Format::Regex(r#"^a/"\d{2}$"#.into())).check_random_replies(|reply| is_path(&reply.content));
     let choices = ["yes", "yes, \"é\"\n", "a|b", ""].map(String::from);
@@ -122,7 +127,7 @@ fn output_always_fits_its_format() {
 
 #[test]
 fn a_model_that_loves_whitespace_still_closes_the_object() {
-    let case = Case::format(Format::JsonSchema(schema()));
+    let case = Case::format(strictly(schema()));
     let blank = |token: &&TokenId| case.processor.token_bytes(**token).trim_ascii().is_empty();
     let reply = case.generate(|allowed| *allowed.iter().find(blank).unwrap_or(&allowed[0]));
     assert!(fits_schema(&reply.content.parse().unwrap()), "{reply:?}");
@@ -224,11 +229,11 @@ fn what_cannot_be_enforced_is_named() {
         processor.constraint(&prepare(processor, chat).reply, &rules).unwrap_err().to_string()
     };
     for (format, named) in [
-        (Format::JsonSchema(json!({"type": "array", "uniqueItems": true})), "uniqueItems"),
-        (Format::JsonSchema(json!({"properties": {"a": {"not": {}}}})), "not"),
-        (Format::JsonSchema(json!({"$ref": "#/$defs/absent"})), "absent"),
-        (Format::JsonSchema(json!({"type": "integer", "minimum": 2, "maximum": 1})), "minimum"),
-        (Format::JsonSchema(json!("object")), "must be an object"),
+        (strictly(json!({"type": "array", "uniqueItems": true})), "uniqueItems"),
+        (strictly(json!({"properties": {"a": {"not": {}}}})), "not"),
+        (strictly(json!({"$ref": "#/$defs/absent"})), "absent"),
+        (strictly(json!({"type": "integer", "minimum": 2, "maximum": 1})), "minimum"),
+        (strictly(json!("object")), "must be an object"),
         (Format::Regex("a(?=b)".into()), "look-around"),
         (Format::Choice(Vec::new()), "empty"),
     ] {

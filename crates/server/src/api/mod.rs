@@ -4,6 +4,7 @@ mod chat;
 mod completions;
 mod envelope;
 mod fields;
+mod format;
 mod messages;
 mod openai;
 mod openapi;
@@ -23,6 +24,7 @@ use axum::{
 };
 
 use crate::http::App;
+pub(crate) use format::UNENFORCED_HEADER;
 pub(crate) use page::is_page;
 
 type AppState = axum::extract::State<Arc<App>>;

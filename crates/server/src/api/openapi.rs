@@ -13,6 +13,7 @@ use super::{
     },
     completions::{CompletionFields, TextChoice},
     envelope::Envelope,
+    format::FormatFields,
     messages::{MessageOptions, TokenCount, reply::MessageObject, request::MessageFields},
     openai::CommonFields,
     responses::{reply::ResponseObject, request::ResponseFields},
@@ -54,8 +55,9 @@ fn build() -> Value {
         path
     };
 
-    let chat = [of!(ChatFields), of!(ChatOptions), common.clone()];
-    let (completion, message) = ([of!(CompletionFields), common], [of!(MessageFields), of!(MessageOptions)]);
+    let chat = [of!(ChatFields), of!(ChatOptions), common.clone(), of!(FormatFields)];
+    let completion = [of!(CompletionFields), common, of!(FormatFields)];
+    let message = [of!(MessageFields), of!(MessageOptions)];
     let text_or_chat = json!({"anyOf": [of!(TextToTokenize), of!(ChatFields)]});
     let text = json!({"application/openmetrics-text": {"schema": {"type": "string"}}});
     let mut paths = Map::from_iter(

@@ -25,9 +25,6 @@ pub(super) const SAMPLERS: &Refused = &[
     ("truncate_prompt_tokens", "null"),
     ("skip_special_tokens", "true"),
     ("include_stop_str_in_output", "false"),
-    ("grammar", "null"),
-    ("guided_grammar", "null"),
-    ("ebnf", "null"),
     ("regex", "null"),
     ("json_schema", "null"),
 ];

@@ -10,6 +10,7 @@ use futures_util::{StreamExt, stream};
 use serde::Serialize;
 use serde_json::Value;
 
+use super::format::unenforced_header;
 use crate::{ApiError, Generation, Update, Usage, http::App};
 
 /// One protocol's spelling of a reply. A stream is `open`, any number of `update`, then `close` or `fail`.
@@ -31,9 +32,10 @@ pub(super) async fn respond(
     mut writer: impl Writer,
     streamed: Option<bool>,
 ) -> Result<Response, ApiError> {
+    let unenforced = unenforced_header(generation.unenforced());
     if streamed != Some(true) {
         let replies = generation.collect().await?;
-        return Ok(Json(writer.whole(replies, generation.usage())).into_response());
+        return Ok((unenforced, Json(writer.whole(replies, generation.usage()))).into_response());
     }
     let interval = app.config.progress_interval;
     let opening = writer.open(&generation);
@@ -44,7 +46,7 @@ pub(super) async fn respond(
     });
     let events = stream::iter([opening]).chain(rest).flat_map(stream::iter).map(Ok::<_, Infallible>);
     // The header stops nginx from holding the stream back.
-    Ok(([("x-accel-buffering", "no")], Sse::new(events)).into_response())
+    Ok((unenforced, [("x-accel-buffering", "no")], Sse::new(events)).into_response())
 }
 
 /// The next events, and whether more will follow.

@@ -72,5 +72,5 @@ pub(super) fn cors(allowed: Vec<String>) -> CorsLayer {
         .allow_origin(AllowOrigin::predicate(move |origin, _| is_listed(origin, &allowed)))
         .allow_methods([Method::GET, Method::POST])
         .allow_headers(AllowHeaders::mirror_request())
-        .expose_headers([HeaderName::from_static("x-request-id"), header::RETRY_AFTER])
+        .expose_headers([HeaderName::from_static("x-request-id"), header::RETRY_AFTER, api::UNENFORCED_HEADER])
 }

@@ -8,6 +8,7 @@ use std::{
 };
 
 use tailrace_engine::EventStream;
+use tailrace_prompt::Unenforced;
 use tailrace_types::{EngineError, Event};
 
 use super::{Model, Update, Usage, choice::Choice};
@@ -19,6 +20,7 @@ pub struct Generation {
     sequences: Vec<Sequence>,
     /// The sequence to poll first, so that none starves the others.
     turn: usize,
+    unenforced: Unenforced,
     arrived: Instant,
     failed: bool,
     span: tracing::Span,
@@ -32,10 +34,16 @@ struct Sequence {
 }
 
 impl Generation {
-    pub(super) fn new(model: Arc<Model>, choices: Vec<Choice>, streams: Vec<EventStream>, arrived: Instant) -> Self {
+    pub(super) fn new(
+        model: Arc<Model>,
+        choices: Vec<Choice>,
+        streams: Vec<EventStream>,
+        unenforced: Unenforced,
+        arrived: Instant,
+    ) -> Self {
         let sequence = |(choice, events)| Sequence { choice, events: Some(events), last_token: None };
         let sequences = choices.into_iter().zip(streams).map(sequence).collect();
-        Self { model, sequences, turn: 0, arrived, failed: false, span: tracing::Span::current() }
+        Self { model, sequences, turn: 0, unenforced, arrived, failed: false, span: tracing::Span::current() }
     }
 
     /// `None` when every choice has finished, and after an error. Dropping the future loses nothing.
@@ -77,6 +85,11 @@ impl Generation {
         let mut usage = Usage::default();
         self.sequences.iter().for_each(|sequence| sequence.choice.add_usage_to(&mut usage));
         usage
+    }
+
+    /// The keywords of the request's schemas that the reply may break.
+    pub fn unenforced(&self) -> &Unenforced {
+        &self.unenforced
     }
 
     pub(crate) fn choices(&self) -> usize {

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use futures_util::future::try_join_all;
-use tailrace_prompt::{Chat, Detail, Format, Image, Message, Part, PromptError, ToolChoice};
+use tailrace_prompt::{Chat, Detail, Image, Message, Part, PromptError, ToolChoice};
 use tailrace_types::TokenId;
 
 use super::{Model, Options};
@@ -11,7 +11,6 @@ use crate::ApiError;
 
 /// Prompts times choices.
 const MAX_SEQUENCES: usize = 256;
-const MAX_SCHEMA_BYTES: usize = 256 * 1024;
 
 #[derive(Debug, Clone)]
 pub enum Input {
@@ -164,25 +163,5 @@ impl Input {
             }
             _ => Ok(()),
         }
-    }
-
-    /// Refuses by size what would take long to compile.
-    pub(super) fn check_schemas(&self, format: &Format) -> Result<(), PromptError> {
-        let mut bytes = match format {
-            Format::Text | Format::JsonObject => 0,
-            Format::JsonSchema(schema) => schema.to_string().len(),
-            Format::Regex(regex) => regex.len(),
-            Format::Choice(choices) => choices.iter().map(|choice| choice.len() + 1).sum(),
-        };
-        if let Self::Chat(input) = self {
-            let schemas = input.chat.tools.iter().filter_map(|tool| tool.parameters.as_ref());
-            bytes = schemas.map(|schema| schema.to_string().len()).fold(bytes, usize::max);
-        }
-        if bytes > MAX_SCHEMA_BYTES {
-            return Err(PromptError::Grammar(format!(
-                "a schema has {bytes} bytes, but the limit is {MAX_SCHEMA_BYTES}"
-            )));
-        }
-        Ok(())
     }
 }

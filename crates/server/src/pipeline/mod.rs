@@ -54,9 +54,9 @@ impl Generator {
             self.0.download_images(chat).await?;
         }
         let model = self.0.clone();
-        let (requests, choices) = self.0.pool.run(move || model.prepare(input, &options)).await?;
+        let (requests, choices, unenforced) = self.0.pool.run(move || model.prepare(input, &options)).await?;
         let streams = self.0.engine.submit(requests)?;
-        Ok(Generation::new(self.0.clone(), choices, streams, arrived))
+        Ok(Generation::new(self.0.clone(), choices, streams, unenforced, arrived))
     }
 
     pub fn engine(&self) -> &Engine {

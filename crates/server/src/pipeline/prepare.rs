@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use axum::http::StatusCode;
-use tailrace_prompt::{Chat, Dropped, Limit, Prepared, PromptError, ReplyShape, ToolChoice};
+use tailrace_prompt::{Chat, Dropped, Limit, Prepared, PromptError, ReplyShape, ToolChoice, Unenforced};
 use tailrace_types::{Constraint, Prompt, Request, Sampling};
 
 use super::{Input, Model, Options, RawPrompt, choice::Choice, options::check_tokens};
@@ -14,8 +14,11 @@ type Echoed = (Prepared, Option<String>);
 
 impl Model {
     /// One request and one reader for each choice of each prompt, in the order of the choices' indexes.
-    pub(super) fn prepare(&self, input: Input, options: &Options) -> Result<(Vec<Request>, Vec<Choice>), ApiError> {
-        input.check_schemas(&options.rules.format)?;
+    pub(super) fn prepare(
+        &self,
+        input: Input,
+        options: &Options,
+    ) -> Result<(Vec<Request>, Vec<Choice>, Unenforced), ApiError> {
         let is_chat = matches!(input, Input::Chat(_));
         let prompts = match input {
             Input::Chat(input) => {
@@ -28,14 +31,14 @@ impl Model {
         };
         // Raw prompts all have the same shape, so one grammar and one reader serve a whole batch.
         let shape = &prompts[0].0.reply;
-        let guide = self.processor.constraint(shape, &options.rules)?;
+        let grammar = self.processor.constraint(shape, &options.rules)?;
         let reader = match is_chat {
             true => self.processor.chat_reader(shape, &options.rules, &options.stop),
             false => self.processor.text_reader(&options.stop),
         };
         let mut stop_tokens = options.stop_tokens.clone();
         // A grammar that has ended allows nothing but a stop token.
-        if !options.ignore_eos || guide.is_some() {
+        if !options.ignore_eos || grammar.is_some() {
             stop_tokens.extend(self.processor.stop_tokens());
         }
         let sampling = options.sampling.over(self.config.sampling.over(self.processor.sampling_defaults().clone()));
@@ -55,13 +58,13 @@ impl Model {
                     stop_tokens: stop_tokens.clone(),
                     logprobs: options.logprobs,
                     prompt_logprobs: options.logprobs.filter(|_| echo.is_some()),
-                    constraint: guide.clone().map(|guide| Box::new(guide) as Box<dyn Constraint>),
+                    constraint: grammar.clone().map(|grammar| Box::new(grammar) as Box<dyn Constraint>),
                 };
                 choices.push(Choice::new(&request, reader.clone(), echo.clone(), dropped, index == 0));
                 requests.push(request);
             }
         }
-        Ok((requests, choices))
+        Ok((requests, choices, grammar.map(|grammar| grammar.unenforced().clone()).unwrap_or_default()))
     }
 
     fn prepare_chat(&self, chat: &Chat, options: &Options) -> Result<Prepared, ApiError> {

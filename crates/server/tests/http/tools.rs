@@ -137,7 +137,7 @@ async fn a_schema_that_cannot_be_enforced_is_refused() {
         (json!({"type": "array", "uniqueItems": true}), "uniqueItems"),
         (json!({"description": "a".repeat(300_000)}), "the limit is 262144"),
     ] {
-        let format = json!({"type": "json_schema", "json_schema": {"schema": schema}});
+        let format = json!({"type": "json_schema", "json_schema": {"schema": schema, "strict": true}});
         let error = server.chat(json!({"response_format": format})).await.error(400);
         assert_eq!(error["param"], "response_format");
         assert!(error["message"].as_str().unwrap().contains(cause), "{error}");

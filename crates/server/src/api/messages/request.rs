@@ -11,7 +11,7 @@ use crate::{
     ApiError, ChatInput,
     api::{
         fields::{self, Effort, Function, Speaker, TextOr, indexed, required, unsupported_type},
-        openai::format_of,
+        format::format_of,
     },
     pipeline::{Content, ImageSource},
 };
@@ -127,7 +127,7 @@ impl MessageFields {
         }
 
         let format = match output.format.or(self.output_format) {
-            Some(format) => format_of("output_config.format", &format.r#type, format.schema, "schema")?,
+            Some(format) => format_of("output_config.format", &format.r#type, format.schema, "schema", None)?,
             None => Format::Text,
         };
         let rules = Rules {

@@ -10,7 +10,7 @@ use crate::{
     ApiError, ChatInput,
     api::{
         fields::{self, Effort, ImageDetail, Speaker, TextOr, Truncation, indexed, required, unsupported_type},
-        openai::format_of,
+        format::format_of,
         tool_choice::ToolSelection,
     },
     pipeline::{Content, ImageSource},
@@ -57,11 +57,15 @@ struct TextFormat {
     /// `text`, `json_object` or `json_schema`.
     r#type: String,
     schema: Option<Map<String, Value>>,
+    /// Refuses a schema that cannot be enforced in full.
+    strict: Option<bool>,
 }
 
 impl TextOptions {
     pub fn into_format(self) -> Result<Format, ApiError> {
-        self.format.map_or(Ok(Format::Text), |format| format_of("text.format", &format.r#type, format.schema, "schema"))
+        self.format.map_or(Ok(Format::Text), |format| {
+            format_of("text.format", &format.r#type, format.schema, "schema", format.strict)
+        })
     }
 }
 
