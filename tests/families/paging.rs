@@ -1,14 +1,20 @@
 //! Paged experts give what resident ones give.
 
-use std::fs;
+use std::{
+    fs::{self, File},
+    os::unix::fs::FileExt,
+    path::Path,
+    thread,
+};
 
+use tailrace_engine::Health;
 use tailrace_mlx::{Dtype, device::Device};
 use tailrace_models::{Checkpoint, LoadOptions};
 use tailrace_runner::{MemoryPlan, Settings};
-use tailrace_types::EngineError;
+use tailrace_types::{EngineError, Request};
 
 use crate::harness::{
-    Running, TOLERANCE, assert_close, chunked, each_fixture, fixture, plan, portable, request, settings,
+    Reply, Running, TOLERANCE, assert_close, chunked, collect, each_fixture, fixture, plan, portable, request, settings,
 };
 
 fn paged(slots: usize, settings: Settings) -> Settings {
@@ -76,22 +82,81 @@ fn paging_turns_on_when_the_weights_do_not_fit() {
     );
 }
 
+/// The same header over other weights: every value has the opposite sign.
+fn negated(file: &Path) -> Vec<u8> {
+    let mut bytes = fs::read(file).unwrap();
+    let data_start = 8 + u64::from_le_bytes(bytes[..8].try_into().unwrap()) as usize;
+    bytes[data_start..].iter_mut().skip(1).step_by(2).for_each(|high_byte| *high_byte ^= 0x80);
+    bytes
+}
+
+/// Starts a model whose experts do not all fit, changes its file, and asks for the log-probabilities of 60 tokens.
+fn ask_after(change: fn(&Path)) -> (Result<Reply, EngineError>, Health) {
+    let fixture = fixture("mixtral");
+    let copy = fixture.edited(|_| {});
+    let engine = Running::new(copy.path(), paged(2, settings()));
+    change(&copy.path().join("model.safetensors"));
+    let reply = engine.ask_all(vec![Request { prompt_logprobs: Some(0), ..request(fixture.tokens(60), 1) }]).remove(0);
+    (reply, engine.0.health())
+}
+
 #[test]
-fn a_failed_read_fails_the_request_and_the_next_one_is_right() {
-    let (fixture, copy) = (fixture("mixtral"), fixture("mixtral").edited(|_| {}));
-    let (engine, file) = (Running::new(copy.path(), paged(2, settings())), copy.path().join("model.safetensors"));
-    let whole = fs::read(&file).unwrap();
-    fs::write(&file, &whole[..100]).unwrap();
-    let failure = engine.ask_all(vec![request(fixture.tokens(60), 1)]).remove(0).unwrap_err();
-    assert!(
-        matches!(&failure, EngineError::Failed(text) if text.contains("experts.") && text.contains("model.safetensors")),
-        "{failure}"
-    );
-    fs::write(&file, whole).unwrap();
-    assert_close(
-        &engine.score(fixture.tokens(60)).prompt_logprobs,
-        &fixture.reference.logprobs[..59],
-        TOLERANCE,
-        "repaired",
-    );
+fn a_checkpoint_changed_in_place_stops_the_engine_and_names_no_path() {
+    let changes: [fn(&Path); 3] = [
+        |file| fs::write(file, negated(file)).unwrap(),
+        |file| File::options().write(true).open(file).unwrap().set_len(100).unwrap(),
+        // As `cp -p` does with two files of one age.
+        |file| {
+            let modified = fs::metadata(file).unwrap().modified().unwrap();
+            fs::write(file, negated(file)).unwrap();
+            File::options().write(true).open(file).unwrap().set_modified(modified).unwrap();
+        },
+    ];
+    for change in changes {
+        let (reply, health) = ask_after(change);
+        let message = "the checkpoint changed on disk while its experts were offloaded; restart the server";
+        assert_eq!(reply.unwrap_err().to_string(), message);
+        assert_eq!(health, Health::Dead(message.into()));
+    }
+}
+
+#[test]
+fn a_checkpoint_that_is_renamed_over_deleted_or_linked_keeps_its_answers() {
+    let changes: [fn(&Path); 3] = [
+        |file| {
+            fs::write(file.with_extension("new"), negated(file)).unwrap();
+            fs::rename(file.with_extension("new"), file).unwrap();
+        },
+        |file| fs::remove_file(file).unwrap(),
+        |file| fs::hard_link(file, file.with_extension("link")).unwrap(),
+    ];
+    for change in changes {
+        let (reply, health) = ask_after(change);
+        assert_close(&reply.unwrap().prompt_logprobs, &fixture("mixtral").reference.logprobs[..59], TOLERANCE, "kept");
+        assert_eq!(health, Health::Ready);
+    }
+}
+
+#[test]
+fn a_write_that_races_with_reads_never_gives_a_wrong_answer() {
+    let fixture = fixture("mixtral");
+    let copy = fixture.edited(|_| {});
+    let engine = Running::new(copy.path(), paged(1, chunked(4)));
+    let path = copy.path().join("model.safetensors");
+    let other_weights = negated(&path);
+    let scored = || Request { prompt_logprobs: Some(0), ..request(fixture.tokens(60), 1) };
+    thread::scope(|scope| {
+        let file = File::options().write(true).open(&path).unwrap();
+        let mut stream = engine.0.submit(vec![scored()]).unwrap().remove(0);
+        scope.spawn(move || {
+            for (index, block) in other_weights.chunks(64).enumerate().rev() {
+                file.write_all_at(block, 64 * index as u64).unwrap();
+            }
+        });
+        while let Ok(reply) = collect(stream) {
+            assert_close(&reply.prompt_logprobs, &fixture.reference.logprobs[..59], TOLERANCE, "before the write");
+            stream = engine.0.submit(vec![scored()]).unwrap().remove(0);
+        }
+    });
+    assert!(matches!(engine.0.health(), Health::Dead(reason) if reason.contains("changed on disk")));
 }

@@ -58,4 +58,7 @@ pub enum StepError {
     /// Nothing will run on this device again.
     #[error("the device was lost: {0}")]
     DeviceLost(String),
+    /// The model can no longer give right answers, though the device works.
+    #[error("{0}")]
+    Fatal(String),
 }

@@ -62,7 +62,7 @@ impl Worker<'_> {
                     let failed = self.scheduler.fail(&cause);
                     self.publish(failed.into_iter().collect());
                 }
-                Err(lost @ StepError::DeviceLost(_)) => return Err(lost.to_string()),
+                Err(fatal @ (StepError::DeviceLost(_) | StepError::Fatal(_))) => return Err(fatal.to_string()),
             }
         }
         // The device must be done with the model before it is dropped.

@@ -133,6 +133,8 @@ impl ModelRunner {
             (self.forwarded, self.drawing, self.last_sampled) = (None, None, None);
             if self.ops.is_lost() {
                 StepError::DeviceLost(error.to_string())
+            } else if self.loaded.paging.as_ref().is_some_and(|paging| paging.checkpoint_changed.get()) {
+                StepError::Fatal(error.to_string())
             } else {
                 StepError::Failed(error.to_string())
             }

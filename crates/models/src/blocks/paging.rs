@@ -8,7 +8,7 @@ use std::{
 
 use tailrace_ops::{Experts, Ops, Routing, Tokens, Waves};
 
-use crate::weights::Layout;
+use crate::weights::{FileChanged, Layout};
 
 /// The share of its heat that an expert keeps from one step to the next. The coldest is evicted.
 const COOLING: f32 = 0.95;
@@ -19,6 +19,8 @@ pub struct Paging {
     pub hits: Cell<u64>,
     pub misses: Cell<u64>,
     pub bytes_read: Cell<u64>,
+    /// Set for good once a read finds that the checkpoint was overwritten: the missing experts are gone.
+    pub checkpoint_changed: Cell<bool>,
 }
 
 pub(super) struct Pager {
@@ -52,8 +54,7 @@ impl Pager {
             if !wave.reads.is_empty() {
                 // Empty until the read succeeds, so that a failed one leaves no slot claiming to hold an expert.
                 wave.reads.iter().for_each(|&(_, slot)| slots.holders[slot] = None);
-                Layout::fill(ops, &targets, &wave.reads)
-                    .unwrap_or_else(|error| tailrace_mlx::raise(format!("{error:#}")));
+                Layout::fill(ops, &targets, &wave.reads).unwrap_or_else(|error| self.fail(&error));
                 wave.reads.iter().for_each(|&(expert, slot)| slots.holders[slot] = Some(expert));
             }
             self.totals.hits.update(|hits| hits + wave.hits.len() as u64);
@@ -65,6 +66,16 @@ impl Pager {
             let placed: Vec<u32> = choices.iter().map(|&expert| slot_of[expert as usize]).collect();
             ops.upload(&placed, &routing.experts.shape())
         }))
+    }
+
+    /// Clients see the message, so only the log names the file.
+    fn fail(&self, error: &anyhow::Error) -> ! {
+        tracing::error!("{error:#}");
+        if error.is::<FileChanged>() {
+            self.totals.checkpoint_changed.set(true);
+            tailrace_mlx::raise("the checkpoint changed on disk while its experts were offloaded; restart the server");
+        }
+        tailrace_mlx::raise(format!("cannot read an offloaded expert: {}", error.root_cause()))
     }
 }
 

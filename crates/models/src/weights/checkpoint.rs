@@ -12,7 +12,7 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 use tailrace_mlx::Dtype;
 
-use super::tensor::{Shard, Tensor};
+use super::{shard::Shard, tensor::Tensor};
 use crate::Config;
 
 const INDEX: &str = "model.safetensors.index.json";
@@ -51,7 +51,7 @@ impl Checkpoint {
     pub fn from_headers(folder: &Path, headers: Vec<Header>) -> Result<Self> {
         let mut checkpoint = Self { tensors: Some(BTreeMap::new()), ..Self::random(folder)? };
         for Header { file_name, json } in headers {
-            let added = checkpoint.add_header(&json, Shard { path: folder.join(&file_name), file: None });
+            let added = checkpoint.add_header(&json, Shard::header_only(folder.join(&file_name)));
             added.with_context(|| format!("cannot load {file_name}"))?;
         }
         Ok(checkpoint)
@@ -83,7 +83,8 @@ impl Checkpoint {
 
     fn add_file(&mut self, path: &Path) -> Result<()> {
         let mut file = File::open(path)?;
-        let length = file.metadata()?.len();
+        let metadata = file.metadata()?;
+        let length = metadata.len();
         let mut prefix = [0; 8];
         file.read_exact(&mut prefix).context("it is too short to be a safetensors file")?;
         ensure!(&prefix != b"version ", "it is a Git LFS pointer; run `git lfs pull` to get the weights");
@@ -91,7 +92,7 @@ impl Checkpoint {
         ensure!(header_length <= LONGEST_HEADER.min(length - 8), "it is cut short, or is not a safetensors file");
         let mut json = vec![0; header_length as usize];
         file.read_exact(&mut json)?;
-        let needed = self.add_header(&json, Shard { path: path.into(), file: Some(file) })? as u64;
+        let needed = self.add_header(&json, Shard::open(path.into(), file, metadata))? as u64;
         ensure!(needed <= length, "it is cut short: it has {length} of {needed} bytes; download it again");
         Ok(())
     }

@@ -8,6 +8,7 @@ mod cursor;
 mod layout;
 mod loader;
 mod quantize;
+mod shard;
 mod source;
 mod tensor;
 
@@ -16,4 +17,5 @@ pub(crate) use cursor::Weights;
 pub(crate) use layout::Layout;
 pub use loader::Footprint;
 pub(crate) use loader::{Loader, Precision};
+pub(crate) use shard::FileChanged;
 pub(crate) use source::Rows;

@@ -1,17 +1,12 @@
 //! One tensor in a file, and the number formats that files use.
 
-use std::{fs::File, ops::Range, os::unix::fs::FileExt, path::PathBuf, sync::Arc};
+use std::{ops::Range, sync::Arc};
 
 use anyhow::{Context, Result, bail};
 use half::{bf16, f16, slice::HalfFloatSliceExt};
 use tailrace_mlx::Dtype;
 
-#[derive(Debug)]
-pub struct Shard {
-    pub path: PathBuf,
-    /// Absent when only the header is known.
-    pub file: Option<File>,
-}
+use super::shard::Shard;
 
 #[derive(Debug, Clone)]
 pub struct Tensor {
@@ -43,8 +38,7 @@ impl Tensor {
 
     pub fn read_bytes(&self, offset: usize, into: &mut [u8]) -> Result<()> {
         let failure = || format!("cannot read the tensor {} from {}", self.name, self.shard.path.display());
-        let file = self.shard.file.as_ref().with_context(failure)?;
-        file.read_exact_at(into, (self.bytes.start + offset) as u64).with_context(failure)
+        self.shard.read_at(self.bytes.start + offset, into).with_context(failure)
     }
 
     pub fn read_floats(&self, elements: Range<usize>) -> Result<Vec<f32>> {
