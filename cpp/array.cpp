@@ -4,6 +4,7 @@
 #include <unordered_set>
 
 #include "mlx/primitives.h"
+#include "mlx/scheduler.h"
 #include "mlx/transforms.h"
 #include "tailrace-mlx/src/bridge.rs.h"
 
@@ -20,6 +21,18 @@ class Failure : public mx::UnaryPrimitive {
   void eval_cpu(const RawList&, Raw&) override { throw std::runtime_error("[Failure] injected while evaluating"); }
   void eval_gpu(const RawList& inputs, Raw& output) override { eval_cpu(inputs, output); }
   const char* name() const override { return "Failure"; }
+};
+
+// Fails on its stream's thread after it has been queued, as a Metal command buffer does.
+class LateFailure : public mx::UnaryPrimitive {
+ public:
+  using UnaryPrimitive::UnaryPrimitive;
+  void eval_cpu(const RawList& inputs, Raw& output) override {
+    output.copy_shared_buffer(inputs[0]);
+    mx::scheduler::enqueue(stream(), [] { throw std::runtime_error("[LateFailure] injected on the stream"); });
+  }
+  void eval_gpu(const RawList& inputs, Raw& output) override { eval_cpu(inputs, output); }
+  const char* name() const override { return "LateFailure"; }
 };
 
 }  // namespace
@@ -80,6 +93,11 @@ rust::Vec<Node> pending_nodes(const RawList& arrays) {
 
 Handle fail_when_evaluated(const Raw& array) {
   auto failure = std::make_shared<Failure>(mx::default_stream(mx::default_device()));
+  return own(Raw(array.shape(), array.dtype(), failure, {array}));
+}
+
+Handle fail_on_stream(const Raw& array) {
+  auto failure = std::make_shared<LateFailure>(mx::default_stream(mx::Device::cpu));
   return own(Raw(array.shape(), array.dtype(), failure, {array}));
 }
 

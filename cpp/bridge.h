@@ -45,6 +45,7 @@ uint8_t* host_address(const Raw& array);
 void evaluate(const RawList& arrays, bool wait);
 rust::Vec<Node> pending_nodes(const RawList& arrays);
 Handle fail_when_evaluated(const Raw& array);
+Handle fail_on_stream(const Raw& array);
 
 // ops.cpp
 Handle unary(Unary op, const Raw& a);

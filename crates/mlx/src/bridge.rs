@@ -85,6 +85,7 @@ mod ffi {
         fn evaluate(arrays: &RawList, wait: bool) -> Result<()>;
         fn pending_nodes(arrays: &RawList) -> Result<Vec<Node>>;
         fn fail_when_evaluated(array: &Raw) -> Result<UniquePtr<Raw>>;
+        fn fail_on_stream(array: &Raw) -> Result<UniquePtr<Raw>>;
 
         // ops.cpp
         fn unary(op: Unary, a: &Raw) -> Result<UniquePtr<Raw>>;

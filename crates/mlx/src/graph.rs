@@ -31,4 +31,9 @@ impl Array {
     pub fn failing(&self) -> Self {
         Self::wrap(bridge::fail_when_evaluated(&self.0))
     }
+
+    /// As [`Self::failing`], but [`start`] succeeds, and the error comes to whoever first asks for the result.
+    pub fn failing_late(&self) -> Self {
+        Self::wrap(bridge::fail_on_stream(&self.0))
+    }
 }

@@ -6,7 +6,7 @@ mod experts;
 mod recurrent;
 mod sampling;
 
-use std::ops::Range;
+use std::{cell::OnceCell, ops::Range};
 
 use tailrace_mlx::{Array, Dtype};
 
@@ -50,7 +50,7 @@ impl Backend for Portable {
 
     fn download(&self, arrays: Vec<Array>) -> Box<dyn Download> {
         tailrace_mlx::start(&arrays);
-        Box::new(Started(arrays))
+        Box::new(Started { arrays, failure: OnceCell::new() })
     }
 
     fn step(&self, batch: &mut Batch<'_>, forward: &mut dyn FnMut(&mut Batch<'_>) -> Tokens) -> Tokens {
@@ -135,20 +135,32 @@ impl Backend for Portable {
     }
 }
 
-struct Started(Vec<Array>);
+struct Started {
+    arrays: Vec<Array>,
+    /// MLX throws a step's error only once, and after that its arrays look ready. `wait` must still report it.
+    failure: OnceCell<tailrace_mlx::Error>,
+}
 
 impl Download for Started {
     fn is_ready(&self) -> bool {
-        // A failure counts as ready: `wait` then reports it.
-        tailrace_mlx::catch(|| self.0.iter().all(Array::is_ready)).unwrap_or(true)
+        match tailrace_mlx::catch(|| self.arrays.iter().all(Array::is_ready)) {
+            Ok(is_ready) => is_ready || self.failure.get().is_some(),
+            Err(error) => {
+                self.failure.get_or_init(|| error);
+                true
+            }
+        }
     }
 
     fn wait(self: Box<Self>) -> Vec<Vec<u32>> {
+        if let Some(error) = self.failure.get() {
+            tailrace_mlx::raise(error);
+        }
         let bits = |array: &Array| match array.dtype() {
             Dtype::F32 => array.to_vec::<f32>().into_iter().map(f32::to_bits).collect(),
             _ => array.to_vec(),
         };
-        self.0.iter().map(bits).collect()
+        self.arrays.iter().map(bits).collect()
     }
 }
 
