@@ -5,7 +5,7 @@
 KERNEL(256) embed(Matrix table, Step step, float scale, Rows out) {
   await_inputs();
   const Token& token = step.tokens[blockIdx.x];
-  u32 id = token.sampled ? min(*token.sampled, u32(table.rows - 1)) : token.id;
+  u32 id = min(token.sampled ? *token.sampled : token.id, u32(table.rows - 1));
   int column = blockIdx.y * 256 + threadIdx.x;
   if (column < table.columns) out[blockIdx.x][column] = narrow(weight_at(table, id, column) * scale);
 }

@@ -9,14 +9,32 @@ use crate::{
 };
 
 impl Ops {
+    /// Runs `forward` and starts its work on the device. Ops that take a batch may only be called inside it.
+    pub fn step(&self, batch: &mut Batch<'_>, mut forward: impl FnMut(&mut Batch<'_>) -> Tokens) -> Tokens {
+        let mut next_row = 0;
+        for sequence in &batch.sequences {
+            assert!(sequence.rows.start == next_row && !sequence.rows.is_empty(), "sequences must tile the batch");
+            next_row = sequence.rows.end;
+        }
+        assert_eq!(next_row, batch.token_count(), "each token needs a position");
+        assert!(!batch.repeatable || next_row == batch.sequences.len(), "a repeatable step has one token a sequence");
+        if let Some(vocab_size) = self.replayed_vocab_size.get().filter(|_| batch.repeatable) {
+            expect_tokens(batch, vocab_size);
+        }
+        // A replay would call no op, and so leave no trace.
+        batch.repeatable &= !self.trace.is_on();
+        let mut recorded = |batch: &mut Batch<'_>| {
+            let output = self.trace.timed(|times| &mut times.forward, || forward(batch));
+            self.trace.record_stock(batch.state_arrays().chain([output.backing().0]));
+            output
+        };
+        self.trace.timed(|times| &mut times.steps, || self.backend.step(batch, &mut recorded))
+    }
+
     pub fn embed(&self, table: &Matrix, scale: f32, batch: &Batch<'_>) -> Tokens {
-        let sampled = batch.last_sampled.as_ref().map_or(0, Array::size);
-        assert_eq!(batch.tokens.len(), batch.token_count(), "embed: each token needs a position");
-        for token in &batch.tokens {
-            match *token {
-                Token::Id(id) => assert!((id as usize) < table.rows(), "embed: token {id} is outside the vocabulary"),
-                Token::Sampled(row) => assert!(row < sampled, "embed: the last step drew no token {row}"),
-            }
+        expect_tokens(batch, table.rows());
+        if batch.repeatable {
+            self.replayed_vocab_size.set(Some(table.rows()));
         }
         self.run("embed", &[], || self.backend.embed(table, scale, batch))
     }
@@ -195,6 +213,17 @@ impl Ops {
     fn record(&self, name: &str, inputs: &[&Array], output: &Array) {
         if self.form() == Form::Tuned {
             self.trace.record_tuned(name, inputs, output);
+        }
+    }
+}
+
+fn expect_tokens(batch: &Batch<'_>, vocab_size: usize) {
+    let sampled = batch.last_sampled.as_ref().map_or(0, Array::size);
+    assert_eq!(batch.tokens.len(), batch.token_count(), "embed: each token needs a position");
+    for token in &batch.tokens {
+        match *token {
+            Token::Id(id) => assert!((id as usize) < vocab_size, "embed: token {id} is outside the vocabulary"),
+            Token::Sampled(row) => assert!(row < sampled, "embed: the last step sampled no token {row}"),
         }
     }
 }

@@ -1,13 +1,17 @@
 //! Choosing a back end, and getting data in and out of it.
 
-use std::{cell::OnceCell, ops::Range, rc::Rc};
+use std::{
+    cell::{Cell, OnceCell},
+    ops::Range,
+    rc::Rc,
+};
 
 use tailrace_mlx::{
     Array, Dtype, Element, Node,
     device::{Device, Memory},
 };
 
-use crate::{Batch, Download, HostTimes, Rope, Tokens, backend::Backend, portable::Portable, trace::Trace};
+use crate::{Download, HostTimes, Rope, backend::Backend, portable::Portable, trace::Trace};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Form {
@@ -22,6 +26,8 @@ pub enum Form {
 pub struct Ops {
     pub(crate) backend: Rc<dyn Backend>,
     pub(crate) trace: Rc<Trace>,
+    /// Rows of the table that repeatable steps embed from. A replay never calls `embed`, so `step` checks its tokens.
+    pub(crate) replayed_vocab_size: Rc<Cell<Option<usize>>>,
     device: Device,
     form: Form,
     dtype: Dtype,
@@ -34,7 +40,7 @@ impl Ops {
         let tuned = if form == Form::Tuned { tuned_backend(device, dtype, threads) } else { None };
         let form = if tuned.is_some() { Form::Tuned } else { Form::Portable };
         let backend = tuned.unwrap_or_else(|| Rc::new(Portable::new(dtype)));
-        Self { backend, trace: Rc::default(), device, form, dtype }
+        Self { backend, trace: Rc::default(), replayed_vocab_size: Rc::default(), device, form, dtype }
     }
 
     pub fn device(&self) -> Device {
@@ -103,25 +109,6 @@ impl Ops {
     pub fn download(&self, arrays: Vec<Array>) -> Box<dyn Download> {
         assert!(arrays.iter().all(|array| array.dtype().size() == 4), "cannot download {arrays:?}");
         self.backend.download(arrays)
-    }
-
-    /// Runs `forward` and starts its work on the device. Ops that take a batch may only be called inside it.
-    pub fn step(&self, batch: &mut Batch<'_>, mut forward: impl FnMut(&mut Batch<'_>) -> Tokens) -> Tokens {
-        let mut next_row = 0;
-        for sequence in &batch.sequences {
-            assert!(sequence.rows.start == next_row && !sequence.rows.is_empty(), "sequences must tile the batch");
-            next_row = sequence.rows.end;
-        }
-        assert_eq!(next_row, batch.token_count(), "each token needs a position");
-        assert!(!batch.repeatable || next_row == batch.sequences.len(), "a repeatable step has one token a sequence");
-        // A replay would call no op, and so leave no trace.
-        batch.repeatable &= !self.trace.is_on();
-        let mut recorded = |batch: &mut Batch<'_>| {
-            let output = self.trace.timed(|times| &mut times.forward, || forward(batch));
-            self.trace.record_stock(batch.state_arrays().chain([output.backing().0]));
-            output
-        };
-        self.trace.timed(|times| &mut times.steps, || self.backend.step(batch, &mut recorded))
     }
 
     /// Since the last call.

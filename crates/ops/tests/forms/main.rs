@@ -5,6 +5,7 @@
 mod attention;
 mod dense;
 mod experts;
+mod failures;
 mod harness;
 mod recurrent;
 mod sampling;
