@@ -55,6 +55,8 @@ bool is_row_major(const Raw& array) { return array.flags().row_contiguous; }
 
 bool is_foreign(const Raw& array) { return array.data_shared_ptr() && !array.data_shared_ptr()->is_owned(); }
 
+bool is_unique(const Raw& array) { return array.is_donatable(); }
+
 Handle allocate(Ints dims, uint8_t code) {
   size_t bytes = to_dtype(code).size();
   for (int32_t dim : dims) bytes *= dim;

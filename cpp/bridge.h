@@ -40,6 +40,7 @@ bool is_scheduled(const Raw& array);
 bool is_ready(const Raw& array);
 bool is_row_major(const Raw& array);
 bool is_foreign(const Raw& array);
+bool is_unique(const Raw& array);
 Handle allocate(Ints shape, uint8_t dtype);
 uint8_t* host_address(const Raw& array);
 void evaluate(const RawList& arrays, bool wait);
@@ -75,7 +76,7 @@ Handle gather_quantized_matmul(
     const Raw& a, const RawList& packed, int32_t group, int32_t bits, const Raw& indices, bool sorted);
 Handle normalize(const Raw& a, bool centered, const RawList& weight_and_bias, float eps);
 Handle rope(const Raw& a, const Raw& periods, bool interleaved, int32_t offset);
-Handle attention(const Raw& q, const Raw& k, const Raw& v, float scale, bool causal, int32_t window);
+Handle attention(const Raw& q, const Raw& k, const Raw& v, float scale, bool causal, int32_t window, const RawList& mask);
 std::unique_ptr<RawList> gated_delta(const RawList& inputs);
 
 // device.cpp

@@ -160,8 +160,8 @@ Handle rope(const Raw& a, const Raw& periods, bool interleaved, int32_t offset) 
   return own(mx::fast::rope(a, 2 * periods.shape(0), interleaved, std::nullopt, 1.0f, offset, periods));
 }
 
-Handle attention(const Raw& q, const Raw& k, const Raw& v, float scale, bool causal, int32_t window) {
-  return own(mx::fast::scaled_dot_product_attention(q, k, v, scale, window, causal ? "causal" : ""));
+Handle attention(const Raw& q, const Raw& k, const Raw& v, float scale, bool causal, int32_t window, const RawList& mask) {
+  return own(mx::fast::scaled_dot_product_attention(q, k, v, scale, window, causal ? "causal" : "", optional_item(mask, 0)));
 }
 
 std::unique_ptr<RawList> gated_delta(const RawList& in) {

@@ -20,10 +20,10 @@ struct Attention {
     return fabsf(wide) > clip ? copysignf(clip, wide) : wide;
   }
 
-  // The range of entries that the sequence's token `offset` of this step sees.
+  // The range of entries that the sequence's token `offset` of this step sees, as `Attention::visible` defines it.
   INLINE int2 seen(const Slot& slot, int offset) const {
-    int end = slot.held + (causal ? offset + 1 : slot.count);
-    return {max(0, (causal ? end : slot.held + 1) - window), end};
+    int own = slot.held + offset;
+    return {max(0, own + 1 - window), own + (causal ? 1 : min(window, slot.count - offset))};
   }
 
   INLINE float growth(const Token& token) const {

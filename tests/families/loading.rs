@@ -100,6 +100,19 @@ fn broken_files_are_named() {
 }
 
 #[test]
+fn a_header_with_extras_loads_and_one_with_a_wrong_length_is_named() {
+    let copy = fixture("llama").edited(|_| {});
+    edit_header(copy.path(), |header| {
+        header.insert("__metadata__".into(), json!({"format": "pt", "step": 7}));
+        header.insert("extra.ids".into(), json!({"dtype": "I64", "shape": [2], "data_offsets": [0, 16]}));
+        header.insert("extra.novel".into(), json!({"dtype": "F3_E1M1", "shape": [8], "data_offsets": [0, 3]}));
+    });
+    assert_still_right("llama", copy.path());
+    edit_header(copy.path(), |header| header["model.norm.weight"]["shape"] = json!([usize::MAX, 3]));
+    assert_refused(copy.path(), &["model.safetensors", "the tensor model.norm.weight has the wrong length"]);
+}
+
+#[test]
 fn a_stale_index_beside_a_complete_set_loads() {
     let copy = fixture("llama").edited(|_| {});
     let index = json!({"weight_map": {"lm_head.weight": "model-00001-of-00009.safetensors"}});

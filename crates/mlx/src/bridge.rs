@@ -80,6 +80,7 @@ mod ffi {
         fn is_ready(array: &Raw) -> Result<bool>;
         fn is_row_major(array: &Raw) -> bool;
         fn is_foreign(array: &Raw) -> bool;
+        fn is_unique(array: &Raw) -> bool;
         fn allocate(shape: &[i32], dtype: u8) -> Result<UniquePtr<Raw>>;
         fn host_address(array: &Raw) -> Result<*mut u8>;
         fn evaluate(arrays: &RawList, wait: bool) -> Result<()>;
@@ -121,7 +122,15 @@ mod ffi {
         ) -> Result<UniquePtr<Raw>>;
         fn normalize(a: &Raw, centered: bool, weight_and_bias: &RawList, eps: f32) -> Result<UniquePtr<Raw>>;
         fn rope(a: &Raw, periods: &Raw, interleaved: bool, offset: i32) -> Result<UniquePtr<Raw>>;
-        fn attention(q: &Raw, k: &Raw, v: &Raw, scale: f32, causal: bool, window: i32) -> Result<UniquePtr<Raw>>;
+        fn attention(
+            q: &Raw,
+            k: &Raw,
+            v: &Raw,
+            scale: f32,
+            causal: bool,
+            window: i32,
+            mask: &RawList,
+        ) -> Result<UniquePtr<Raw>>;
         fn gated_delta(inputs: &RawList) -> Result<UniquePtr<RawList>>;
 
         // device.cpp

@@ -13,8 +13,9 @@ mod graph;
 mod host;
 mod ops;
 
-pub use array::{Array, write_regions};
+pub use array::Array;
 pub use dtype::{Dtype, Element};
 pub use error::{Error, catch, raise};
 pub use graph::{Node, evaluate, pending_nodes, start};
-pub use ops::Packed;
+pub use host::write_regions;
+pub use ops::{Mask, Packed};

@@ -36,6 +36,18 @@ impl Packed {
     }
 }
 
+/// Which keys each query attends to.
+#[derive(Debug)]
+pub enum Mask {
+    None,
+    /// The last query lines up with the last key.
+    Causal {
+        window: Option<usize>,
+    },
+    /// Booleans, `[queries, keys]`.
+    Allowed(Array),
+}
+
 macro_rules! unary {
     ($($name:ident => $op:ident),*) => {
         $(pub fn $name(&self) -> Self { Self::wrap(bridge::unary(Unary::$op, &self.0)) })*
@@ -185,9 +197,14 @@ impl Array {
         Self::wrap(bridge::rope(&self.0, &periods.0, interleaved, offset))
     }
 
-    /// Attention over `[batch, heads, time, dim]`. A causal mask lines the last query up with the last key.
-    pub fn attention(&self, keys: &Self, values: &Self, scale: f32, causal: bool, window: Option<usize>) -> Self {
-        Self::wrap(bridge::attention(&self.0, &keys.0, &values.0, scale, causal, window.map_or(-1, to_int)))
+    /// Attention over `[batch, heads, time, dim]`.
+    pub fn attention(&self, keys: &Self, values: &Self, scale: f32, mask: &Mask) -> Self {
+        let (causal, window, allowed) = match mask {
+            Mask::None => (false, -1, None),
+            Mask::Causal { window } => (true, window.map_or(-1, to_int), None),
+            Mask::Allowed(allowed) => (false, -1, Some(allowed)),
+        };
+        Self::wrap(bridge::attention(&self.0, &keys.0, &values.0, scale, causal, window, &to_list(allowed)))
     }
 
     /// The gated delta rule over `[batch, time, heads, dim]`. Returns the outputs and the new state.

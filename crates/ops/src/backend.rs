@@ -27,7 +27,11 @@ pub(crate) trait Backend {
     fn adopt(&self, array: &Array) -> Array;
 
     /// Lets `fill` write disjoint byte ranges of arrays from `zeros`, after the ops so far and before later ones.
-    fn overwrite(&self, regions: &[(&Array, Range<usize>)], fill: &mut dyn FnMut(Vec<&mut [u8]>));
+    ///
+    /// # Safety
+    /// As for [`crate::Ops::overwrite`].
+    #[allow(unsafe_code)]
+    unsafe fn overwrite(&self, regions: &[(&Array, Range<usize>)], fill: &mut dyn FnMut(Vec<&mut [u8]>));
 
     /// Starts copying arrays of four-byte elements to the host, behind every op so far.
     fn download(&self, arrays: Vec<Array>) -> Box<dyn Download>;
@@ -99,6 +103,11 @@ pub(crate) trait Backend {
     /// Keeps at most `pool` freed bytes for reuse, and no more than fit under `total`.
     fn limit_memory(&self, total: usize, pool: usize) {
         tailrace_mlx::device::limit_memory(total, pool);
+    }
+
+    /// How many op calls have taken a slow general kernel, because their shapes do not suit the fast one.
+    fn fallbacks(&self) -> usize {
+        0
     }
 
     /// Whether a failure has left the device unusable.

@@ -52,8 +52,11 @@ pub struct Batch<'a> {
     pub positions: Vec<[i32; 3]>,
     /// What `sample` returned in the step before.
     pub last_sampled: Option<Array>,
-    /// Promises that each sequence has one token, and that the step calls the same ops with the same weights as every
-    /// other repeatable step of this back end, and no stock op. A back end may then record it once and replay it.
+    /// Lets CUDA capture the step as a graph, and replay that for later repeatable steps with as many sequences.
+    ///
+    /// Each sequence must have one token, and the step must call no stock op: both are checked. It should also call the
+    /// same ops with the same weights every time. If it does not, the result is the captured step's, which is wrong but
+    /// safe: a graph keeps its weights alive, and each replay checks the tokens and the shapes of the KV caches.
     pub repeatable: bool,
 }
 

@@ -4,8 +4,8 @@
 use tailrace_mlx::{Array, Dtype};
 
 use crate::{
-    AroundNorm, Attention, Batch, Choice, Conv, Experts, Form, Fused, GatedDelta, Linear, Matrix, Move, Norm, Ops,
-    Projections, Router, Routing, Ssm, Token, Tokens, Waves,
+    AroundNorm, Attention, Batch, Choice, Conv, Experts, Form, Fused, GatedDelta, LayerState, Linear, Matrix, Move,
+    Norm, Ops, Projections, Router, Routing, Ssm, Token, Tokens, Waves,
 };
 
 impl Ops {
@@ -23,6 +23,10 @@ impl Ops {
         }
         // A replay would call no op, and so leave no trace.
         batch.repeatable &= !self.trace.is_on();
+        if let Some(tap) = &*self.router_tap.borrow() {
+            batch.repeatable = false;
+            tap.start_step();
+        }
         let mut recorded = |batch: &mut Batch<'_>| {
             let output = self.trace.timed(|times| &mut times.forward, || forward(batch));
             self.trace.record_stock(batch.state_arrays().chain([output.backing().0]));
@@ -82,6 +86,7 @@ impl Ops {
         for (input, width) in all.iter().zip(widths).filter_map(|(input, width)| Some(((*input)?, width))) {
             self.expect("attend", input, batch.token_count(), width);
         }
+        assert!(spec.window != Some(0), "attend: the window is empty");
         assert!(heads.is_multiple_of(kv_heads), "attend: {heads} heads cannot share {kv_heads} key heads");
         assert!(spec.latent == inputs.values.is_none() && (!spec.latent || value_dim <= key_dim), "attend: no values");
         assert!(spec.rope.as_ref().is_none_or(|rope| rope.first + 2 * rope.pairs() <= key_dim), "attend: wide rope");
@@ -92,12 +97,14 @@ impl Ops {
             }
         }
         for sequence in &batch.sequences {
-            let (keys, values) = sequence.layers[layer].arrays();
+            let LayerState::Entries { keys, values } = &sequence.layers[layer] else {
+                panic!("attend: layer {layer} is recurrent")
+            };
             let capacity = keys.dim(2);
             assert!(sequence.held + sequence.rows.len() <= capacity, "attend: a state has no room for its tokens");
             expect_state("attend", Some(keys), [kv_heads, capacity, key_dim], self.dtype());
             if !spec.latent {
-                expect_state("attend", values, [kv_heads, capacity, value_dim], self.dtype());
+                expect_state("attend", values.as_ref(), [kv_heads, capacity, value_dim], self.dtype());
             }
         }
         self.run("attend", &all, || self.backend.attend(inputs, spec, batch, layer))
@@ -106,7 +113,7 @@ impl Ops {
     pub fn conv(&self, x: &Tokens, conv: &Conv, batch: &mut Batch<'_>, layer: usize) -> Tokens {
         self.expect("conv", x, batch.token_count(), conv.channels());
         for sequence in &batch.sequences {
-            let history = sequence.layers[layer].arrays().0;
+            let [history, _] = recurrent_state("conv", &sequence.layers[layer]);
             expect_state("conv", Some(history), [1, conv.taps() - 1, conv.channels()], self.activation_dtype());
         }
         self.run("conv", &[Some(x)], || self.backend.conv(x, conv, batch, layer))
@@ -148,7 +155,11 @@ impl Ops {
         assert!((1..=eligible).contains(&router.chosen), "route: cannot choose {} of {eligible}", router.chosen);
         let routing = self.trace.timed_op("route", || self.backend.route(logits, router));
         self.record("route", &[logits.backing().0], &routing.experts);
-        routing
+        let Some(tap) = &*self.router_tap.borrow() else { return routing };
+        let Some(recorded) = tap.visit(&logits.to_array().to_vec(), experts) else { return routing };
+        let pinned = self.backend.route(&Tokens::new(self.upload(&recorded, &[logits.count(), experts])), router);
+        tap.count_flips(&routing, &pinned);
+        pinned
     }
 
     pub fn experts(
@@ -239,12 +250,20 @@ fn expect_norm(op: &str, norm: &Norm, width: usize) {
 }
 
 fn expect_state(op: &str, array: Option<&Array>, axes: [usize; 3], dtype: Dtype) {
-    let fits = array.is_some_and(|it| it.dtype() == dtype && it.rank() == 4 && [1, 2, 3].map(|i| it.dim(i)) == axes);
+    let fits = array.is_some_and(|it| {
+        it.dtype() == dtype && it.rank() == 4 && it.dim(0) == 1 && [1, 2, 3].map(|i| it.dim(i)) == axes
+    });
     assert!(fits, "{op}: expected a state of {dtype}{axes:?}, but got {array:?}");
+}
+
+fn recurrent_state<'a>(op: &str, layer: &'a LayerState) -> [&'a Array; 2] {
+    let LayerState::Recurrent { conv, matrices } = layer else { panic!("{op}: the layer is not recurrent") };
+    [conv, matrices]
 }
 
 fn expect_matrices(op: &str, batch: &Batch<'_>, layer: usize, axes: [usize; 3]) {
     for sequence in &batch.sequences {
-        expect_state(op, sequence.layers[layer].arrays().1, axes, Dtype::F32);
+        let [_, matrices] = recurrent_state(op, &sequence.layers[layer]);
+        expect_state(op, Some(matrices), axes, Dtype::F32);
     }
 }

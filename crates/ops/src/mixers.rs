@@ -1,6 +1,6 @@
 //! The parameters of the ops that carry state from token to token.
 
-use std::{cell::OnceCell, rc::Rc};
+use std::{cell::OnceCell, ops::Range, rc::Rc};
 
 use tailrace_mlx::Array;
 
@@ -42,9 +42,8 @@ pub struct Attention {
     pub latent: bool,
     /// Multiplies each score.
     pub scale: f32,
-    /// Otherwise every token of a sequence sees all of it.
+    /// With `window`, it decides what a query sees: see [`Self::visible`].
     pub causal: bool,
-    /// A query sees its own entry and `window - 1` before it.
     pub window: Option<usize>,
     /// Clamps queries, keys and values to this magnitude.
     pub clip: Option<f32>,
@@ -54,6 +53,17 @@ pub struct Attention {
     pub norm_after_rope: bool,
     pub rope: Option<Rc<Rope>>,
     pub query_growth: Option<QueryGrowth>,
+}
+
+impl Attention {
+    /// The entries that the query at entry `own` attends to, in a KV cache of `len` entries that includes this step's.
+    ///
+    /// It sees those less than `window` away from its own, on both sides, or if it is causal, only up to its own.
+    /// Every form follows this definition.
+    pub fn visible(&self, own: usize, len: usize) -> Range<usize> {
+        let window = self.window.unwrap_or(len);
+        (own + 1).saturating_sub(window)..if self.causal { own + 1 } else { len.min(own.saturating_add(window)) }
+    }
 }
 
 /// Multiplies a query by `1 + beta * ln(1 + floor(position[0] / period))`.

@@ -1,7 +1,7 @@
 //! Choosing a back end, and getting data in and out of it.
 
 use std::{
-    cell::{Cell, OnceCell},
+    cell::{Cell, OnceCell, RefCell},
     ops::Range,
     rc::Rc,
 };
@@ -11,7 +11,7 @@ use tailrace_mlx::{
     device::{Device, Memory},
 };
 
-use crate::{Download, HostTimes, Rope, backend::Backend, portable::Portable, trace::Trace};
+use crate::{Download, HostTimes, Rope, RouterTap, backend::Backend, portable::Portable, trace::Trace};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Form {
@@ -28,6 +28,7 @@ pub struct Ops {
     pub(crate) trace: Rc<Trace>,
     /// Rows of the table that repeatable steps embed from. A replay never calls `embed`, so `step` checks its tokens.
     pub(crate) replayed_vocab_size: Rc<Cell<Option<usize>>>,
+    pub(crate) router_tap: Rc<RefCell<Option<RouterTap>>>,
     device: Device,
     form: Form,
     dtype: Dtype,
@@ -40,7 +41,15 @@ impl Ops {
         let tuned = if form == Form::Tuned { tuned_backend(device, dtype, threads) } else { None };
         let form = if tuned.is_some() { Form::Tuned } else { Form::Portable };
         let backend = tuned.unwrap_or_else(|| Rc::new(Portable::new(dtype)));
-        Self { backend, trace: Rc::default(), replayed_vocab_size: Rc::default(), device, form, dtype }
+        Self {
+            backend,
+            trace: Rc::default(),
+            replayed_vocab_size: Rc::default(),
+            router_tap: Rc::default(),
+            device,
+            form,
+            dtype,
+        }
     }
 
     pub fn device(&self) -> Device {
@@ -72,17 +81,23 @@ impl Ops {
         self.backend.adopt(array)
     }
 
-    /// Lets `fill` write byte ranges of arrays that came from [`Self::zeros`].
-    pub fn overwrite(&self, regions: &[(&Array, Range<usize>)], mut fill: impl FnMut(Vec<&mut [u8]>)) {
+    /// Lets `fill` write byte ranges of arrays that came from [`Self::zeros`], after the ops so far and before later ones.
+    ///
+    /// # Safety
+    /// No host slice of those arrays may be alive, and `fill` may reach them only through its argument.
+    #[allow(unsafe_code)]
+    pub unsafe fn overwrite(&self, regions: &[(&Array, Range<usize>)], mut fill: impl FnMut(Vec<&mut [u8]>)) {
         assert!(regions.iter().all(|(array, range)| range.start <= range.end && range.end <= array.bytes()));
-        self.backend.overwrite(regions, &mut fill);
+        // SAFETY: the contract is the same.
+        unsafe { self.backend.overwrite(regions, &mut fill) };
     }
 
+    #[allow(unsafe_code)]
     pub fn upload<T: Element>(&self, values: &[T], shape: &[usize]) -> Array {
         let array = self.zeros(shape, T::DTYPE);
-        self.overwrite(&[(&array, 0..array.bytes())], |mut bytes| {
-            bytes[0].copy_from_slice(bytemuck::cast_slice(values));
-        });
+        let copy = |mut bytes: Vec<&mut [u8]>| bytes[0].copy_from_slice(bytemuck::cast_slice(values));
+        // SAFETY: the array is new, so nothing has borrowed it.
+        unsafe { self.overwrite(&[(&array, 0..array.bytes())], copy) };
         array
     }
 
@@ -121,6 +136,11 @@ impl Ops {
         self.trace.around(work)
     }
 
+    /// Passes the logits of every later `route` through `tap`. That waits for the device, so steps run eagerly.
+    pub fn tap_routers(&self, tap: RouterTap) {
+        self.router_tap.replace(Some(tap));
+    }
+
     pub fn memory(&self) -> Memory {
         self.backend.memory()
     }
@@ -128,6 +148,11 @@ impl Ops {
     /// Keeps at most `pool` freed bytes for reuse, and no more than fit under `total`.
     pub fn limit_memory(&self, total: usize, pool: usize) {
         self.backend.limit_memory(total, pool);
+    }
+
+    /// How many op calls have taken a slow general kernel, because their shapes do not suit the fast one.
+    pub fn fallbacks(&self) -> usize {
+        self.backend.fallbacks()
     }
 
     /// Whether a failure has left the device unusable.

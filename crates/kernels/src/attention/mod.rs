@@ -27,7 +27,7 @@ pub struct Attention<'a> {
     pub key_dim: usize,
     pub value_dim: usize,
     pub causal: bool,
-    /// A query sees its own entry and `window - 1` before it.
+    /// A query sees only the entries that are less than this far from its own, on either side.
     pub window: Option<usize>,
     pub clip: Option<f32>,
     /// Over the first `span` dimensions of each head.
@@ -224,9 +224,10 @@ impl Head<'_> {
     /// The entries that one of the sequence's new tokens sees.
     #[inline(always)]
     fn visible(&self, token: usize) -> Range<usize> {
-        let own_end = self.held + token + 1;
-        let start = self.spec.window.map_or(0, |window| own_end.saturating_sub(window));
-        start..if self.spec.causal { own_end } else { self.keys.rows }
+        let own = self.held + token;
+        let window = self.spec.window.unwrap_or(self.keys.rows);
+        let end = if self.spec.causal { own + 1 } else { self.keys.rows.min(own.saturating_add(window)) };
+        (own + 1).saturating_sub(window)..end
     }
 
     /// The batch's token and the query head of one of this head's queries, which run through heads and then tokens.

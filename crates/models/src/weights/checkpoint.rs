@@ -9,6 +9,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail, ensure};
+use safetensors::tensor::{Metadata, TensorInfo};
 use serde::Deserialize;
 use tailrace_mlx::Dtype;
 
@@ -98,29 +99,34 @@ impl Checkpoint {
     }
 
     /// Returns the length that the file should have.
+    ///
+    /// The library parses and checks one entry at a time. Given the whole header, it would also refuse tensors that
+    /// share their bytes or leave a gap, and metadata that is not a string, none of which stops a model from running.
     fn add_header(&mut self, json: &[u8], shard: Shard) -> Result<usize> {
-        #[derive(Deserialize)]
-        struct Entry {
-            dtype: String,
-            shape: Vec<usize>,
-            data_offsets: [usize; 2],
-        }
         let entries: BTreeMap<String, serde_json::Value> =
             serde_json::from_slice(json).context("its header is broken")?;
-        let (shard, data_start) = (Arc::new(shard), 8 + json.len());
+        let shard = Arc::new(shard);
+        let data_start = 8 + json.len();
         let mut length = data_start;
         for (name, entry) in entries.into_iter().filter(|(name, _)| name != "__metadata__") {
-            let Entry { dtype, shape, data_offsets } = serde_json::from_value(entry).with_context(|| name.clone())?;
-            let [start, end] = data_offsets.map(|offset| offset.saturating_add(data_start));
-            let tensor = Tensor { name: name.clone(), stored: dtype, shape, shard: shard.clone(), bytes: start..end };
-            let element = match tensor.stored.as_str() {
-                "U32" => Some(4),
-                "F8_E4M3" => Some(1),
-                _ => tensor.float_dtype().map(Dtype::size),
+            if entry["dtype"].is_string() && safetensors::Dtype::deserialize(&entry["dtype"]).is_err() {
+                tracing::warn!("the tensor {name} has the unknown type {}, so it is left out", entry["dtype"]);
+                continue;
+            }
+            let info = TensorInfo::deserialize(entry).with_context(|| name.clone())?;
+            let [start, end] = <[usize; 2]>::from(info.data_offsets).map(|offset| offset.saturating_add(data_start));
+            let tensor = Tensor {
+                name: name.clone(),
+                stored: info.dtype,
+                shape: info.shape.clone(),
+                shard: shard.clone(),
+                bytes: start..end,
             };
-            let expected =
-                element.map(|size| tensor.shape.iter().fold(size, |size: usize, &dim| size.saturating_mul(dim)));
-            ensure!(expected.is_none_or(|bytes| bytes == tensor.bytes.len()), "the tensor {name} has the wrong length");
+            let alone = vec![(name.clone(), TensorInfo { data_offsets: (0, tensor.bytes.len()), ..info })];
+            ensure!(
+                !tensor.is_readable() || Metadata::new(None, alone).is_ok(),
+                "the tensor {name} has the wrong length"
+            );
             length = length.max(end);
             if let Some(twin) = self.tensors.get_or_insert_default().insert(name.clone(), tensor) {
                 bail!("the tensor {name} is also in {}", twin.shard.path.display());

@@ -163,7 +163,7 @@ impl<'a> Weights<'a> {
         let group =
             [32, 64, 128].into_iter().find(|&group| columns.is_multiple_of(group) && fits(&scales, columns / group));
         match bits.zip(group) {
-            Some((bits, group)) if words.stored == "U32" && biases.shape == scales.shape => {
+            Some((bits, group)) if words.is_u32() && biases.shape == scales.shape => {
                 Ok(Source::Packed { words, scales, biases, bits, group })
             }
             _ => bail!(

@@ -90,12 +90,18 @@ impl Layout {
             }
         }
         let mut outcome = Ok(());
-        ops.overwrite(&regions, |buffers| {
+        let read_all = |buffers: Vec<&mut [u8]>| {
             let mut buffers = buffers.into_iter();
             let jobs = reads.iter().map(|(rows, arrays)| (rows, buffers.by_ref().take(*arrays).collect::<Vec<_>>()));
             let jobs: Vec<_> = jobs.collect();
             outcome = jobs.into_par_iter().try_for_each(|(rows, mut buffers)| rows.read_into(dtype, &mut buffers));
-        });
+        };
+        // SAFETY: this crate never borrows a weight as a slice, and hands none out. The CPU's `experts` op does borrow
+        // them, but not while it asks for the next wave, which is the only time that an op leads here.
+        #[allow(unsafe_code)]
+        unsafe {
+            ops.overwrite(&regions, read_all)
+        };
         outcome
     }
 

@@ -4,6 +4,7 @@ use std::{ops::Range, sync::Arc};
 
 use anyhow::{Context, Result, bail};
 use half::{bf16, f16, slice::HalfFloatSliceExt};
+use safetensors::Dtype as Stored;
 use tailrace_mlx::Dtype;
 
 use super::shard::Shard;
@@ -11,8 +12,7 @@ use super::shard::Shard;
 #[derive(Debug, Clone)]
 pub struct Tensor {
     pub name: String,
-    /// As safetensors spells it.
-    pub stored: String,
+    pub stored: Stored,
     pub shape: Vec<usize>,
     pub shard: Arc<Shard>,
     pub bytes: Range<usize>,
@@ -24,16 +24,26 @@ impl Tensor {
     }
 
     pub fn float_dtype(&self) -> Option<Dtype> {
-        match self.stored.as_str() {
-            "BF16" => Some(Dtype::Bf16),
-            "F16" => Some(Dtype::F16),
-            "F32" => Some(Dtype::F32),
+        match self.stored {
+            Stored::BF16 => Some(Dtype::Bf16),
+            Stored::F16 => Some(Dtype::F16),
+            Stored::F32 => Some(Dtype::F32),
             _ => None,
         }
     }
 
     pub fn is_fp8(&self) -> bool {
-        self.stored == "F8_E4M3"
+        self.stored == Stored::F8_E4M3
+    }
+
+    /// Whether it holds the words of a quantised matrix.
+    pub fn is_u32(&self) -> bool {
+        self.stored == Stored::U32
+    }
+
+    /// Whether its type is one that a model can be loaded from.
+    pub fn is_readable(&self) -> bool {
+        self.float_dtype().is_some() || self.is_fp8() || self.is_u32()
     }
 
     pub fn read_bytes(&self, offset: usize, into: &mut [u8]) -> Result<()> {

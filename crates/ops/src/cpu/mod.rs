@@ -1,5 +1,7 @@
 //! The tuned CPU forms. Each op runs `tailrace_kernels` over MLX's buffers as it is called, so no graph is built.
 
+#![allow(unsafe_code)]
+
 mod views;
 
 use std::ops::Range;
@@ -23,11 +25,15 @@ impl Cpu {
     }
 }
 
-fn output(count: usize, width: usize, fill: impl FnOnce(&mut [f32])) -> Tokens {
-    Tokens::new(Array::filled(&[count, width], |out| {
+/// # Safety
+/// As for [`Array::filled`].
+unsafe fn output(count: usize, width: usize, fill: impl FnOnce(&mut [f32])) -> Tokens {
+    let fill = |out: &mut [f32]| {
         kernels::offer_huge_pages(out);
         fill(out);
-    }))
+    };
+    // SAFETY: the contract is the same.
+    Tokens::new(unsafe { Array::filled(&[count, width], fill) })
 }
 
 impl Backend for Cpu {
@@ -40,15 +46,17 @@ impl Backend for Cpu {
     }
 
     fn zeros(&self, shape: &[usize], dtype: Dtype) -> Array {
-        Array::filled_bytes(shape, dtype, kernels::clear)
+        // SAFETY: `clear` writes every byte.
+        unsafe { Array::filled_bytes(shape, dtype, kernels::clear) }
     }
 
     fn adopt(&self, array: &Array) -> Array {
         array.evaluated()
     }
 
-    fn overwrite(&self, regions: &[(&Array, Range<usize>)], fill: &mut dyn FnMut(Vec<&mut [u8]>)) {
-        tailrace_mlx::write_regions(regions, fill);
+    unsafe fn overwrite(&self, regions: &[(&Array, Range<usize>)], fill: &mut dyn FnMut(Vec<&mut [u8]>)) {
+        // SAFETY: these ops queue nothing, and the caller rules out any other use.
+        unsafe { tailrace_mlx::write_regions(regions, fill) };
     }
 
     fn download(&self, arrays: Vec<Array>) -> Box<dyn Download> {
@@ -71,14 +79,20 @@ impl Backend for Cpu {
             Token::Sampled(row) => sampled[row] as usize,
         };
         let rows: Vec<_> = batch.tokens.iter().map(row).collect();
-        output(rows.len(), table.columns(), |out| self.kernels.embed(&views::matrix(table), &rows, scale, out))
+        // SAFETY: the kernel writes every element, and reads only what it has written.
+        unsafe {
+            output(rows.len(), table.columns(), |out| self.kernels.embed(&views::matrix(table), &rows, scale, out))
+        }
     }
 
     fn select_rows(&self, x: &Tokens, rows: &[usize]) -> Tokens {
         let input = Input::new(x);
-        output(rows.len(), x.width(), |out| {
-            out.chunks_mut(x.width()).zip(rows).for_each(|(out, &row)| out.copy_from_slice(input.row(row)));
-        })
+        // SAFETY: each row is copied whole.
+        unsafe {
+            output(rows.len(), x.width(), |out| {
+                out.chunks_mut(x.width()).zip(rows).for_each(|(out, &row)| out.copy_from_slice(input.row(row)));
+            })
+        }
     }
 
     fn norm(&self, x: &Tokens, norm: &Norm, around: AroundNorm<'_>) -> Tokens {
@@ -86,7 +100,8 @@ impl Backend for Cpu {
             (Input::new(x), optional_inputs([around.gate_before, around.gate_after, around.residual]));
         let [gate_before, gate_after, residual] = optional_rows(&others);
         let around = kernels::AroundNorm { gate_before, gate_after, residual };
-        output(x.count(), x.width(), |out| self.kernels.norm(input.rows(), &views::norm(norm), around, out))
+        // SAFETY: the kernel writes every element, and reads only what it has written.
+        unsafe { output(x.count(), x.width(), |out| self.kernels.norm(input.rows(), &views::norm(norm), around, out)) }
     }
 
     fn linear(&self, x: &Tokens, linear: &Linear, fused: Fused<'_>) -> Tokens {
@@ -103,14 +118,18 @@ impl Backend for Cpu {
             gate,
             residual,
         };
-        output(x.count(), fused.output_width(linear), |out| self.kernels.linear(&spec, out))
+        // SAFETY: the kernel writes every element, and reads only what it has written.
+        unsafe { output(x.count(), fused.output_width(linear), |out| self.kernels.linear(&spec, out)) }
     }
 
     fn linear_by_head(&self, x: &Tokens, stack: &Matrix) -> Tokens {
         let (input, heads) = (Input::new(x), stack.count());
-        output(x.count(), x.width() + heads * stack.rows() - heads * stack.columns(), |out| {
-            self.kernels.linear_by_head(input.rows(), &views::matrix(stack), heads, out);
-        })
+        // SAFETY: the kernel writes every element, and reads only what it has written.
+        unsafe {
+            output(x.count(), x.width() + heads * stack.rows() - heads * stack.columns(), |out| {
+                self.kernels.linear_by_head(input.rows(), &views::matrix(stack), heads, out);
+            })
+        }
     }
 
     fn attend(&self, inputs: Projections<'_>, spec: &Attention, batch: &mut Batch<'_>, layer: usize) -> Tokens {
@@ -122,15 +141,19 @@ impl Backend for Cpu {
         let scales = &positions.iter().map(scale).collect::<Vec<_>>();
         let inputs =
             kernels::Projections { queries: queries.rows(), keys: keys.rows(), values, gate, positions, scales };
-        output(positions.len(), spec.heads * spec.value_dim, |out| {
-            self.kernels.attend(&views::attention(spec), &inputs, &mut views::caches(batch, layer), out);
-        })
+        // SAFETY: the kernel writes every element, and reads only what it has written.
+        unsafe {
+            output(positions.len(), spec.heads * spec.value_dim, |out| {
+                self.kernels.attend(&views::attention(spec), &inputs, &mut views::caches(batch, layer), out);
+            })
+        }
     }
 
     fn conv(&self, x: &Tokens, conv: &Conv, batch: &mut Batch<'_>, layer: usize) -> Tokens {
         let spec = kernels::Conv { weight: views::rows(&conv.weight), bias: views::vector(&conv.bias) };
         let (input, (mut states, _)) = (Input::new(x), views::recurrent_states(batch, layer));
-        output(x.count(), x.width(), |out| self.kernels.conv(input.rows(), &spec, &mut states, out))
+        // SAFETY: the kernel writes every element, and reads only what it has written.
+        unsafe { output(x.count(), x.width(), |out| self.kernels.conv(input.rows(), &spec, &mut states, out)) }
     }
 
     fn ssm(&self, xbc: &Tokens, step: &Tokens, ssm: &Ssm, batch: &mut Batch<'_>, layer: usize) -> Tokens {
@@ -138,9 +161,12 @@ impl Backend for Cpu {
         let [rate, step_bias, skip] = [&ssm.rate, &ssm.step_bias, &ssm.skip].map(Array::as_slice);
         let spec = kernels::Ssm { head_dim, state_dim, groups, step_limit, rate, step_bias, skip };
         let ([input, steps], (_, mut states)) = ([xbc, step].map(Input::new), views::recurrent_states(batch, layer));
-        output(xbc.count(), ssm.heads * head_dim, |out| {
-            self.kernels.ssm(input.rows(), steps.rows(), &spec, &mut states, out);
-        })
+        // SAFETY: the kernel writes every element, and reads only what it has written.
+        unsafe {
+            output(xbc.count(), ssm.heads * head_dim, |out| {
+                self.kernels.ssm(input.rows(), steps.rows(), &spec, &mut states, out);
+            })
+        }
     }
 
     fn gated_delta(
@@ -156,17 +182,19 @@ impl Backend for Cpu {
         let spec = kernels::GatedDelta { key_heads, key_dim, value_dim, rate, step_bias };
         let [input, gates] = [qkv, step_beta].map(Input::new);
         let (_, mut states) = views::recurrent_states(batch, layer);
-        output(qkv.count(), delta.value_heads * value_dim, |out| {
-            self.kernels.gated_delta(input.rows(), gates.rows(), &spec, &mut states, out);
-        })
+        // SAFETY: the kernel writes every element, and reads only what it has written.
+        unsafe {
+            output(qkv.count(), delta.value_heads * value_dim, |out| {
+                self.kernels.gated_delta(input.rows(), gates.rows(), &spec, &mut states, out);
+            })
+        }
     }
 
     fn route(&self, logits: &Tokens, router: &Router) -> Routing {
         let (input, shape) = (Input::new(logits), [logits.count(), router.chosen]);
         let mut weights = self.zeros(&shape, Dtype::F32);
-        let experts = Array::filled(&shape, |experts| {
-            self.kernels.route(input.rows(), &views::router(router), experts, weights.as_mut_slice());
-        });
+        let mut experts = self.zeros(&shape, Dtype::U32);
+        self.kernels.route(input.rows(), &views::router(router), experts.as_mut_slice(), weights.as_mut_slice());
         Routing { experts, weights }
     }
 
@@ -180,23 +208,26 @@ impl Backend for Cpu {
         residual: &Tokens,
     ) -> Tokens {
         let ([input, residual], weights) = ([x, residual].map(Input::new), weights.evaluated());
-        output(x.count(), experts.down.rows(), |out| {
-            output(weights.size(), experts.down.rows(), |room| {
-                let mut results = kernels::ExpertResults::new(room, experts.down.rows());
-                for indices in waves.map(|wave| wave.evaluated()) {
-                    let spec = kernels::Experts {
-                        input: input.rows(),
-                        indices: indices.as_slice(),
-                        count: experts.down.count(),
-                        gate_up: &views::matrices(&experts.gate_up.parts),
-                        down: views::matrix(&experts.down),
-                        activation: views::activation(experts.activation),
-                    };
-                    self.kernels.experts(&spec, &mut results);
-                }
-                self.kernels.mix_experts(&results, weights.as_slice(), scale, residual.rows(), out);
-            });
-        })
+        // SAFETY: `ExpertResults` reads only the rows that a wave has written, and the mix writes all of `out`.
+        unsafe {
+            output(x.count(), experts.down.rows(), |out| {
+                output(weights.size(), experts.down.rows(), |room| {
+                    let mut results = kernels::ExpertResults::new(room, experts.down.rows());
+                    for indices in waves.map(|wave| wave.evaluated()) {
+                        let spec = kernels::Experts {
+                            input: input.rows(),
+                            indices: indices.as_slice(),
+                            count: experts.down.count(),
+                            gate_up: &views::matrices(&experts.gate_up.parts),
+                            down: views::matrix(&experts.down),
+                            activation: views::activation(experts.activation),
+                        };
+                        self.kernels.experts(&spec, &mut results);
+                    }
+                    self.kernels.mix_experts(&results, weights.as_slice(), scale, residual.rows(), out);
+                });
+            })
+        }
     }
 
     fn sample(&self, logits: &Tokens, choices: &[Choice<'_>]) -> Array {
@@ -207,24 +238,27 @@ impl Backend for Cpu {
 
     fn score(&self, logits: &Tokens, targets: &Array, top: usize) -> Array {
         let (input, targets) = (Input::new(logits), targets.evaluated());
-        Array::filled(&[logits.count(), 1 + 2 * top], |out| {
-            self.kernels.score(input.rows(), targets.as_slice(), top, out);
-        })
+        let mut out = self.zeros(&[logits.count(), 1 + 2 * top], Dtype::F32);
+        self.kernels.score(input.rows(), targets.as_slice(), top, out.as_mut_slice());
+        out
     }
 
     fn move_entries(&self, source: &Array, moved: &Move<'_>) -> Array {
         let (source, heads, dim) = (source.evaluated(), source.dim(1), source.dim(3));
         let entry = dim * source.dtype().size();
         let tail = moved.head..moved.head + moved.tail.len();
-        let mut array = Array::filled_bytes(&[1, heads, moved.capacity, dim], source.dtype(), |out| {
+        let copy = |out: &mut [u8]| {
             for head in 0..heads {
                 let from = &source.as_bytes()[head * source.dim(2) * entry..];
                 let to = &mut out[head * moved.capacity * entry..];
                 to[..moved.head * entry].copy_from_slice(&from[..moved.head * entry]);
                 to[tail.start * entry..tail.end * entry]
                     .copy_from_slice(&from[moved.tail.start * entry..moved.tail.end * entry]);
+                to[tail.end * entry..moved.capacity * entry].fill(0);
             }
-        });
+        };
+        // SAFETY: `copy` writes the kept entries and the room after them, for every head.
+        let mut array = unsafe { Array::filled_bytes(&[1, heads, moved.capacity, dim], source.dtype(), copy) };
         if let Some((rope, positions)) = moved.turn.filter(|_| !tail.is_empty()) {
             self.kernels.turn_keys(views::floats_mut(&mut array), [heads, dim], tail, &views::rope(rope), positions);
         }

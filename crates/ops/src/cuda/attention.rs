@@ -6,7 +6,7 @@ use bytemuck::{Pod, Zeroable};
 use tailrace_mlx::Dtype;
 
 use super::{
-    Cuda,
+    device::Cuda,
     kernels::Module,
     layout::{self, Rows},
     memory::address,
@@ -76,7 +76,7 @@ impl Cuda {
         batch: &Batch<'_>,
         layer: usize,
     ) -> Tokens {
-        let (tokens, sequences, table) = (batch.token_count(), batch.sequences.len(), self.steps.table.get());
+        let (tokens, sequences, table) = (batch.token_count(), batch.sequences.len(), self.table.get());
         let inputs = [Some(inputs.queries), Some(inputs.keys), inputs.values, inputs.gate]
             .map(|x| x.map(|x| self.own_tokens(x)));
         let out = self.output(tokens, spec.heads * spec.value_dim, self.dtype);
@@ -88,11 +88,16 @@ impl Cuda {
         let prefill = self.tiled("attention_prefill.cu", spec, 64, 0);
         [&decode, &prefill].into_iter().flatten().for_each(|tiled| self.kernels.prepare(&tiled.module));
         self.kernels.prepare(&plain);
+        if self.dtype != Dtype::F32 && (decode.is_none() || prefill.is_none()) {
+            self.note_fallback(format!("attention over keys of {} and values of {}", spec.key_dim, spec.value_dim));
+        }
 
         if tokens > sequences || decode.is_none() {
             let placed = self.output(tokens, spec.heads * spec.key_dim, self.dtype);
             let launch = self.kernels.get(&plain, c"place_heads").over([tokens, 1, 1], 256);
-            self.launch(launch.with(layout).with(step).with(decode.is_some()).with(Rows::of(&placed)));
+            let launch = launch.with(layout).with(step).with_int(decode.is_some()).with(Rows::of(&placed));
+            // SAFETY: `Ops::attend` has checked the inputs, and that each KV cache has room. `placed` has a row for each token.
+            unsafe { self.launch(launch) };
             let launch = match prefill {
                 Some(Tiled { module, shared_bytes, slices }) => self
                     .kernels
@@ -101,7 +106,9 @@ impl Cuda {
                     .shared_bytes(shared_bytes),
                 None => self.kernels.get(&plain, c"attend_plainly").over([tokens, spec.heads, 1], 256),
             };
-            self.launch(launch.with(layout).with(step).with(decode.is_some()).with(Rows::of(&placed)));
+            let launch = launch.with(layout).with(step).with_int(decode.is_some()).with(Rows::of(&placed));
+            // SAFETY: as above.
+            unsafe { self.launch(launch) };
         }
 
         let lone_tokens = batch.sequences.iter().filter(|sequence| sequence.rows.len() == 1).count();
@@ -110,11 +117,15 @@ impl Cuda {
             let splits = (2 * self.gpu.multiprocessors / (blocks * lone_tokens)).clamp(1, 32);
             let partials = self.scratch(&[sequences, spec.heads, splits, spec.value_dim + 2], Dtype::F32);
             let launch = self.kernels.get(&module, c"attend_splits").over([splits, blocks, sequences], 128);
-            self.launch(launch.shared_bytes(shared_bytes).with(layout).with(step).with(address(&partials)));
+            let launch = launch.shared_bytes(shared_bytes).with(layout).with(step).with(address(&partials));
+            // SAFETY: as above, and `partials` has a result for each split of each head.
+            unsafe { self.launch(launch) };
             if splits > 1 {
                 let launch = self.kernels.get(&module, c"merge_splits");
                 let launch = launch.over([spec.value_dim.div_ceil(128), spec.heads, sequences], 128);
-                self.launch(launch.with(layout).with(step).with(address(&partials)).with(splits));
+                let launch = launch.with(layout).with(step).with(address(&partials)).with_int(splits);
+                // SAFETY: the launch before has filled `partials` for this many splits.
+                unsafe { self.launch(launch) };
             }
         }
         out

@@ -1,12 +1,16 @@
 //! Dense products of many tokens, by cuBLASLt.
 
-use std::{cell::RefCell, collections::HashMap, rc::Rc};
+use std::{cell::RefCell, collections::HashMap, ffi::c_void, ptr, rc::Rc};
 
+use cudarc::{
+    cublaslt::sys::{self as lt, cublasLtMatmulPreferenceAttributes_t::*},
+    driver::sys::CUstream,
+};
 use tailrace_mlx::{Array, Dtype, raise};
 
 use super::{
     layout::Rows,
-    libraries::{Handle, Heuristic, cublas},
+    libraries::{BlasHandle, MatmulDesc, MatrixLayout, Preference, cublas},
     memory::address,
 };
 
@@ -15,14 +19,15 @@ pub const WORKSPACE_BYTES: usize = 32 << 20;
 /// Prompts come in every length, so the plans are forgotten now and then.
 const MOST_PLANS: usize = 4096;
 
-/// Plain f32 sums, never TF32.
-const COMPUTE_F32: i32 = 68;
-const TRANSPOSE_A: i32 = 3;
-const MAX_WORKSPACE_BYTES: i32 = 1;
-const REDUCTION_SCHEMES: i32 = 3;
-const REDUCE_IN_COMPUTE_TYPE: u32 = 2;
 /// Of A, B, C and D.
-const MIN_ALIGNMENTS: [i32; 4] = [5, 6, 7, 8];
+const MIN_ALIGNMENTS: [lt::cublasLtMatmulPreferenceAttributes_t; 4] = [
+    CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES,
+    CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES,
+    CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES,
+    CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES,
+];
+/// `CUBLAS_OP_T`, which is in cuBLAS's header rather than cuBLASLt's.
+const TRANSPOSE: i32 = 1;
 
 /// `out = scale * x Wᵀ + residual`, with W contiguous. The residual is in the output's type, and may be absent.
 #[derive(Clone, Copy)]
@@ -45,30 +50,29 @@ struct Problem {
     alignments: [u32; 4],
 }
 
-#[derive(Default)]
 struct Plan {
-    operation: Handle,
-    preference: Handle,
-    layouts: [Handle; 4],
-    algorithm: Heuristic,
+    operation: MatmulDesc,
+    preference: Preference,
+    layouts: [MatrixLayout; 4],
+    heuristic: lt::cublasLtMatmulHeuristicResult_t,
 }
 
 pub struct Blas {
-    handle: Handle,
+    handle: BlasHandle,
     dtype: Dtype,
     workspace: Array,
     plans: RefCell<HashMap<Problem, Rc<Plan>>>,
 }
 
-fn check(status: i32) {
-    if status != 0 {
-        raise(format!("cuBLASLt failed with status {status}"));
+fn check(status: lt::cublasStatus_t) {
+    if status != lt::cublasStatus_t::CUBLAS_STATUS_SUCCESS {
+        raise(format!("cuBLASLt failed with {status:?}"));
     }
 }
 
 impl Blas {
     pub fn new(dtype: Dtype, workspace: Array) -> Self {
-        let mut handle = 0;
+        let mut handle = ptr::null_mut();
         // SAFETY: the result goes to a local.
         check(unsafe { (cublas().cublasLtCreate)(&mut handle) });
         Self { handle, dtype, workspace, plans: RefCell::default() }
@@ -78,9 +82,9 @@ impl Blas {
     ///
     /// # Safety
     /// Whenever that is called, the addresses must hold matrices of the given sizes, and this library must be alive.
-    pub unsafe fn prepare(&self, gemm: Gemm, stream: Handle) -> impl Fn() + 'static {
+    pub unsafe fn prepare(&self, gemm: Gemm, stream: CUstream) -> impl Fn() + 'static {
         let Gemm { weights, x, out, scale, tokens, rows, columns, out_dtype, .. } = gemm;
-        let (added, beta) = if gemm.residual.data == 0 { (out, 0.0) } else { (gemm.residual, 1.0) };
+        let (added, beta) = if gemm.residual.data == 0 { (out, 0f32) } else { (gemm.residual, 1.0) };
         let layouts = [
             (self.dtype, [columns, rows, columns]),
             (self.dtype, [columns, tokens, x.stride]),
@@ -101,41 +105,59 @@ impl Blas {
                 (cublas().cublasLtMatmul)(
                     handle,
                     plan.operation,
-                    &scale,
-                    weights,
+                    ptr::from_ref(&scale).cast(),
+                    weights as *const c_void,
                     a,
-                    x.data,
+                    x.data as *const c_void,
                     b,
-                    &beta,
-                    added.data,
+                    ptr::from_ref(&beta).cast(),
+                    added.data as *const c_void,
                     c,
-                    out.data,
+                    out.data as *mut c_void,
                     d,
-                    &plan.algorithm,
-                    workspace,
+                    &plan.heuristic.algo,
+                    workspace as *mut c_void,
                     WORKSPACE_BYTES,
-                    stream,
+                    stream.cast(),
                 )
             });
         }
     }
 
     fn plan(&self, problem: &Problem) -> Plan {
-        let (api, mut plan, mut found) = (cublas(), Plan::default(), 0);
+        let api = cublas();
+        // SAFETY: zeros are null handles, and a valid heuristic result.
+        let mut plan: Plan = unsafe { std::mem::zeroed() };
+        let mut found = 0;
         // SAFETY: each attribute is given in its declared size, and the results go to the plan.
         unsafe {
-            check((api.cublasLtMatmulDescCreate)(&mut plan.operation, COMPUTE_F32, data_type(Dtype::F32)));
-            check((api.cublasLtMatmulDescSetAttribute)(plan.operation, TRANSPOSE_A, &1, 4));
+            // Plain f32 sums, never TF32.
+            let compute = lt::cublasComputeType_t::CUBLAS_COMPUTE_32F;
+            check((api.cublasLtMatmulDescCreate)(&mut plan.operation, compute, data_type(Dtype::F32)));
+            let of_a = lt::cublasLtMatmulDescAttributes_t::CUBLASLT_MATMUL_DESC_TRANSA;
+            check((api.cublasLtMatmulDescSetAttribute)(plan.operation, of_a, ptr::from_ref(&TRANSPOSE).cast(), 4));
             for (layout, &(dtype, [height, width, pitch])) in plan.layouts.iter_mut().zip(&problem.layouts) {
-                check((api.cublasLtMatrixLayoutCreate)(layout, data_type(dtype), height, width, pitch));
+                check((api.cublasLtMatrixLayoutCreate)(
+                    layout,
+                    data_type(dtype),
+                    height as u64,
+                    width as u64,
+                    pitch as i64,
+                ));
             }
             check((api.cublasLtMatmulPreferenceCreate)(&mut plan.preference));
             let (preference, [a, b, c, d]) = (plan.preference, plan.layouts);
             let prefer = |attribute, value: &[u8]| {
-                check((api.cublasLtMatmulPreferenceSetAttribute)(preference, attribute, value.as_ptr(), value.len()));
+                check((api.cublasLtMatmulPreferenceSetAttribute)(
+                    preference,
+                    attribute,
+                    value.as_ptr().cast(),
+                    value.len(),
+                ));
             };
-            prefer(MAX_WORKSPACE_BYTES, &WORKSPACE_BYTES.to_ne_bytes());
-            prefer(REDUCTION_SCHEMES, &REDUCE_IN_COMPUTE_TYPE.to_ne_bytes());
+            prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, &WORKSPACE_BYTES.to_ne_bytes());
+            let reduce_in_f32 = lt::cublasLtReductionScheme_t::CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE as u32;
+            prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, &reduce_in_f32.to_ne_bytes());
             for (attribute, bytes) in MIN_ALIGNMENTS.into_iter().zip(problem.alignments) {
                 prefer(attribute, &bytes.to_ne_bytes());
             }
@@ -148,7 +170,7 @@ impl Blas {
                 d,
                 preference,
                 1,
-                &mut plan.algorithm,
+                &mut plan.heuristic,
                 &mut found,
             ));
         }
@@ -159,12 +181,11 @@ impl Blas {
     }
 }
 
-/// `cudaDataType`.
-fn data_type(dtype: Dtype) -> i32 {
+fn data_type(dtype: Dtype) -> lt::cudaDataType {
     match dtype {
-        Dtype::F16 => 2,
-        Dtype::Bf16 => 14,
-        _ => 0,
+        Dtype::F16 => lt::cudaDataType::CUDA_R_16F,
+        Dtype::Bf16 => lt::cudaDataType::CUDA_R_16BF,
+        _ => lt::cudaDataType::CUDA_R_32F,
     }
 }
 

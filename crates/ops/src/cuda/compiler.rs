@@ -8,7 +8,9 @@ use std::{
     sync::LazyLock,
 };
 
-use super::libraries::{Handle, nvrtc};
+use cudarc::nvrtc::sys::{nvrtcProgram, nvrtcResult};
+
+use super::libraries::nvrtc;
 
 macro_rules! embedded {
     ($($name:literal),*) => { &[$(($name, include_str!(concat!("../../../../cpp/cuda/", $name)))),*] };
@@ -91,7 +93,7 @@ fn compile(file: &str, options: &[String]) -> Result<Vec<u8>, String> {
         SOURCES.iter().map(|(name, text)| (terminated(name), terminated(text))).unzip();
     let (main, flags) =
         (terminated(&format!("#include \"{file}\"")), options.iter().map(|it| terminated(it)).collect::<Vec<_>>());
-    let (api, mut program) = (nvrtc(), 0);
+    let (api, mut program) = (nvrtc(), std::ptr::null_mut());
     // SAFETY: the strings outlive the program, and each result is read into a buffer of the size that NVRTC gave.
     unsafe {
         let (count, texts, names) = (SOURCES.len() as i32, pointers(&texts), pointers(&names));
@@ -103,26 +105,23 @@ fn compile(file: &str, options: &[String]) -> Result<Vec<u8>, String> {
             texts.as_ptr(),
             names.as_ptr(),
         );
-        if status == 0 {
+        if status == nvrtcResult::NVRTC_SUCCESS {
             status = (api.nvrtcCompileProgram)(program, flags.len() as i32, pointers(&flags).as_ptr());
         }
-        let read = |size: unsafe extern "C" fn(Handle, *mut usize) -> i32,
-                    get: unsafe extern "C" fn(Handle, *mut u8) -> i32| {
+        let read = |size: unsafe extern "C" fn(nvrtcProgram, *mut usize) -> nvrtcResult,
+                    get: unsafe extern "C" fn(nvrtcProgram, *mut c_char) -> nvrtcResult| {
             let mut length = 0;
             size(program, &mut length);
-            let mut bytes = vec![0; length];
-            get(program, bytes.as_mut_ptr());
+            let mut bytes = vec![0u8; length];
+            get(program, bytes.as_mut_ptr().cast());
             bytes
         };
-        let result = if status == 0 {
+        let result = if status == nvrtcResult::NVRTC_SUCCESS {
             Ok(read(api.nvrtcGetCUBINSize, api.nvrtcGetCUBIN))
         } else {
             let log = read(api.nvrtcGetProgramLogSize, api.nvrtcGetProgramLog);
             let log = String::from_utf8_lossy(&log);
-            Err(format!(
-                "cannot compile {file} with {options:?} (NVRTC status {status}): {}",
-                log.trim_end_matches('\0')
-            ))
+            Err(format!("cannot compile {file} with {options:?} ({status:?}): {}", log.trim_end_matches('\0')))
         };
         (api.nvrtcDestroyProgram)(&mut program);
         result

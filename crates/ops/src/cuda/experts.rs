@@ -4,9 +4,8 @@ use bytemuck::{Pod, Zeroable};
 use tailrace_mlx::{Array, Dtype};
 
 use super::{
-    Cuda,
+    device::{Cuda, routing_module},
     fused::Inputs,
-    kernels::Module,
     layout::{Epilogue, Rows},
     linear::by_part,
     memory::{address, optional_address},
@@ -27,10 +26,6 @@ struct RouterLayout {
     scale: f32,
     jitter: f32,
     padding: u32,
-}
-
-pub fn routing_module() -> Module {
-    Module::new("routing.cu").with("BITS", 0)
 }
 
 impl Cuda {
@@ -58,7 +53,9 @@ impl Cuda {
         let Rows { data, stride } = Rows::of(&logits);
         let launch = self.kernels.get(&routing_module(), c"route").over([logits.count(), 1, 1], 32);
         let launch = launch.shared_bytes(4 * (2 * logits.width() + router.chosen + groups[0]));
-        self.launch(launch.with(data).with(stride).with(layout).with(address(&experts)).with(address(&weights)));
+        let launch = launch.with(data).with(stride).with(layout).with(address(&experts)).with(address(&weights));
+        // SAFETY: both outputs have `chosen` columns for each row of logits, and `Ops::route` has checked the router.
+        unsafe { self.launch(launch) };
         Routing { experts, weights }
     }
 
@@ -82,7 +79,9 @@ impl Cuda {
 
         let epilogue = Epilogue::of(&Fused { scale, residual: Some(&residual), ..Fused::default() }, 0, &out);
         let launch = self.finish(c"mix_experts", 1, &out).with(Rows::of(&outputs).data);
-        self.launch(launch.with(address(&weights)).with(weights.dim(1)).with(epilogue));
+        let launch = launch.with(address(&weights)).with_int(weights.dim(1)).with(epilogue);
+        // SAFETY: `outputs` has a row for each weight, and the epilogue is that of `out`.
+        unsafe { self.launch(launch) };
         out
     }
 
@@ -127,8 +126,10 @@ impl Cuda {
         let tile_count = (choices / tile_size + experts).min(choices);
         let (order, tiles) = (self.scratch(&[choices], Dtype::I32), self.scratch(&[tile_count, 3], Dtype::I32));
         let launch = self.kernels.get(&routing_module(), c"group_choices").over([1; 3], 1024).shared_bytes(8 * experts);
-        let launch = launch.with(address(indices)).with(choices).with(experts).with(tile_size);
-        self.launch(launch.with(address(&order)).with(address(&tiles)).with(tile_count));
+        let launch = launch.with(address(indices)).with_int(choices).with_int(experts).with_int(tile_size);
+        let launch = launch.with(address(&order)).with(address(&tiles)).with_int(tile_count);
+        // SAFETY: `order` has a place for each choice, and `tiles` has `tile_count` rows.
+        unsafe { self.launch(launch) };
         (order, tiles)
     }
 }

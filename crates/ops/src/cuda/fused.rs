@@ -3,7 +3,7 @@
 use tailrace_mlx::Array;
 
 use super::{
-    Cuda,
+    device::Cuda,
     layout::{self, Epilogue, Rows, bits, for_format},
     memory::address,
 };
@@ -59,7 +59,10 @@ impl Cuda {
             self.kernels.get(&module, c"fused_linear").over(grid, 32 * warps).shared_bytes(tokens * input_pitch);
 
         let (norm_weight, eps) = norm.map_or((0, 0.0), |norm| (address(&norm.weight), norm.eps));
-        let launch = launch.with(layout::Matrix::of(matrix)).with(Rows::of(x)).with(tokens).with(norm_weight).with(eps);
-        self.launch(launch.with(epilogue).with(experts.map_or(0, address)).with(chosen));
+        let launch =
+            launch.with(layout::Matrix::of(matrix)).with(Rows::of(x)).with_int(tokens).with(norm_weight).with(eps);
+        let launch = launch.with(epilogue).with(experts.map_or(0, address)).with_int(chosen);
+        // SAFETY: the kernel is compiled for this matrix, and `can_fuse` has checked the sizes and alignment of the inputs.
+        unsafe { self.launch(launch) };
     }
 }

@@ -1,19 +1,20 @@
-//! The GPU that MLX runs on, and its stream.
+//! The GPU that MLX runs on, its stream, and the driver's errors.
 
+use std::ptr;
+
+use cudarc::driver::{
+    DriverError, result,
+    sys::{self, CUdevice_attribute::*, CUresult},
+};
 use tailrace_mlx::raise;
-
-use super::libraries::{Handle, NOT_READY, check, driver};
-
-const MULTIPROCESSOR_COUNT: i32 = 16;
-const CAPABILITY_MAJOR: i32 = 75;
-const CAPABILITY_MINOR: i32 = 76;
-const SHARED_MEMORY_OPT_IN: i32 = 97;
 
 #[derive(Debug, Clone, Copy)]
 pub struct Gpu {
-    pub context: Handle,
-    pub stream: Handle,
-    pub ordinal: i32,
+    pub context: sys::CUcontext,
+    pub stream: sys::CUstream,
+    pub ordinal: sys::CUdevice,
+    /// 12040 for CUDA 12.4.
+    pub driver_version: i32,
     /// 90 for compute capability 9.0.
     pub capability: usize,
     pub multiprocessors: usize,
@@ -23,36 +24,52 @@ pub struct Gpu {
 
 impl Gpu {
     pub fn of_this_thread() -> Self {
-        let (stream, mut context, mut ordinal) = (tailrace_mlx::cuda::stream(), 0, 0);
+        let stream = tailrace_mlx::cuda::stream() as sys::CUstream;
+        let mut context = ptr::null_mut();
+        let mut ordinal = 0;
+        let mut driver_version = 0;
         // SAFETY: the stream is live, and the results go to locals.
         unsafe {
-            check((driver().cuStreamGetCtx)(stream, &mut context), "finding MLX's context");
-            check((driver().cuCtxSetCurrent)(context), "entering MLX's context");
-            check((driver().cuCtxGetDevice)(&mut ordinal), "finding MLX's device");
+            check(sys::cuStreamGetCtx(stream, &mut context).result(), "finding MLX's context");
+            check(result::ctx::set_current(context), "entering MLX's context");
+            check(sys::cuCtxGetDevice(&mut ordinal).result(), "finding MLX's device");
+            check(sys::cuDriverGetVersion(&mut driver_version).result(), "finding the driver's version");
         }
-        let attribute = |attribute| {
-            let mut value = 0;
-            // SAFETY: the result goes to a local.
-            check(unsafe { (driver().cuDeviceGetAttribute)(&mut value, attribute, ordinal) }, "describing the device");
-            value as usize
-        };
-        let (major, minor) = (attribute(CAPABILITY_MAJOR), attribute(CAPABILITY_MINOR));
+        // SAFETY: the driver gave this ordinal.
+        let attribute = |name| check(unsafe { result::device::get_attribute(ordinal, name) }, "describing the device");
+        let major = attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR);
+        let minor = attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
         if major < 8 {
             raise(format!("the kernels need compute capability 8.0, and this GPU has {major}.{minor}"));
         }
-        let (multiprocessors, shared_bytes) = (attribute(MULTIPROCESSOR_COUNT), attribute(SHARED_MEMORY_OPT_IN));
-        Self { context, stream, ordinal, capability: 10 * major + minor, multiprocessors, shared_bytes }
+        Self {
+            context,
+            stream,
+            ordinal,
+            driver_version,
+            capability: (10 * major + minor) as usize,
+            multiprocessors: attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT) as usize,
+            shared_bytes: attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN) as usize,
+        }
     }
 
-    /// Waits for the stream, and returns the driver's status.
-    pub fn finish(&self) -> i32 {
+    /// Waits for the stream.
+    pub fn synchronize(&self) -> Result<(), DriverError> {
         // SAFETY: the stream lives as long as this thread.
-        unsafe { (driver().cuStreamSynchronize)(self.stream) }
+        unsafe { result::stream::synchronize(self.stream) }
     }
 
     /// After a fault in a kernel, the context refuses everything.
     pub fn is_lost(&self) -> bool {
         // SAFETY: the stream lives as long as this thread.
-        !matches!(unsafe { (driver().cuStreamQuery)(self.stream) }, 0 | NOT_READY)
+        !matches!(unsafe { sys::cuStreamQuery(self.stream) }, CUresult::CUDA_SUCCESS | CUresult::CUDA_ERROR_NOT_READY)
     }
+}
+
+/// Unwinds with the driver's description of a failure.
+pub fn check<T>(outcome: Result<T, DriverError>, doing: &str) -> T {
+    outcome.unwrap_or_else(|error| {
+        let text = error.error_string().unwrap_or(c"an unknown error").to_string_lossy();
+        raise(format!("CUDA failed while {doing}: {text} ({})", error.0 as u32))
+    })
 }

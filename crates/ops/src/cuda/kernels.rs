@@ -1,18 +1,21 @@
-//! Loads kernels as they are needed, and launches them.
+//! Compiles and loads kernels as they are needed.
 
 use std::{cell::RefCell, collections::HashMap, ffi::CStr, thread::JoinHandle};
 
+use cudarc::driver::{
+    result,
+    sys::{self, CUfunction_attribute::*},
+};
 use tailrace_mlx::{Dtype, raise};
 
 use super::{
     compiler,
-    gpu::Gpu,
-    libraries::{Handle, LaunchAttribute, LaunchConfig, check, driver},
+    gpu::{Gpu, check},
+    launch::Kernel,
 };
 
-const STATIC_SHARED_BYTES: i32 = 1;
-const MAX_DYNAMIC_SHARED_BYTES: i32 = 8;
-const PROGRAMMATIC_STREAM_SERIALIZATION: u32 = 6;
+/// The first driver that can describe a kernel's parameters.
+const CUDA_12_4: i32 = 12040;
 
 /// A source file, and the constants that it is compiled with.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
@@ -34,7 +37,7 @@ impl Module {
 
 enum Stage {
     Compiling(JoinHandle<Result<Vec<u8>, String>>),
-    Loaded { module: Handle, functions: Vec<(&'static CStr, Handle)> },
+    Loaded { module: sys::CUmodule, kernels: Vec<Kernel> },
 }
 
 pub struct Kernels {
@@ -68,37 +71,48 @@ impl Kernels {
             self.load(module);
         }
         let mut modules = self.modules.borrow_mut();
-        let Some(Stage::Loaded { module, functions }) = modules.get_mut(module) else {
+        let Some(Stage::Loaded { module, kernels }) = modules.get_mut(module) else {
             unreachable!("it was just loaded")
         };
-        let known = functions.iter().find(|(known, _)| *known == name).map(|(_, function)| *function);
-        Kernel(known.unwrap_or_else(|| {
-            let function = self.find_function(*module, name);
-            functions.push((name, function));
-            function
-        }))
+        kernels.iter().find(|kernel| kernel.name == name).cloned().unwrap_or_else(|| {
+            let kernel = self.find(*module, name);
+            kernels.push(kernel.clone());
+            kernel
+        })
     }
 
     fn load(&self, key: &Module) {
         self.prepare(key);
         let Some(Stage::Compiling(compiling)) = self.modules.borrow_mut().remove(key) else { return };
         let cubin = compiling.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
-        let (cubin, mut module) = (cubin.unwrap_or_else(|error| raise(error)), 0);
+        let cubin = cubin.unwrap_or_else(|error| raise(error));
         // SAFETY: the image is NVRTC's output, whole.
-        check(unsafe { (driver().cuModuleLoadData)(&mut module, cubin.as_ptr()) }, "loading kernels");
-        self.modules.borrow_mut().insert(key.clone(), Stage::Loaded { module, functions: Vec::new() });
+        let module = check(unsafe { result::module::load_data(cubin.as_ptr().cast()) }, "loading kernels");
+        self.modules.borrow_mut().insert(key.clone(), Stage::Loaded { module, kernels: Vec::new() });
     }
 
-    fn find_function(&self, module: Handle, name: &CStr) -> Handle {
-        let (api, mut function, mut fixed) = (driver(), 0, 0);
+    fn find(&self, module: sys::CUmodule, name: &'static CStr) -> Kernel {
         // SAFETY: the module is loaded, and the results go to locals.
         unsafe {
-            check((api.cuModuleGetFunction)(&mut function, module, name.as_ptr()), "finding a kernel");
-            check((api.cuFuncGetAttribute)(&mut fixed, STATIC_SHARED_BYTES, function), "describing a kernel");
-            let rest = self.gpu.shared_bytes as i32 - fixed;
-            check((api.cuFuncSetAttribute)(function, MAX_DYNAMIC_SHARED_BYTES, rest), "allowing shared memory");
+            let function = check(result::module::get_function(module, name.into()), "finding a kernel");
+            let fixed = result::function::get_function_attribute(function, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES);
+            let rest = self.gpu.shared_bytes as i32 - check(fixed, "describing a kernel");
+            let allowed = result::function::set_function_attribute(
+                function,
+                CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                rest,
+            );
+            check(allowed, "allowing shared memory");
+            // The driver gives no count, but refuses the first index past the end.
+            let parameter_size = |index| {
+                let mut offset = 0;
+                let mut size = 0;
+                sys::cuFuncGetParamInfo(function, index, &mut offset, &mut size).result().ok().map(|()| size)
+            };
+            let parameter_sizes =
+                (self.gpu.driver_version >= CUDA_12_4).then(|| (0..).map_while(parameter_size).collect());
+            Kernel { name, function, parameter_sizes }
         }
-        function
     }
 }
 
@@ -109,73 +123,8 @@ impl Drop for Kernels {
                 // NVRTC must not still be running when the process exits.
                 Stage::Compiling(compiling) => drop(compiling.join()),
                 // SAFETY: the back end has waited for its stream.
-                Stage::Loaded { module, .. } => drop(unsafe { (driver().cuModuleUnload)(module) }),
+                Stage::Loaded { module, .. } => drop(unsafe { result::module::unload(module) }),
             }
         }
-    }
-}
-
-#[derive(Clone, Copy)]
-pub struct Kernel(Handle);
-
-impl Kernel {
-    pub fn over(self, grid: [usize; 3], threads: usize) -> Launch {
-        Launch {
-            kernel: self,
-            grid,
-            threads,
-            shared_bytes: 0,
-            words: Vec::with_capacity(48),
-            starts: Vec::with_capacity(8),
-        }
-    }
-}
-
-/// A kernel with its grid and arguments.
-pub struct Launch {
-    kernel: Kernel,
-    grid: [usize; 3],
-    threads: usize,
-    shared_bytes: usize,
-    words: Vec<u64>,
-    starts: Vec<usize>,
-}
-
-impl Launch {
-    pub fn shared_bytes(self, shared_bytes: usize) -> Self {
-        Self { shared_bytes, ..self }
-    }
-
-    /// Adds the next argument. It is padded with zeros, so a `usize` or a `bool` also serves for an `int`.
-    pub fn with<T: bytemuck::NoUninit>(mut self, argument: T) -> Self {
-        let start = self.words.len();
-        self.starts.push(start);
-        self.words.resize(start + size_of::<T>().div_ceil(8), 0);
-        bytemuck::cast_slice_mut(&mut self.words[start..])[..size_of::<T>()]
-            .copy_from_slice(bytemuck::bytes_of(&argument));
-        self
-    }
-
-    /// # Safety
-    /// The arguments must be those that the kernel declares, and their addresses must hold what it reads and writes.
-    pub unsafe fn start(&self, gpu: &Gpu) {
-        if self.grid.contains(&0) {
-            return;
-        }
-        // See `await_inputs` in cpp/cuda/common.cuh.
-        let overlap = LaunchAttribute { id: PROGRAMMATIC_STREAM_SERIALIZATION, value: [1, 0, 0, 0, 0, 0, 0, 0] };
-        let config = LaunchConfig {
-            grid: self.grid.map(|blocks| blocks as u32),
-            block: [self.threads as u32, 1, 1],
-            shared_bytes: self.shared_bytes as u32,
-            stream: gpu.stream,
-            attributes: &overlap,
-            attribute_count: (gpu.capability >= 90).into(),
-        };
-        let arguments: Vec<_> = self.starts.iter().map(|&start| self.words[start..].as_ptr()).collect();
-        // SAFETY: the caller vouches for the arguments, which the driver copies.
-        let status =
-            unsafe { (driver().cuLaunchKernelEx)(&config, self.kernel.0, arguments.as_ptr(), std::ptr::null()) };
-        check(status, "launching a kernel");
     }
 }

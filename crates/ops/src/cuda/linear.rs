@@ -5,9 +5,10 @@ use std::ffi::CStr;
 use tailrace_mlx::Dtype;
 
 use super::{
-    Cuda,
+    device::Cuda,
     fused::Inputs,
-    kernels::{Launch, Module},
+    kernels::Module,
+    launch::Launch,
     layout::{Epilogue, Rows, bits},
     memory::{address, optional_address},
     product::Operands,
@@ -89,7 +90,9 @@ impl Cuda {
         if products.dtype() == Dtype::F32 {
             self.finish_splits(&products, epilogue, out);
         } else {
-            self.launch(self.finish(c"finish_rounded", 8, out).with(Rows::of(&products)).with(epilogue));
+            let launch = self.finish(c"finish_rounded", 8, out).with(Rows::of(&products)).with(epilogue);
+            // SAFETY: `products` has all the outputs of the layer for each row of `out`.
+            unsafe { self.launch(launch) };
         }
     }
 
@@ -99,23 +102,29 @@ impl Cuda {
         let out_head = stack.rows() + x_head - stack.columns();
         let [products, out] = [Dtype::F32, self.dtype].map(|dtype| self.output(x.count(), heads * out_head, dtype));
         self.prepare_products(stack);
-        let tile_size =
-            self.tile_size(self.suits_tensor_cores(stack, Rows::of(&x)) && x_head.is_multiple_of(8), x.count());
+        // Each head starts a row of its own, as far as alignment goes.
+        let head_rows =
+            Rows { stride: if x_head.is_multiple_of(8) { Rows::of(&x).stride } else { x_head }, ..Rows::of(&x) };
+        let tile_size = self.tile_size(self.suits_tensor_cores(stack, head_rows), x.count());
         let operands = Operands { x_head: x_head as u32, out_head: out_head as u32, ..Operands::new(&x, &products) };
         self.product(stack, operands, tile_size, x.count().div_ceil(tile_size), heads);
         let launch = self.finish(c"finish_heads", 2, &out).with(operands.out).with(operands.x);
-        self.launch(launch.with(stack.rows()).with(x_head).with(out_head).with(Epilogue::of(
+        let launch = launch.with_int(stack.rows()).with_int(x_head).with_int(out_head).with(Epilogue::of(
             &Fused::default(),
             0,
             &out,
-        )));
+        ));
+        // SAFETY: `products` and `out` have `out_head` columns for each head, and `x` has `x_head`.
+        unsafe { self.launch(launch) };
         out
     }
 
     /// Sums f32 products, which have a block of rows for each split.
     pub(super) fn finish_splits(&self, products: &Tokens, epilogue: Epilogue, out: &Tokens) {
-        let launch = self.finish(c"finish_splits", 2, out).with(Rows::of(products).data).with(products.width());
-        self.launch(launch.with(products.count() / out.count()).with(epilogue));
+        let launch = self.finish(c"finish_splits", 2, out).with(Rows::of(products).data).with_int(products.width());
+        let launch = launch.with_int(products.count() / out.count()).with(epilogue);
+        // SAFETY: `products` has a whole block of rows for each split of `out`.
+        unsafe { self.launch(launch) };
     }
 
     /// A kernel of `finish.cu`, whose threads take `each` columns.

@@ -1,27 +1,54 @@
 //! Device memory, from a stream-ordered pool: a freed block is reused at once, since its next user runs after its last.
 
 use std::{
-    cell::Cell,
-    collections::HashMap,
+    cell::{Cell, RefCell},
+    collections::{HashMap, HashSet},
+    ptr,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
 };
 
+use cudarc::driver::{
+    DriverError, result,
+    sys::{self, CUmemPool_attribute::*},
+};
 use tailrace_mlx::{Array, Dtype, cuda, device, raise};
 
-use super::{
-    gpu::Gpu,
-    libraries::{Handle, PoolProperties, check, driver},
-};
+use super::gpu::{Gpu, check};
 
-const OUT_OF_MEMORY: i32 = 2;
-const RELEASE_THRESHOLD: i32 = 4;
-const RESERVED_BYTES: i32 = 5;
+const OUT_OF_MEMORY: DriverError = DriverError(sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY);
+
+/// What a step that is being recorded has touched.
+#[derive(Default)]
+struct Addressed {
+    /// Addresses of its own activations, which the reserve keeps.
+    reserved: HashSet<u64>,
+    /// Everything else: mostly weights.
+    arrays: Vec<Array>,
+}
+
+thread_local! {
+    static ADDRESSED: RefCell<Option<Addressed>> = const { RefCell::new(None) };
+}
+
+/// Runs `work`, which must not unwind, and returns every array outside the reserve whose [`address`] it took.
+/// A CUDA graph holds bare addresses, so it must keep these arrays alive.
+pub fn addressed_by<T>(work: impl FnOnce() -> T) -> (T, Vec<Array>) {
+    ADDRESSED.set(Some(Addressed::default()));
+    let outcome = work();
+    (outcome, ADDRESSED.take().unwrap_or_default().arrays)
+}
 
 /// Where an array in this back end's own memory starts.
 pub fn address(array: &Array) -> u64 {
     assert!(cuda::is_lent(array), "{array:?} must come from `adopt`, `zeros` or a tuned op");
     // SAFETY: only this back end lends memory, and only under the CUDA build.
-    unsafe { cuda::address(array) }
+    let address = unsafe { cuda::address(array) };
+    ADDRESSED.with_borrow_mut(|addressed| {
+        if let Some(addressed) = addressed.as_mut().filter(|addressed| !addressed.reserved.contains(&address)) {
+            addressed.arrays.push(array.clone());
+        }
+    });
+    address
 }
 
 /// Null for an absent array.
@@ -35,21 +62,25 @@ fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 
 /// Shared with every block, since arrays may outlive the back end.
 struct Pool {
-    handle: Handle,
-    context: Handle,
+    handle: sys::CUmemoryPool,
+    context: sys::CUcontext,
     /// MLX drops arrays on threads of its own, which must keep off the stream: it may be recording.
     dropped: Mutex<Vec<(u64, usize)>>,
 }
+
+// SAFETY: any thread may use the driver's handles, and the list is behind a lock.
+unsafe impl Send for Pool {}
+unsafe impl Sync for Pool {}
 
 impl Drop for Pool {
     fn drop(&mut self) {
         // SAFETY: no block is left, and the back end has waited for its stream.
         unsafe {
-            (driver().cuCtxSetCurrent)(self.context);
+            let _ = result::ctx::set_current(self.context);
             for (address, _) in locked(&self.dropped).drain(..) {
-                (driver().cuMemFree_v2)(address);
+                let _ = result::free_sync(address);
             }
-            (driver().cuMemPoolDestroy)(self.handle);
+            let _ = result::mem_pool::destroy(self.handle);
         }
     }
 }
@@ -91,16 +122,27 @@ pub struct Allocator {
 
 impl Allocator {
     pub fn new(gpu: Gpu) -> Self {
-        // Pinned memory on a device, not exportable.
-        let properties =
-            PoolProperties { allocation_type: 1, handle_types: 0, location_type: 1, device: gpu.ordinal, rest: [0; 9] };
-        let mut handle = 0;
-        // SAFETY: the arguments are locals of the declared types.
-        unsafe {
-            check((driver().cuMemPoolCreate)(&mut handle, &properties), "making a memory pool");
-            // The driver would otherwise empty the pool at every wait. `trim` decides instead.
-            check((driver().cuMemPoolSetAttribute)(handle, RELEASE_THRESHOLD, &u64::MAX), "making a memory pool");
-        }
+        let properties = sys::CUmemPoolProps {
+            allocType: sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED,
+            handleTypes: sys::CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_NONE,
+            location: sys::CUmemLocation {
+                type_: sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE,
+                id: gpu.ordinal,
+            },
+            win32SecurityAttributes: ptr::null_mut(),
+            maxSize: 0,
+            usage: 0,
+            reserved: [0; 54],
+        };
+        // SAFETY: the properties are a local.
+        let handle = check(unsafe { result::mem_pool::create(&properties) }, "making a memory pool");
+        // The driver would otherwise empty the pool at every wait. `trim` decides instead.
+        let mut threshold = u64::MAX;
+        // SAFETY: the pool is live, and the attribute is a u64.
+        let set = unsafe {
+            result::mem_pool::set_attribute(handle, CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, (&raw mut threshold).cast())
+        };
+        check(set, "making a memory pool");
         let pool = Arc::new(Pool { handle, context: gpu.context, dropped: Mutex::default() });
         Self {
             gpu,
@@ -124,6 +166,7 @@ impl Allocator {
         let bytes = byte_count(shape, dtype).next_power_of_two();
         let spare = locked(&self.reserve).get_mut(&bytes).and_then(Vec::pop);
         let block = spare.unwrap_or_else(|| self.block(bytes));
+        ADDRESSED.with_borrow_mut(|addressed| addressed.as_mut().map(|it| it.reserved.insert(block.address)));
         // SAFETY: the block is large enough, and the lease keeps it.
         unsafe { cuda::lend(block.address, shape, dtype, Lease(Some(block), self.reserve.clone())) }
     }
@@ -161,23 +204,21 @@ impl Allocator {
 
     fn block(&self, bytes: usize) -> Block {
         self.free_dropped();
-        let mut address = 0;
         // SAFETY: the pool and the stream are live.
-        let mut allocate =
-            || unsafe { (driver().cuMemAllocFromPoolAsync)(&mut address, bytes, self.pool.handle, self.gpu.stream) };
+        let allocate = || unsafe { result::mem_pool::alloc_async(self.pool.handle, bytes, self.gpu.stream) };
         let mut status = allocate();
-        if status == OUT_OF_MEMORY {
+        if status == Err(OUT_OF_MEMORY) {
             device::synchronize();
             device::clear_pool();
             self.free_dropped();
-            self.gpu.finish();
+            let _ = self.gpu.synchronize();
             self.trim_to(0);
             status = allocate();
         }
-        if status == OUT_OF_MEMORY {
+        if status == Err(OUT_OF_MEMORY) {
             raise(format!("out of GPU memory while allocating {bytes} bytes"));
         }
-        check(status, "allocating memory");
+        let address = check(status, "allocating memory");
         self.active.set(self.active.get() + bytes);
         self.peak.set(self.peak.get().max(self.active.get() + device::memory().active));
         Block { address, bytes, pool: self.pool.clone() }
@@ -187,20 +228,26 @@ impl Allocator {
         for (address, bytes) in locked(&self.pool.dropped).drain(..) {
             self.active.set(self.active.get() - bytes);
             // SAFETY: whatever used the block is already on the stream. This fails only on a lost device.
-            unsafe { (driver().cuMemFreeAsync)(address, self.gpu.stream) };
+            let _ = unsafe { result::free_async(address, self.gpu.stream) };
         }
     }
 
     fn reserved(&self) -> usize {
-        let mut bytes = 0;
+        let mut bytes = 0u64;
         // SAFETY: the pool is live. On a lost device the answer stays zero.
-        unsafe { (driver().cuMemPoolGetAttribute)(self.pool.handle, RESERVED_BYTES, &mut bytes) };
+        let _ = unsafe {
+            result::mem_pool::get_attribute(
+                self.pool.handle,
+                CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT,
+                (&raw mut bytes).cast(),
+            )
+        };
         bytes as usize
     }
 
     fn trim_to(&self, bytes: usize) {
         // SAFETY: the pool is live, and keeps whatever is still in use.
-        check(unsafe { (driver().cuMemPoolTrimTo)(self.pool.handle, bytes) }, "releasing memory");
+        check(unsafe { result::mem_pool::trim_to(self.pool.handle, bytes) }, "releasing memory");
     }
 }
 

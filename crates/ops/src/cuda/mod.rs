@@ -8,10 +8,14 @@
 mod attention;
 mod blas;
 mod compiler;
+mod device;
+mod download;
 mod experts;
 mod fused;
 mod gpu;
+mod graph;
 mod kernels;
+mod launch;
 mod layout;
 mod libraries;
 mod linear;
@@ -24,65 +28,15 @@ mod step;
 mod table;
 mod transfer;
 
-use std::{cell::RefCell, collections::HashSet, ops::Range, rc::Rc};
+use std::ops::Range;
 
+pub(crate) use device::Cuda;
 use tailrace_mlx::{Array, Dtype, device::Memory};
 
-use self::{
-    blas::Blas,
-    gpu::Gpu,
-    kernels::{Kernels, Module},
-    memory::Allocator,
-};
 use crate::{
     AroundNorm, Attention, Batch, Choice, Conv, Download, Experts, Fused, GatedDelta, Linear, Matrix, Move, Norm,
     Projections, Router, Routing, Ssm, Tokens, Waves, backend::Backend,
 };
-
-pub(crate) struct Cuda {
-    gpu: Gpu,
-    dtype: Dtype,
-    steps: step::Steps,
-    kernels: Kernels,
-    /// The matrix formats whose kernels have been sent to the compiler.
-    formats: RefCell<HashSet<Module>>,
-    blas: Blas,
-    landings: Rc<RefCell<Vec<transfer::Landing>>>,
-    allocator: Allocator,
-}
-
-impl Cuda {
-    /// None, with a warning that says why, if this GPU or its libraries cannot run the kernels.
-    pub fn new(dtype: Dtype) -> Option<Self> {
-        let set_up = tailrace_mlx::catch(|| {
-            let gpu = Gpu::of_this_thread();
-            let (kernels, allocator) = (Kernels::new(gpu, dtype), Allocator::new(gpu));
-            let blas = Blas::new(dtype, allocator.array(&[blas::WORKSPACE_BYTES], Dtype::U8));
-            let (steps, formats, landings) = Default::default();
-            let cuda = Self { gpu, dtype, steps, kernels, formats, blas, landings, allocator };
-            // These depend on no model, so they compile while it loads.
-            for module in
-                ["finish.cu", "sample.cu", "score.cu"].map(Module::new).iter().chain([&experts::routing_module()])
-            {
-                cuda.kernels.prepare(module);
-            }
-            // One is loaded now, to learn whether the compiler and the driver agree.
-            cuda.kernels.get(&Module::new("copies.cu"), c"select_rows");
-            cuda
-        });
-        set_up
-            .inspect_err(
-                |error| tracing::warn!(%error, "the tuned CUDA kernels cannot run, so the slower portable ops will"),
-            )
-            .ok()
-    }
-}
-
-impl Drop for Cuda {
-    fn drop(&mut self) {
-        self.gpu.finish();
-    }
-}
 
 impl Backend for Cuda {
     fn activation_dtype(&self) -> Dtype {
@@ -101,7 +55,7 @@ impl Backend for Cuda {
         self.copy_in(array)
     }
 
-    fn overwrite(&self, regions: &[(&Array, Range<usize>)], fill: &mut dyn FnMut(Vec<&mut [u8]>)) {
+    unsafe fn overwrite(&self, regions: &[(&Array, Range<usize>)], fill: &mut dyn FnMut(Vec<&mut [u8]>)) {
         let mut staged: Vec<_> = regions.iter().map(|(_, range)| vec![0; range.len()]).collect();
         fill(staged.iter_mut().map(Vec::as_mut_slice).collect());
         regions.iter().zip(&staged).for_each(|((array, range), bytes)| self.write(array, range.start, bytes));
@@ -192,6 +146,10 @@ impl Backend for Cuda {
 
     fn limit_memory(&self, total: usize, pool: usize) {
         self.allocator.limit(total, pool);
+    }
+
+    fn fallbacks(&self) -> usize {
+        self.fallbacks.get()
     }
 
     fn is_lost(&self) -> bool {

@@ -4,8 +4,8 @@ use bytemuck::{Pod, Zeroable};
 use tailrace_mlx::Dtype;
 
 use super::{
-    Cuda,
     blas::Gemm,
+    device::Cuda,
     kernels::Module,
     layout::{self, Rows, bits, for_format},
     memory::address,
@@ -56,10 +56,14 @@ impl Operands {
 struct Product(layout::Matrix, Operands);
 
 impl Cuda {
-    /// Whether the tensor-core kernels can read both operands.
+    /// Whether the tensor-core kernels can read both operands. In 16 bits, a no counts as a fallback.
     pub(super) fn suits_tensor_cores(&self, matrix: &Matrix, x: Rows) -> bool {
         let is_aligned = matrix.columns().is_multiple_of(8) && layout::Matrix::of(matrix).is_aligned();
-        self.dtype != Dtype::F32 && is_aligned && x.are_aligned()
+        let suits = is_aligned && x.are_aligned();
+        if self.dtype != Dtype::F32 && !suits {
+            self.note_fallback(format!("a {}x{} matmul over rows {} apart", matrix.rows(), matrix.columns(), x.stride));
+        }
+        self.dtype != Dtype::F32 && suits
     }
 
     /// The block size for about this many tokens, which also chooses the kernel.
@@ -98,7 +102,9 @@ impl Cuda {
             let staged = 3 * tile_size * if bits(matrix) == 0 { 128 } else { 256 };
             kernel.over([matrix.rows().div_ceil(TILE_ROWS), tiles, depth], 128).shared_bytes(staged)
         };
-        self.launch(launch.with(Product(layout::Matrix::of(matrix), operands)));
+        let launch = launch.with(Product(layout::Matrix::of(matrix), operands));
+        // SAFETY: the kernel is compiled for this format, and the operands are arrays of the matrix's width and height.
+        unsafe { self.launch(launch) };
     }
 
     /// `out = scale * x Wᵀ + residual`, by cuBLASLt.
@@ -124,7 +130,9 @@ impl Cuda {
                     .kernels
                     .get(&for_format("matrix.cu", matrix), c"dequantize")
                     .over([octets.div_ceil(1024), 1, 1], 256);
-                self.launch(launch.with(stored).with(first * columns / 8).with(octets).with(address(&piece)));
+                let launch = launch.with(stored).with(first * columns / 8).with_int(octets).with(address(&piece));
+                // SAFETY: `piece` has room for these rows of the matrix.
+                unsafe { self.launch(launch) };
                 piece
             });
             let from_first = |x: &Tokens| Rows::of(&x.split([first, x.width() - first])[1]);

@@ -3,7 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 
 use super::{
-    Cuda,
+    device::Cuda,
     kernels::Module,
     layout::Rows,
     memory::{address, optional_address},
@@ -26,12 +26,14 @@ struct Scan {
 
 impl Cuda {
     pub(super) fn run_conv(&self, x: &Tokens, conv: &Conv, layer: usize) -> Tokens {
-        let (x, table) = (self.own_tokens(x), self.steps.table.get());
+        let (x, table) = (self.own_tokens(x), self.table.get());
         let out = self.output(x.count(), x.width(), self.dtype);
         let kernel = self.kernels.get(&Module::new("conv.cu").with("TAPS", conv.taps()), c"convolve");
         let launch = kernel.over([x.width().div_ceil(128), table.spans, 1], 128).with(Rows::of(&x));
-        let launch = launch.with(address(&conv.weight)).with(optional_address(&conv.bias)).with(x.width());
-        self.launch(launch.with(table.at_layer(layer)).with(Rows::of(&out)));
+        let launch = launch.with(address(&conv.weight)).with(optional_address(&conv.bias)).with_int(x.width());
+        let launch = launch.with(table.at_layer(layer)).with(Rows::of(&out));
+        // SAFETY: `Ops::conv` has checked the input and each recurrent state against the taps and channels.
+        unsafe { self.launch(launch) };
         out
     }
 
@@ -81,8 +83,8 @@ impl Cuda {
         let name =
             if batch.sequences.iter().all(|sequence| sequence.rows.len() <= 4) { c"scan_few" } else { c"scan_many" };
         let grid = [(scan.rows as usize).div_ceil(16), heads, batch.sequences.len()];
-        self.launch(
-            self.kernels.get(&module, name).over(grid, 128).with(scan).with(self.steps.table.get().at_layer(layer)),
-        );
+        let launch = self.kernels.get(&module, name).over(grid, 128).with(scan).with(self.table.get().at_layer(layer));
+        // SAFETY: `Ops` has checked the inputs and each recurrent state against the heads and their sizes.
+        unsafe { self.launch(launch) };
     }
 }

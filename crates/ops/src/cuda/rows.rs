@@ -3,7 +3,7 @@
 use tailrace_mlx::Array;
 
 use super::{
-    Cuda,
+    device::Cuda,
     kernels::Module,
     layout::{self, Rows, for_format},
     memory::address,
@@ -21,13 +21,10 @@ impl Cuda {
             .kernels
             .get(&for_format("matrix.cu", table), c"embed")
             .over([out.count(), out.width().div_ceil(256), 1], 256);
-        self.launch(
-            launch
-                .with(layout::Matrix::of(table))
-                .with(self.steps.table.get().at_layer(0))
-                .with(scale)
-                .with(Rows::of(&out)),
-        );
+        let launch =
+            launch.with(layout::Matrix::of(table)).with(self.table.get().at_layer(0)).with(scale).with(Rows::of(&out));
+        // SAFETY: `out` has a row for each token of the step, and the kernel clamps each id to the table.
+        unsafe { self.launch(launch) };
         out
     }
 
@@ -41,9 +38,14 @@ impl Cuda {
         for (index, rows) in rows.chunks(LISTED_ROWS).enumerate() {
             let list: [u32; LISTED_ROWS] = std::array::from_fn(|at| rows.get(at).map_or(0, |&row| row as u32));
             let target = Rows::of(&out).data + (index * LISTED_ROWS * width * 2) as u64;
-            let launch =
-                kernel.over([rows.len(), width.div_ceil(256), 1], 256).with(source.data).with(source.stride * units);
-            self.launch(launch.with(width).with(list).with(target));
+            let launch = kernel
+                .clone()
+                .over([rows.len(), width.div_ceil(256), 1], 256)
+                .with(source.data)
+                .with(source.stride * units);
+            let launch = launch.with_int(width).with(list).with(target);
+            // SAFETY: `Ops::select_rows` has checked the rows, and `out` has one for each.
+            unsafe { self.launch(launch) };
         }
         out
     }
@@ -58,7 +60,9 @@ impl Cuda {
             self.kernels.get(&Module::new("norm.cu").with("SPAN", norm.span).with("THREADS", threads), c"norm_spans");
         let launch =
             kernel.over([x.count(), x.width() / norm.span, 1], threads).with(Rows::of(&x)).with(layout::Norm::of(norm));
-        self.launch(launch.with(gate_before).with(gate_after).with(residual).with(Rows::of(&out)));
+        let launch = launch.with(gate_before).with(gate_after).with(residual).with(Rows::of(&out));
+        // SAFETY: `Ops::norm` has checked that every input has the shape of `out`, and that the spans fit it.
+        unsafe { self.launch(launch) };
         out
     }
 
@@ -72,13 +76,17 @@ impl Cuda {
             let bytes = entries.len() * entry_bytes;
             let launch = self.kernels.get(&module, c"copy_heads").over([bytes.div_ceil(8192), heads, 1], 256);
             let launch = launch.with(entry(&source, entries.start)).with(source.dim(2) * entry_bytes);
-            self.launch(launch.with(entry(&target, first)).with(moved.capacity * entry_bytes).with(bytes));
+            let launch = launch.with(entry(&target, first)).with(moved.capacity * entry_bytes).with(bytes);
+            // SAFETY: `Ops::move_entries` has checked that the entries lie inside both arrays.
+            unsafe { self.launch(launch) };
         }
         if let Some((rope, shift)) = moved.turn {
             assert_eq!(source.dtype(), self.dtype, "only entries in the model's precision can be turned");
             let launch = self.kernels.get(&module, c"turn_entries").over([moved.tail.len(), heads, 1], 64);
-            let launch = launch.with(entry(&target, moved.head)).with(moved.capacity * width).with(width);
-            self.launch(launch.with(layout::Rope::of(rope)).with(shift));
+            let launch = launch.with(entry(&target, moved.head)).with(moved.capacity * width).with_int(width);
+            let launch = launch.with(layout::Rope::of(rope)).with(shift);
+            // SAFETY: as above, and that the rotation fits an entry.
+            unsafe { self.launch(launch) };
         }
         target
     }

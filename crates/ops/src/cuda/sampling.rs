@@ -3,7 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 use tailrace_mlx::{Array, Dtype};
 
-use super::{Cuda, kernels::Module, layout::Rows, memory::address};
+use super::{device::Cuda, kernels::Module, layout::Rows, memory::address};
 use crate::{Choice, Tokens};
 
 const SLICE: usize = 2048;
@@ -60,9 +60,14 @@ impl Cuda {
 
         let (module, Rows { data, stride }) = (Module::new("sample.cu"), Rows::of(&logits));
         let launch = self.kernels.get(&module, c"survey_logits").over([slices, rows, 1], 256).with(data).with(stride);
-        self.launch(launch.with(vocabulary).with(address(&packed)).with(address(&scratch)).with(address(&summaries)));
+        let launch =
+            launch.with_int(vocabulary).with(address(&packed)).with(address(&scratch)).with(address(&summaries));
+        // SAFETY: `Ops::sample` has checked the logits and the adjusted tokens, and the buffers are sized for `slices`.
+        unsafe { self.launch(launch) };
         let launch = self.kernels.get(&module, c"draw_tokens").over([rows, 1, 1], 1024).with(address(&packed));
-        self.launch(launch.with(address(&scratch)).with(address(&summaries)).with(slices).with(address(&tokens)));
+        let launch = launch.with(address(&scratch)).with(address(&summaries)).with_int(slices).with(address(&tokens));
+        // SAFETY: the launch before has filled the buffers, and `tokens` has one for each row.
+        unsafe { self.launch(launch) };
         tokens
     }
 
@@ -71,9 +76,15 @@ impl Cuda {
         let (out, Rows { data, stride }) =
             (self.scratch(&[logits.count(), 1 + 2 * top], Dtype::F32), Rows::of(&logits));
         let launch = self.kernels.get(&Module::new("score.cu"), c"score_rows").over([logits.count(), 1, 1], 1024);
-        self.launch(
-            launch.with(data).with(stride).with(logits.width()).with(address(&targets)).with(top).with(address(&out)),
-        );
+        let launch = launch
+            .with(data)
+            .with(stride)
+            .with_int(logits.width())
+            .with(address(&targets))
+            .with_int(top)
+            .with(address(&out));
+        // SAFETY: `Ops::score` has checked the targets and `top`, and `out` is sized for them.
+        unsafe { self.launch(launch) };
         out
     }
 }

@@ -3,7 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 use tailrace_mlx::Array;
 
-use super::{Cuda, memory::address};
+use super::memory::address;
 use crate::Batch;
 
 const SPAN_TOKENS: usize = 64;
@@ -54,43 +54,34 @@ impl Table {
     }
 }
 
-impl Cuda {
-    /// The table's bytes. Whatever it points to is first moved into this back end's memory.
-    pub(super) fn describe(&self, batch: &mut Batch<'_>) -> Vec<u8> {
-        batch.last_sampled = batch.last_sampled.as_ref().map(|array| self.own(array));
-        let (mut bytes, mut spans) = (Vec::new(), Vec::new());
-        for (index, sequence) in batch.sequences.iter().enumerate() {
-            for row in sequence.rows.clone() {
-                let (sampled, id) = match (batch.tokens.get(row), &batch.last_sampled) {
-                    (Some(&crate::Token::Id(id)), _) => (0, id),
-                    (Some(&crate::Token::Sampled(at)), Some(drawn)) if at < drawn.size() => {
-                        (address(drawn) + 4 * at as u64, 0)
-                    }
-                    _ => (0, 0),
-                };
-                let token = Token { sampled, id, sequence: index as u32, position: batch.positions[row], padding: 0 };
-                bytes.extend_from_slice(bytemuck::bytes_of(&token));
-            }
-            spans.extend((0..sequence.rows.len()).step_by(SPAN_TOKENS).map(|offset| [index as u32, offset as u32]));
+/// The table's bytes. Every array of the batch must be in this back end's memory.
+pub fn describe(batch: &Batch<'_>) -> Vec<u8> {
+    let (mut bytes, mut spans) = (Vec::new(), Vec::new());
+    for (index, sequence) in batch.sequences.iter().enumerate() {
+        for row in sequence.rows.clone() {
+            let (sampled, id) = match (batch.tokens.get(row), &batch.last_sampled) {
+                (Some(&crate::Token::Id(id)), _) => (0, id),
+                (Some(&crate::Token::Sampled(at)), Some(drawn)) if at < drawn.size() => {
+                    (address(drawn) + 4 * at as u64, 0)
+                }
+                _ => (0, 0),
+            };
+            let token = Token { sampled, id, sequence: index as u32, position: batch.positions[row], padding: 0 };
+            bytes.extend_from_slice(bytemuck::bytes_of(&token));
         }
-        bytes.extend_from_slice(bytemuck::cast_slice(&spans));
-
-        let layers = batch.sequences.iter().map(|sequence| sequence.layers.len()).min().unwrap_or(0);
-        for layer in 0..layers {
-            for sequence in &batch.sequences {
-                let (first, second) = sequence.layers[layer].arrays();
-                let [capacity, held, row, count] =
-                    [first.dim(2), sequence.held, sequence.rows.start, sequence.rows.len()];
-                // A replay skips the checks of each op, and this is the one that changes from step to step.
-                let is_full =
-                    matches!(sequence.layers[layer], crate::LayerState::Entries { .. }) && held + count > capacity;
-                assert!(!(batch.repeatable && is_full), "a state has no room for its token");
-                let [capacity, held, row, count] = [capacity, held, row, count].map(|value| value as u32);
-                let slot =
-                    Slot { first: address(first), second: second.map_or(0, address), capacity, held, row, count };
-                bytes.extend_from_slice(bytemuck::bytes_of(&slot));
-            }
-        }
-        bytes
+        spans.extend((0..sequence.rows.len()).step_by(SPAN_TOKENS).map(|offset| [index as u32, offset as u32]));
     }
+    bytes.extend_from_slice(bytemuck::cast_slice(&spans));
+
+    let layers = batch.sequences.iter().map(|sequence| sequence.layers.len()).min().unwrap_or(0);
+    for layer in 0..layers {
+        for sequence in &batch.sequences {
+            let (first, second) = sequence.layers[layer].arrays();
+            let [capacity, held, row, count] = [first.dim(2), sequence.held, sequence.rows.start, sequence.rows.len()];
+            let [capacity, held, row, count] = [capacity, held, row, count].map(|value| value as u32);
+            let slot = Slot { first: address(first), second: second.map_or(0, address), capacity, held, row, count };
+            bytes.extend_from_slice(bytemuck::bytes_of(&slot));
+        }
+    }
+    bytes
 }

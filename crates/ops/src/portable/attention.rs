@@ -1,8 +1,13 @@
 //! Attention over each sequence's own cache, and rotary positions.
 
-use tailrace_mlx::{Array, Dtype};
+use std::ops::Range;
 
-use super::dense::{flat, heads_first, normalize};
+use tailrace_mlx::{Array, Dtype, Mask};
+
+use super::{
+    dense::{flat, heads_first, normalize},
+    indices,
+};
 use crate::{Attention, Batch, Move, Norm, Projections, Rope, Tokens};
 
 pub fn attend(inputs: Projections<'_>, spec: &Attention, batch: &mut Batch<'_>, layer: usize) -> Array {
@@ -27,7 +32,7 @@ pub fn attend(inputs: Projections<'_>, spec: &Attention, batch: &mut Batch<'_>, 
             let x = x.slice(2, rows.clone());
             norm_heads(spec.rope.as_ref().map_or(x.clone(), |rope| rotate(&x, rope, positions, rope.scale)), norm)
         };
-        let first_seen = spec.window.map_or(0, |window| (held + 1).saturating_sub(window));
+        let first_seen = spec.visible(held, held + rows.len()).start;
         let append = |cache: &mut Array, new: Array| {
             *cache = cache.with_slice(2, held, &new);
             cache.slice(2, first_seen..held + rows.len())
@@ -39,11 +44,26 @@ pub fn attend(inputs: Projections<'_>, spec: &Attention, batch: &mut Batch<'_>, 
             None => seen_keys.slice(3, 0..spec.value_dim),
         };
         let queries = grown(placed(&queries, norms_after[0]), spec, positions);
-        let masked = spec.causal && rows.len() > 1;
-        outputs.push(queries.attention(&seen_keys, &seen_values, spec.scale, masked, spec.window.filter(|_| masked)));
+        let mask = match (spec.causal, spec.window) {
+            _ if rows.len() == 1 => Mask::None,
+            (true, window) => Mask::Causal { window },
+            (false, None) => Mask::None,
+            (false, Some(_)) => Mask::Allowed(window_mask(spec, held..held + rows.len(), first_seen)),
+        };
+        outputs.push(queries.attention(&seen_keys, &seen_values, spec.scale, &mask));
     }
     let output = flat(&Array::concatenate(&outputs, 2));
     inputs.gate.map_or(output.clone(), |gate| output * gate.to_array().sigmoid())
+}
+
+/// `[queries, keys]` for the queries at these entries, and the keys from `first_key` on. The stock op has no two-sided window.
+fn window_mask(spec: &Attention, queries: Range<usize>, first_key: usize) -> Array {
+    let len = queries.end;
+    let bound = |of: fn(Range<usize>) -> usize| {
+        indices(queries.clone().map(|own| of(spec.visible(own, len)))).reshape(&[queries.len(), 1])
+    };
+    let keys = indices(first_key..len);
+    bound(|visible| visible.start).less_equal(&keys).and(&keys.less(&bound(|visible| visible.end)))
 }
 
 pub fn move_entries(source: &Array, moved: &Move<'_>) -> Array {

@@ -42,10 +42,12 @@ impl Backend for Portable {
         array.evaluated()
     }
 
-    fn overwrite(&self, regions: &[(&Array, Range<usize>)], fill: &mut dyn FnMut(Vec<&mut [u8]>)) {
+    #[allow(unsafe_code)]
+    unsafe fn overwrite(&self, regions: &[(&Array, Range<usize>)], fill: &mut dyn FnMut(Vec<&mut [u8]>)) {
         tailrace_mlx::evaluate(regions.iter().map(|(array, _)| *array));
         tailrace_mlx::device::synchronize();
-        tailrace_mlx::write_regions(regions, fill);
+        // SAFETY: the stream is idle, and the caller rules out any use on the host.
+        unsafe { tailrace_mlx::write_regions(regions, fill) };
     }
 
     fn download(&self, arrays: Vec<Array>) -> Box<dyn Download> {

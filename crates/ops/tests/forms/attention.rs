@@ -1,9 +1,9 @@
 use std::rc::Rc;
 
 use tailrace_mlx::Dtype;
-use tailrace_ops::{Attention, LayerState, Move, Projections, QueryGrowth, Rope};
+use tailrace_ops::{Attention, LayerState, Move, Projections, QueryGrowth, Rope, Tokens};
 
-use crate::harness::{Comparison, DTYPES, Maker, compare, text_position, token_count};
+use crate::harness::{Comparison, DTYPES, Maker, compare, portable, text_position, token_count, tuned};
 
 /// As `(held, new)`: decode alone, a batch of decodes, a first chunk, and chunks mixed with decodes.
 const BATCHES: [&[(usize, usize)]; 4] =
@@ -77,6 +77,13 @@ fn attention_of_every_kind() {
             check(comparison, "grouped", batch, false, |make| plain(make, 6, 2, 64));
             check(comparison, "normed", batch, false, |make| with_head_norms(make, plain(make, 2, 1, 128)));
             check(comparison, "windowed", batch, false, |make| Attention { window: Some(20), ..plain(make, 2, 2, 64) });
+            check(comparison, "windowed both ways", batch, false, |make| Attention {
+                causal: false,
+                window: Some(20),
+                ..plain(make, 2, 1, 64)
+            });
+            comparison
+                .falling_back(|comparison| check(comparison, "odd heads", batch, false, |make| plain(make, 2, 1, 20)));
             check(comparison, "no positions", batch, false, |make| Attention { rope: None, ..plain(make, 3, 1, 24) });
             check(comparison, "gated, partly turned", batch, true, |make| Attention {
                 rope: Some(rope(make, 8, 0, false, 1.2)),
@@ -102,6 +109,39 @@ fn attention_of_every_kind() {
             check(comparison, "tower", &[(0, 100)], true, |make| Attention { causal: false, ..plain(make, 2, 2, dim) });
         }
     });
+}
+
+/// With zero queries every visible entry weighs the same. So if value `i` is the `i`th unit vector, the output shows
+/// exactly which entries were visible.
+#[test]
+fn a_window_reaches_equally_far_each_way_unless_causal() {
+    const LEN: usize = 128;
+    for ops in [tuned(Dtype::F32), tuned(Dtype::Bf16), portable(Dtype::F32)] {
+        let make = Maker::new(ops, Dtype::Bf16);
+        let units: Vec<f32> = (0..LEN * LEN).map(|at| f32::from(at / LEN == at % LEN)).collect();
+        let windows = [None, Some(1), Some(5), Some(70), Some(usize::MAX >> 40)];
+        for (causal, window) in windows.into_iter().flat_map(|window| [(true, window), (false, window)]) {
+            for (held, new) in [(0, 128), (30, 70), (90, 1)] {
+                let spec = Attention { causal, window, rope: None, ..plain(&make, 1, 1, LEN) };
+                let cache = || make.ops.upload_as(&units, &[1, 1, LEN, LEN], make.ops.dtype());
+                let mut states = [LayerState::Entries { keys: cache(), values: Some(cache()) }];
+                let dtype = make.ops.activation_dtype();
+                let zeros = Tokens::new(make.ops.zeros(&[new, LEN], dtype));
+                let values = Tokens::new(make.ops.upload_as(&units[held * LEN..][..new * LEN], &[new, LEN], dtype));
+                let inputs = Projections { queries: &zeros, keys: &zeros, values: Some(&values), gate: None };
+                let output = make
+                    .step(&mut states, &[(held, new)], text_position, |batch| make.ops.attend(inputs, &spec, batch, 0));
+                for (own, weights) in (held..).zip(output.chunks(LEN)) {
+                    let is_near = |entry: usize| window.is_none_or(|window| entry.abs_diff(own) < window);
+                    let expected: Vec<usize> =
+                        (0..held + new).filter(|&entry| is_near(entry) && (!causal || entry <= own)).collect();
+                    let actual: Vec<usize> = (0..LEN).filter(|&entry| weights[entry] > 0.5 / LEN as f32).collect();
+                    assert_eq!(actual, expected, "{:?}: entry {own}, causal {causal}, {window:?}", make.ops.form());
+                    assert!(spec.visible(own, held + new).eq(expected));
+                }
+            }
+        }
+    }
 }
 
 #[test]

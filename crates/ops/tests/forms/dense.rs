@@ -1,5 +1,5 @@
 use tailrace_mlx::Dtype;
-use tailrace_ops::{Activation, AroundNorm, Fused, LayerState, Linear, Token};
+use tailrace_ops::{Activation, AroundNorm, Fused, LayerState, Linear, Token, Tokens};
 
 use crate::harness::{Comparison, DTYPES, Format, compare, read, text_position};
 
@@ -40,7 +40,7 @@ fn products_in_every_format() {
             }
         }
         for count in [1, 2, 33] {
-            layer_products(comparison, count, [50, 27], None);
+            comparison.falling_back(|comparison| layer_products(comparison, count, [50, 27], None));
             layer_products(comparison, count, [64, 96], Some((4, 32)));
             layer_products(comparison, count, [32, 960], Some((4, 64)));
         }
@@ -112,6 +112,20 @@ fn norms() {
                 arounds.map(|around| read(&make.ops.norm(&x, &norm, around))).into()
             });
         }
+    });
+}
+
+#[test]
+fn stock_ops_can_come_between_tuned_ones() {
+    compare(&DTYPES, |comparison| {
+        comparison.case("a lazy, transposed input", |make| {
+            let linear = Linear { parts: vec![make.matrix(&[32, 32], None)], bias: None };
+            let [left, right] = make.tokens(32, 64).split([32, 32]);
+            let first = make.ops.linear(&left, &linear, Fused::default());
+            let stock = Tokens::new((first.to_array().tanh() + right.to_array()).transpose(&[1, 0]));
+            let second = make.ops.linear(&stock, &linear, Fused { residual: Some(&first), ..Fused::default() });
+            vec![second.to_array().abs().to_vec(), read(&first)]
+        });
     });
 }
 

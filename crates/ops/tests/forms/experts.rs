@@ -1,7 +1,7 @@
 use tailrace_mlx::Dtype;
-use tailrace_ops::{Activation, Experts, Groups, Linear, Router, Routing, Scoring};
+use tailrace_ops::{Activation, Batch, Experts, Groups, Linear, Router, RouterTap, Routing, Scoring, Tokens};
 
-use crate::harness::{Comparison, DTYPES, Format, compare, read};
+use crate::harness::{Comparison, DTYPES, Format, both_forms, compare, read};
 
 #[test]
 fn routing_of_every_kind() {
@@ -31,6 +31,29 @@ fn routing_of_every_kind() {
             }
         }
     });
+}
+
+#[test]
+fn a_tap_pins_routes_that_rounding_flipped_and_no_others() {
+    let router = Router { chosen: 1, scoring: Scoring::Softmax, bias: None, groups: None, normalize: true, scale: 1.0 };
+    for ops in both_forms() {
+        let tap = RouterTap::default();
+        ops.tap_routers(tap.clone());
+        let route = |rows: &[[f32; 3]]| {
+            let logits = Tokens::new(ops.upload(rows.as_flattened(), &[rows.len(), 3]));
+            let mut experts = Vec::new();
+            ops.step(&mut Batch::default(), |_| {
+                experts = ops.route(&logits, &router).experts.to_vec::<u32>();
+                logits.clone()
+            });
+            experts
+        };
+        assert_eq!(route(&[[2.0, 1.99, 0.0], [0.0, 1.0, 3.0]]), [0, 2]);
+        tap.pin();
+        // Rounded alike, a flipped near-tie, and logits that are plainly wrong.
+        assert_eq!(route(&[[0.0, 1.01, 3.0], [1.99, 2.0, 0.0], [1.0, 2.0, 0.0]]), [2, 0, 1]);
+        assert_eq!(tap.flips(), 1);
+    }
 }
 
 fn check(

@@ -1,13 +1,13 @@
 //! Faults that must come back as errors.
 
-use tailrace_mlx::{Array, Dtype, catch, device::Device};
-use tailrace_ops::{Batch, Form, LayerState, Ops, Sequence, Token};
+use tailrace_mlx::{Array, Dtype, catch};
+use tailrace_ops::{Batch, LayerState, Sequence, Token};
 
-use crate::harness::{Maker, read};
+use crate::harness::{Maker, both_forms, portable, read};
 
 #[test]
 fn an_error_that_polling_meets_is_kept_for_wait() {
-    let ops = Ops::new(Device::best(), Form::Portable, Dtype::F32, 1);
+    let ops = portable(Dtype::F32);
     let download = ops.download(vec![Array::from_slice(&[7u32], &[1]).failing_late()]);
     while !download.is_ready() {
         std::thread::yield_now();
@@ -19,8 +19,8 @@ fn an_error_that_polling_meets_is_kept_for_wait() {
 
 #[test]
 fn a_token_outside_the_vocabulary_is_refused_even_in_a_replayed_step() {
-    for form in [Form::Tuned, Form::Portable] {
-        let make = Maker::new(Ops::new(Device::best(), form, Dtype::F32, 1), Dtype::F32);
+    for ops in both_forms() {
+        let make = Maker::new(ops, Dtype::F32);
         let table = make.matrix(&[40, 32], None);
         let embed = |id| {
             let mut layers = [LayerState::Entries { keys: make.ops.zeros(&[1, 1, 4, 8], Dtype::F32), values: None }];

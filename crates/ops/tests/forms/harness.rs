@@ -25,14 +25,30 @@ pub struct Maker {
 /// Collects mismatches, so that one run reports them all.
 pub struct Comparison {
     tuned: Ops,
+    falls_back: bool,
     failures: Vec<String>,
+}
+
+/// Never the portable form in disguise. Metal has no tuned form, so on a Mac these are the CPU kernels.
+pub fn tuned(dtype: Dtype) -> Ops {
+    let device = if Device::best() == Device::Metal { Device::Cpu } else { Device::best() };
+    let ops = Ops::new(device, Form::Tuned, dtype, 2);
+    assert_eq!(ops.form(), Form::Tuned, "the tuned ops cannot run on {device:?}");
+    ops
+}
+
+pub fn portable(dtype: Dtype) -> Ops {
+    Ops::new(Device::best(), Form::Portable, dtype, 1)
+}
+
+pub fn both_forms() -> [Ops; 2] {
+    [tuned(Dtype::F32), portable(Dtype::F32)]
 }
 
 /// Runs `cases` in each precision, and fails if any of them differed.
 pub fn compare(dtypes: &[Dtype], cases: impl Fn(&mut Comparison)) {
     let failures = dtypes.iter().flat_map(|&dtype| {
-        let tuned = Ops::new(Device::best(), Form::Tuned, dtype, 2);
-        let mut comparison = Comparison { tuned, failures: Vec::new() };
+        let mut comparison = Comparison { tuned: tuned(dtype), falls_back: false, failures: Vec::new() };
         cases(&mut comparison);
         comparison.failures
     });
@@ -41,11 +57,20 @@ pub fn compare(dtypes: &[Dtype], cases: impl Fn(&mut Comparison)) {
 }
 
 impl Comparison {
+    /// Runs `cases`, each of which must fall back to CUDA's general kernels in 16 bits. No other case may.
+    pub fn falling_back(&mut self, cases: impl FnOnce(&mut Self)) {
+        self.falls_back = self.tuned.device() == Device::Cuda && self.tuned.dtype() != Dtype::F32;
+        cases(self);
+        self.falls_back = false;
+    }
+
     pub fn case(&mut self, name: impl std::fmt::Display, run: impl Fn(&Maker) -> Vec<Vec<f32>>) {
         let dtype = self.tuned.dtype();
-        let expected = run(&Maker::new(Ops::new(Device::best(), Form::Portable, Dtype::F32, 1), dtype));
+        let fallbacks = self.tuned.fallbacks();
+        let expected = run(&Maker::new(portable(Dtype::F32), dtype));
         let outcome = catch(|| {
             let actual = run(&Maker::new(self.tuned.clone(), dtype));
+            assert_eq!(self.tuned.fallbacks() > fallbacks, self.falls_back, "whether it fell back");
             assert_eq!(actual.len(), expected.len());
             for (index, (actual, expected)) in actual.iter().zip(&expected).enumerate() {
                 assert_eq!(actual.len(), expected.len(), "length of output {index}");

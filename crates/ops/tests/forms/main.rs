@@ -6,6 +6,7 @@ mod attention;
 mod dense;
 mod experts;
 mod failures;
+mod graphs;
 mod harness;
 mod recurrent;
 mod sampling;

@@ -1,14 +1,10 @@
-use tailrace_mlx::{Dtype, device::Device};
-use tailrace_ops::{Adjustment, Choice, Form, NO_TOKEN, Ops, Tokens, gumbel};
+use tailrace_mlx::Dtype;
+use tailrace_ops::{Adjustment, Choice, NO_TOKEN, Ops, Tokens, gumbel};
 
-use crate::harness::{Maker, compare, read};
+use crate::harness::{Maker, both_forms, compare, portable, read};
 
 const GREEDY: Choice<'_> =
     Choice { adjustments: Vec::new(), allowed: None, temperature: 0.0, top_k: 0, top_p: 1.0, min_p: 0.0, key: 0 };
-
-fn both_forms() -> [Ops; 2] {
-    [Form::Tuned, Form::Portable].map(|form| Ops::new(Device::best(), form, Dtype::F32, 2))
-}
 
 fn draw(ops: &Ops, logits: &Tokens, choices: &[Choice<'_>]) -> Vec<u32> {
     ops.download(vec![ops.sample(logits, choices)]).wait().remove(0)
@@ -75,7 +71,7 @@ fn draws_follow_the_definition() {
 #[test]
 fn the_noise_draws_each_token_with_its_probability() {
     let (probabilities, draws) = ([0.5f32, 0.25, 0.125, 0.1, 0.025], 100_000);
-    let make = Maker::new(Ops::new(Device::best(), Form::Portable, Dtype::F32, 1), Dtype::F32);
+    let make = Maker::new(portable(Dtype::F32), Dtype::F32);
     let mut counts = [0.0; 5];
     for _ in 0..draws {
         let choice = Choice { temperature: 1.0, key: make.bits(), ..GREEDY };

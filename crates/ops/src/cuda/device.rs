@@ -1,0 +1,125 @@
+//! What the CUDA ops share: the GPU, its kernels and memory, and the step that is under way.
+
+use std::{
+    cell::{Cell, RefCell},
+    collections::{HashMap, HashSet},
+};
+
+use tailrace_mlx::{Array, Dtype};
+
+use super::{
+    blas::{Blas, WORKSPACE_BYTES},
+    download::PinnedBuffers,
+    gpu::Gpu,
+    graph::{CudaGraph, Work},
+    kernels::{Kernels, Module},
+    launch::Launch,
+    memory::Allocator,
+    table::Table,
+};
+use crate::Tokens;
+
+pub(crate) struct Cuda {
+    pub(super) gpu: Gpu,
+    pub(super) dtype: Dtype,
+    /// Of the step that is under way.
+    pub(super) table: Cell<Table>,
+    /// While a step is recorded for a graph, its work goes here rather than to the stream.
+    pub(super) recording: RefCell<Option<Vec<Work>>>,
+    /// By batch size.
+    pub(super) graphs: RefCell<HashMap<usize, CudaGraph>>,
+    pub(super) kernels: Kernels,
+    /// The matrix formats whose kernels have been sent to the compiler.
+    pub(super) formats: RefCell<HashSet<Module>>,
+    pub(super) fallbacks: Cell<usize>,
+    logged_fallbacks: RefCell<HashSet<String>>,
+    pub(super) blas: Blas,
+    pub(super) pinned_buffers: PinnedBuffers,
+    pub(super) allocator: Allocator,
+}
+
+pub(super) fn routing_module() -> Module {
+    Module::new("routing.cu").with("BITS", 0)
+}
+
+impl Cuda {
+    /// None, with a warning that says why, if this GPU or its libraries cannot run the kernels.
+    pub fn new(dtype: Dtype) -> Option<Self> {
+        let warn =
+            |error: &_| tracing::warn!(%error, "the tuned CUDA kernels cannot run, so the slower portable ops will");
+        tailrace_mlx::catch(|| Self::set_up(dtype)).inspect_err(warn).ok()
+    }
+
+    fn set_up(dtype: Dtype) -> Self {
+        let gpu = Gpu::of_this_thread();
+        let allocator = Allocator::new(gpu);
+        let cuda = Self {
+            gpu,
+            dtype,
+            table: Cell::default(),
+            recording: RefCell::default(),
+            graphs: RefCell::default(),
+            kernels: Kernels::new(gpu, dtype),
+            formats: RefCell::default(),
+            fallbacks: Cell::new(0),
+            logged_fallbacks: RefCell::default(),
+            blas: Blas::new(dtype, allocator.array(&[WORKSPACE_BYTES], Dtype::U8)),
+            pinned_buffers: PinnedBuffers::default(),
+            allocator,
+        };
+        // These depend on no model, so they compile while it loads.
+        for module in ["finish.cu", "sample.cu", "score.cu"].map(Module::new).iter().chain([&routing_module()]) {
+            cuda.kernels.prepare(module);
+        }
+        // One is loaded now, to learn whether the compiler and the driver agree.
+        cuda.kernels.get(&Module::new("copies.cu"), c"select_rows");
+        cuda
+    }
+
+    pub(super) fn is_recording(&self) -> bool {
+        self.recording.borrow().is_some()
+    }
+
+    /// Memory for an op's results, or for its own use.
+    pub(super) fn scratch(&self, shape: &[usize], dtype: Dtype) -> Array {
+        if self.is_recording() {
+            self.allocator.reserved_array(shape, dtype)
+        } else {
+            self.allocator.array(shape, dtype)
+        }
+    }
+
+    pub(super) fn output(&self, count: usize, width: usize, dtype: Dtype) -> Tokens {
+        Tokens::new(self.scratch(&[count, width], dtype))
+    }
+
+    pub(super) fn enqueue(&self, work: impl Fn() + 'static) {
+        match &mut *self.recording.borrow_mut() {
+            Some(recording) => recording.push(Box::new(work)),
+            None => work(),
+        }
+    }
+
+    /// # Safety
+    /// As for [`Launch::start`]. The arrays need to be alive only now: memory that is dropped afterwards is reused only
+    /// by later work on the same stream.
+    pub(super) unsafe fn launch(&self, launch: Launch) {
+        let gpu = self.gpu;
+        // SAFETY: the contract is the same.
+        self.enqueue(move || unsafe { launch.start(&gpu) });
+    }
+
+    /// Counts a call whose shape does not suit the tensor-core kernels, and logs each such shape once.
+    pub(super) fn note_fallback(&self, shape: String) {
+        self.fallbacks.update(|count| count + 1);
+        if self.logged_fallbacks.borrow_mut().insert(shape.clone()) {
+            tracing::warn!("{shape} does not suit the fast CUDA kernels, so it runs on a slower general one");
+        }
+    }
+}
+
+impl Drop for Cuda {
+    fn drop(&mut self) {
+        let _ = self.gpu.synchronize();
+    }
+}
