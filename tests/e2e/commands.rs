@@ -44,7 +44,7 @@ fn bench_needs_only_a_config() {
 fn check_passes_on_sound_checkpoints_and_fails_on_a_spoiled_one() {
     for name in ["idefics3", "qwen3_5_moe"] {
         let table = succeeds(&mut tailrace(&["check", "-m", &model(name), "--dtype", "f32"]));
-        assert_eq!(table.matches("  ok").count(), 6, "{table}");
+        assert_eq!(table.matches("  ok").count(), 6 + usize::from(table.contains("CUDA graph")), "{table}");
     }
     let spoiled = TempDir::new().unwrap();
     for entry in fs::read_dir(model("llama")).unwrap().map(Result::unwrap) {

@@ -54,7 +54,11 @@ fn an_injected_error_fails_only_its_own_request() {
         });
         let innocent = |length: u32| request((1..length).collect::<Vec<_>>(), 8);
         let expected = [engine.ask(innocent(20)), engine.ask(innocent(90))];
-        for (marker, cause) in [(FAILS_WHILE_BUILT, "reshape"), (FAILS_WHILE_EVALUATED, "injected"), (GIVES_NAN, "")] {
+        for (marker, cause) in [
+            (FAILS_WHILE_BUILT, "reshape"),
+            (FAILS_WHILE_EVALUATED, "injected"),
+            (GIVES_NAN, "the logits were not numbers"),
+        ] {
             let mut replies = engine.ask_all(vec![innocent(20), request(vec![1, 2, marker, 3], 8), innocent(90)]);
             let failure = replies.remove(1).unwrap_err();
             assert!(matches!(&failure, EngineError::Failed(message) if message.contains(cause)), "{failure}");

@@ -33,17 +33,17 @@ fn check(model: &str, precisions: &[(Dtype, f32, f32)]) {
 #[test]
 #[ignore = "downloads a model"]
 fn smollm2() {
-    check("HuggingFaceTB/SmolLM2-135M-Instruct", &[(Dtype::F32, 0.05, 0.0), (Dtype::Bf16, 0.25, 0.0)]);
+    check("HuggingFaceTB/SmolLM2-135M-Instruct", &[(Dtype::F32, 0.001, 0.0), (Dtype::Bf16, 0.25, 0.0)]);
 }
 
 #[test]
 #[ignore = "downloads a model"]
 fn smolvlm() {
-    check("HuggingFaceTB/SmolVLM-256M-Instruct", &[(Dtype::F32, 0.05, 0.15), (Dtype::Bf16, 0.25, 0.25)]);
+    check("HuggingFaceTB/SmolVLM-256M-Instruct", &[(Dtype::F32, 0.001, 0.001), (Dtype::Bf16, 0.25, 0.25)]);
 }
 
 #[test]
 #[ignore = "downloads a model"]
 fn granite_moe() {
-    check("ibm-granite/granite-3.1-1b-a400m-instruct", &[(Dtype::F32, 0.01, 0.0)]);
+    check("ibm-granite/granite-3.1-1b-a400m-instruct", &[(Dtype::F32, 0.001, 0.0)]);
 }

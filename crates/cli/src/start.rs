@@ -54,6 +54,15 @@ impl Model {
 
     /// Returns at once, while the worker thread loads the model.
     pub fn start_engine(&self, checkpoint: Checkpoint) -> Result<Engine> {
+        self.start_engine_with(checkpoint, |_| {})
+    }
+
+    /// `loaded` is called on the worker thread, before the first request.
+    pub fn start_engine_with(
+        &self,
+        checkpoint: Checkpoint,
+        loaded: impl FnOnce(&ModelRunner) + Send + 'static,
+    ) -> Result<Engine> {
         let settings = self.runner_settings()?;
         let config = tailrace_engine::Config {
             prefill_chunk_size: settings.prefill_chunk_size,
@@ -63,7 +72,7 @@ impl Model {
             prefix_cache_bytes: self.prefix_cache_size,
             stall_timeout: self.stall_timeout,
         };
-        Ok(Engine::start(config, move || match load_runner(&checkpoint, &settings) {
+        Ok(Engine::start(config, move || match load_runner(&checkpoint, &settings).inspect(loaded) {
             Ok(runner) => Ok(Box::new(runner) as Box<dyn Runner>),
             Err(error) => Err(format!("{error:#}")),
         }))

@@ -1,0 +1,75 @@
+//! `tailrace check`: computes the same log-probabilities in several ways, which must agree.
+
+mod runs;
+mod table;
+
+use std::num::NonZeroUsize;
+
+use anyhow::{Result, ensure};
+use clap::Args;
+use runs::{Inputs, Scenario, TRIM_CAP};
+use table::{Baseline, Table};
+use tailrace_mlx::device::Device;
+use tailrace_ops::Form;
+
+use crate::{
+    hub,
+    settings::{DeviceChoice, Logging, Model, OpsChoice},
+};
+
+const SMALL_CHUNK: NonZeroUsize = NonZeroUsize::new(7).unwrap();
+
+#[derive(Args)]
+pub struct Check {
+    #[command(flatten)]
+    model: Model,
+    #[command(flatten)]
+    logging: Logging,
+}
+
+impl Check {
+    pub fn run(self) -> Result<()> {
+        self.logging.start();
+        let inputs = Inputs::load(hub::resolve(&self.model.model)?)?;
+        let baseline =
+            |model, scenario| anyhow::Ok(Baseline { way: (model, scenario), run: inputs.run(model, scenario, None)? });
+
+        let tested = Model { prefix_cache_size: 0, max_kv_size: None, ..self.model.clone() };
+        let (rival_name, rival) = match (tested.device()?, tested.ops) {
+            (Device::Metal, _) => ("Metal against the CPU", Model { device: DeviceChoice::Cpu, ..tested.clone() }),
+            (_, OpsChoice::Tuned) => {
+                ("tuned against portable ops", Model { ops: OpsChoice::Portable, ..tested.clone() })
+            }
+            (_, OpsChoice::Portable) => {
+                ("portable against tuned ops", Model { ops: OpsChoice::Tuned, ..tested.clone() })
+            }
+        };
+        let in_chunks = Model { prefill_chunk_size: Some(SMALL_CHUNK), ..tested.clone() };
+        let caching = Model { prefix_cache_size: usize::MAX, ..tested.clone() };
+        let [trimmed, trimmed_rival] =
+            [&tested, &rival].map(|model| Model { max_kv_size: Some(TRIM_CAP), ..model.clone() });
+
+        let alone = baseline(&tested, Scenario::Alone)?;
+        let backend = alone.run.backend;
+        let mut table = Table::new(&inputs, backend.dtype);
+        table.compare("batched against alone", &alone, (&tested, Scenario::Batched));
+        table.compare("chunked against whole", &alone, (&in_chunks, Scenario::Alone));
+        table.compare("cached against cold", &alone, (&caching, Scenario::Cached));
+        if backend.device == Device::Cuda && backend.form == Form::Tuned {
+            table.compare_with_eager("CUDA graph against eager", &alone);
+        }
+        table.compare(rival_name, &alone, (&rival, Scenario::Alone));
+        let trim = baseline(&trimmed, Scenario::Alone)?;
+        table.compare("a trim, in the same two ways", &trim, (&trimmed_rival, Scenario::Alone));
+        if backend.takes_images {
+            // Stock MLX would take minutes over a vision tower on a CPU.
+            let second = if backend.device == Device::Cpu { &in_chunks } else { &rival };
+            let image = baseline(&tested, Scenario::ImageAgainstAnother)?;
+            table.compare("an image, in two ways", &image, (second, Scenario::Image));
+        } else {
+            println!("{:<56}  skipped: the model takes no images", "an image");
+        }
+        ensure!(table.failures == 0, "{} of the checks failed", table.failures);
+        Ok(())
+    }
+}

@@ -1,0 +1,178 @@
+//! The runs that `tailrace check` compares: each loads the model, and decodes the same tokens.
+
+use std::{
+    collections::VecDeque,
+    io::Cursor,
+    path::PathBuf,
+    sync::{Arc, mpsc},
+};
+
+use anyhow::{Result, bail, ensure};
+use tailrace_engine::{Engine, EventStream};
+use tailrace_mlx::{Dtype, device::Device};
+use tailrace_models::Checkpoint;
+use tailrace_ops::{Form, RouterTap};
+use tailrace_prompt::{Chat, Detail, Image, Limit, Message, Part, Processor};
+use tailrace_runner::ModelRunner;
+use tailrace_types::{Constraint, Event, Prompt, Request, TokenId, Usage};
+
+use crate::settings::Model;
+
+const TEXT: &str = "A mill takes its power from falling water. The stream is held back by a weir and led along a \
+    channel to the wheel, and once it has done its work it runs away down the tailrace to join the river again.";
+/// Every run is made to decode the text's last few tokens, so that no near-tie can send two runs different ways.
+const DECODED: usize = 8;
+/// A `--max-kv-size` that the text is sure to pass.
+pub const TRIM_CAP: usize = 24;
+
+#[derive(Clone, Copy)]
+pub enum Scenario {
+    Alone,
+    /// Between two other prompts.
+    Batched,
+    /// The second time that the prompt is asked.
+    Cached,
+    Image,
+    /// As `Image`, and another image must give another result.
+    ImageAgainstAnother,
+}
+
+/// What the engine really loaded, which may not be what was asked for.
+#[derive(Clone, Copy)]
+pub struct Backend {
+    pub device: Device,
+    pub form: Form,
+    pub dtype: Dtype,
+    pub has_experts: bool,
+    pub takes_images: bool,
+}
+
+pub struct Run {
+    pub backend: Backend,
+    /// Of each decoded token.
+    pub logprobs: Vec<f32>,
+}
+
+struct Reply {
+    logprobs: Vec<f32>,
+    usage: Usage,
+}
+
+pub struct Inputs {
+    folder: PathBuf,
+    processor: Processor,
+    text: Prompt,
+    ending: Vec<TokenId>,
+}
+
+impl Inputs {
+    pub fn load(folder: PathBuf) -> Result<Self> {
+        let processor = Processor::load(&folder, &tailrace_prompt::Options::default())?;
+        let mut tokens = processor.encode(TEXT, true, None)?;
+        ensure!(tokens.len() > TRIM_CAP + DECODED, "the tokenizer makes too few tokens of ordinary text");
+        let ending = tokens.split_off(tokens.len() - DECODED);
+        let text = Prompt { boundaries: vec![tokens.len() - 1], ..tokens.into() };
+        Ok(Self { folder, processor, text, ending })
+    }
+
+    /// One engine at a time, since the model may fill the machine. With a tap, no step is replayed as a CUDA graph.
+    pub fn run(&self, model: &Model, scenario: Scenario, tap: Option<RouterTap>) -> Result<Run> {
+        let (sender, backend) = mpsc::channel();
+        let loaded = move |runner: &ModelRunner| {
+            let ops = runner.ops();
+            if let Some(tap) = tap {
+                ops.tap_routers(tap);
+            }
+            let has_experts = runner.plan().footprint.experts > 0;
+            let takes_images = runner.loaded().tower.is_some();
+            sender
+                .send(Backend { device: ops.device(), form: ops.form(), dtype: ops.dtype(), has_experts, takes_images })
+                .ok();
+        };
+        let engine = model.start_engine_with(Checkpoint::open(&self.folder)?, loaded)?;
+        let reply = engine.blocking_ready().map_err(Into::into).and_then(|()| self.ask(&engine, scenario));
+        engine.shutdown();
+        Ok(Run { logprobs: reply?.logprobs, backend: backend.recv()? })
+    }
+
+    fn ask(&self, engine: &Engine, scenario: Scenario) -> Result<Reply> {
+        let alone = |prompt: &Prompt| anyhow::Ok(decode(engine, &[prompt], &self.ending)?.remove(0));
+        let red = || alone(&picture(&self.processor, [220, 30, 30])?);
+        match scenario {
+            Scenario::Alone => alone(&self.text),
+            Scenario::Batched => {
+                let shorter = Prompt::from(self.text.tokens[..self.text.tokens.len() / 2].to_vec());
+                Ok(decode(engine, &[&shorter, &self.text, &shorter], &self.ending)?.remove(1))
+            }
+            Scenario::Cached => {
+                let again = alone(&self.text).and_then(|_| alone(&self.text))?;
+                ensure!(again.usage.cached_tokens > 0, "the second run did not hit the cache");
+                Ok(again)
+            }
+            Scenario::Image => red(),
+            Scenario::ImageAgainstAnother => {
+                let red = red()?;
+                let blue = alone(&picture(&self.processor, [30, 30, 220])?)?;
+                ensure!(red.logprobs != blue.logprobs, "two different images give the same result");
+                Ok(red)
+            }
+        }
+    }
+}
+
+/// Makes each prompt decode `ending`, all in one batch.
+fn decode(engine: &Engine, prompts: &[&Prompt], ending: &[TokenId]) -> Result<Vec<Reply>> {
+    let request = |prompt: &&Prompt| Request {
+        prompt: Arc::new(Prompt::clone(prompt)),
+        max_tokens: Some(ending.len()),
+        logprobs: Some(0),
+        constraint: Some(Box::new(ForcedTokens(ending.iter().copied().collect()))),
+        ..Request::default()
+    };
+    engine.submit(prompts.iter().map(request).collect())?.into_iter().map(read).collect()
+}
+
+fn read(mut stream: EventStream) -> Result<Reply> {
+    let mut logprobs = Vec::new();
+    loop {
+        match stream.blocking_recv() {
+            Some(Event::Token(sampled, _)) => logprobs.extend(sampled.logprobs.map(|it| it.chosen)),
+            Some(Event::Finished(_, usage)) if logprobs.len() == DECODED => return Ok(Reply { logprobs, usage }),
+            Some(Event::Failed(error)) => bail!(error),
+            Some(Event::Finished(..)) | None => bail!("the reply ended early"),
+            Some(_) => {}
+        }
+    }
+}
+
+/// A chat about a coloured square on white.
+fn picture(processor: &Processor, colour: [u8; 3]) -> Result<Prompt> {
+    let inside = |at: u32| (64..192).contains(&at);
+    let pixels =
+        image::RgbImage::from_fn(256, 256, |x, y| image::Rgb(if inside(x) && inside(y) { colour } else { [255; 3] }));
+    let mut file = Cursor::new(Vec::new());
+    pixels.write_to(&mut file, image::ImageFormat::Png)?;
+    let image = Part::Image(Image { bytes: file.into_inner().into(), detail: Detail::Low });
+    let message = Message { content: vec![image, Part::Text("What is this?".into())], ..Message::default() };
+    Ok(processor
+        .prepare(&Chat { messages: vec![message], ..Chat::default() }, Limit { tokens: None, truncate: false })?
+        .prompt)
+}
+
+/// Allows exactly these tokens, in order.
+#[derive(Debug)]
+struct ForcedTokens(VecDeque<TokenId>);
+
+impl Constraint for ForcedTokens {
+    fn allowed(&mut self) -> Result<Option<Vec<u32>>, String> {
+        Ok(self
+            .0
+            .front()
+            .map(|&token| (0..=token / 32).map(|word| u32::from(word == token / 32) << (token % 32)).collect()))
+    }
+
+    fn accept(&mut self, _: TokenId) -> Result<(), String> {
+        self.0.pop_front();
+        Ok(())
+    }
+}

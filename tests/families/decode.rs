@@ -1,0 +1,128 @@
+//! Decoding in bf16, as users run it, against the references. On CUDA these steps are replayed as graphs.
+
+use std::{cell::Cell, rc::Rc};
+
+use tailrace_engine::{Draw, Runner};
+use tailrace_mlx::{Dtype, device::Device};
+use tailrace_models::{Checkpoint, Model, ModelSpec};
+use tailrace_ops::{Batch, Form, Ops, RouterTap, Tokens};
+use tailrace_runner::{ModelRunner, Settings};
+use tailrace_types::{Action, Chunk, Input, Plan, Sampling, StateId};
+
+use crate::harness::{Fixture, TOLERANCE, assert_close, each_fixture, settings};
+
+/// Three sequences decode together. The second crosses the edge of a 64-entry tile, and the third is split in two.
+const PROMPT_LENGTHS: [usize; 3] = [2, 50, 130];
+const STEPS: usize = 24;
+/// In log-probability, against transformers in f32.
+const MAX_ERROR: f32 = 0.6;
+const MAX_MEDIAN_ERROR: f32 = 0.12;
+
+/// Counts the forward passes that run model code, which a replayed step does not.
+struct Counted(Box<dyn Model>, Rc<Cell<usize>>);
+
+impl Model for Counted {
+    fn spec(&self) -> &ModelSpec {
+        self.0.spec()
+    }
+
+    fn embed(&self, ops: &Ops, batch: &Batch<'_>) -> Tokens {
+        self.0.embed(ops, batch)
+    }
+
+    fn forward(&self, ops: &Ops, x: Tokens, batch: &mut Batch<'_>, wanted: Option<&[usize]>) -> Tokens {
+        self.1.update(|count| count + 1);
+        self.0.forward(ops, x, batch, wanted)
+    }
+
+    fn logits(&self, ops: &Ops, hidden: &Tokens) -> Tokens {
+        self.0.logits(ops, hidden)
+    }
+}
+
+struct Decoder {
+    runner: ModelRunner,
+    forward_passes: Rc<Cell<usize>>,
+}
+
+impl Decoder {
+    fn load(fixture: &Fixture, dtype: Dtype) -> Self {
+        let settings = Settings { dtype: Some(dtype), ..settings() };
+        let runner = ModelRunner::load(&Checkpoint::open(&fixture.folder).unwrap(), &settings).unwrap();
+        assert!(runner.ops().form() == Form::Tuned || settings.device == Device::Metal);
+        let forward_passes = Rc::<Cell<usize>>::default();
+        Self { runner: runner.wrap_model(|model| Box::new(Counted(model, forward_passes.clone()))), forward_passes }
+    }
+
+    /// Prefills each prompt, then forces the reference's next tokens one step at a time, and returns their logprobs.
+    fn run(&mut self, fixture: &Fixture) -> Vec<f32> {
+        let states = [0, 1, 2].map(StateId);
+        let mut actions: Vec<_> = states.map(|state| Action::Create { state, capacity: 256 }).into();
+        let sampling = Sampling::default();
+        let mut logprobs = Vec::new();
+        for step in 0..=STEPS {
+            let chunks = states.into_iter().zip(PROMPT_LENGTHS).map(|(state, length)| Chunk {
+                state,
+                prompt: Default::default(),
+                start: if step == 0 { 0 } else { length + step - 1 },
+                input: if step == 0 { Input::Tokens(fixture.tokens(length)) } else { Input::LastSampled },
+                sample: true,
+                prompt_logprobs: None,
+            });
+            self.runner.submit(&Plan { actions: std::mem::take(&mut actions), chunks: chunks.collect() }).unwrap();
+            let masks = PROMPT_LENGTHS.map(|length| allowing_only(fixture.reference.tokens[length + step]));
+            let draws = masks.each_ref().map(|mask| Draw {
+                sampling: &sampling,
+                prompt: &[],
+                generated: &[],
+                allowed: Some(mask),
+                logprobs: Some(0),
+            });
+            self.runner.sample(&draws).unwrap();
+            logprobs
+                .extend(self.runner.wait().unwrap().sampled.into_iter().map(|it| it.unwrap().logprobs.unwrap().chosen));
+        }
+        logprobs.split_off(PROMPT_LENGTHS.len())
+    }
+}
+
+fn allowing_only(token: u32) -> Vec<u32> {
+    (0..=token / 32).map(|word| u32::from(word == token / 32) << (token % 32)).collect()
+}
+
+#[test]
+fn bf16_decode_follows_the_reference_and_a_graph_changes_no_bit() {
+    each_fixture(|fixture| {
+        let reference = |step| PROMPT_LENGTHS.map(|length| fixture.reference.logprobs[length + step - 1]);
+        let expected: Vec<f32> = (1..=STEPS).flat_map(reference).collect();
+
+        let mut bf16 = Decoder::load(fixture, Dtype::Bf16);
+        let replayed = bf16.run(fixture);
+        // The prefill, and on CUDA the one step that is captured.
+        assert_eq!(bf16.forward_passes.take(), if Device::best() == Device::Cuda { 2 } else { 1 + STEPS });
+        let mut errors: Vec<f32> = replayed.iter().zip(&expected).map(|(got, wanted)| (got - wanted).abs()).collect();
+        errors.sort_by(f32::total_cmp);
+        let median = errors[errors.len() / 2];
+        assert!(median <= MAX_MEDIAN_ERROR, "the median error is {median}");
+
+        // A tap makes every step eager.
+        bf16.runner.ops().tap_routers(RouterTap::default());
+        assert_eq!(bf16.run(fixture), replayed, "eager against replayed");
+        assert_eq!(bf16.forward_passes.take(), 1 + STEPS);
+
+        // Every token must be close, once rounding is kept from sending it to other experts than f32 does.
+        let tap = RouterTap::default();
+        let mut exact = Decoder::load(fixture, Dtype::F32);
+        exact.runner.ops().tap_routers(tap.clone());
+        assert_close(&exact.run(fixture), &expected, TOLERANCE, "f32");
+        tap.pin();
+        bf16.runner.ops().tap_routers(tap.clone());
+        let worst = assert_close(&bf16.run(fixture), &expected, MAX_ERROR, "bf16 with the routes of f32");
+        let unpinned = errors[errors.len() - 1];
+        println!(
+            "{}: median {median:.3}, worst {unpinned:.3}, or {worst:.3} without {} flips",
+            fixture.name,
+            tap.flips()
+        );
+    });
+}
