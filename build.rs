@@ -10,6 +10,7 @@ use std::{
 };
 
 const MLX_VERSION: &str = "0.32.5";
+const SOURCES: [&str; 5] = ["array.cpp", "cuda_interop.cpp", "device.cpp", "memory.cpp", "ops.cpp"];
 
 /// One of Apple's packages, with the SHA-256 of its wheel for each platform.
 struct Wheel {
@@ -71,11 +72,11 @@ fn build_bridge() -> Result<(), String> {
     };
     println!("cargo::rerun-if-changed={}", mlx.join("include/mlx/version.h").display());
     println!("cargo::rerun-if-changed=src/bridge.rs");
-    for source in ["bridge.h", "array.cpp", "ops.cpp", "device.cpp"] {
+    for source in SOURCES.iter().chain(&["bridge.h"]) {
         println!("cargo::rerun-if-changed=../../cpp/{source}");
     }
     cxx_build::bridge("src/bridge.rs")
-        .files(["../../cpp/array.cpp", "../../cpp/ops.cpp", "../../cpp/device.cpp"])
+        .files(SOURCES.map(|source| format!("../../cpp/{source}")))
         .include("../../cpp")
         .flag("-isystem")
         .flag(mlx.join("include"))

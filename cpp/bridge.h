@@ -87,11 +87,15 @@ bool uses_gpu();
 rust::String gpu_name();
 size_t gpu_memory();
 void synchronize();
+
+// memory.cpp
 Memory memory();
 void reset_peak_memory();
 void limit_memory(size_t total, size_t pool);
 void wire_memory(size_t bytes);
 void clear_pool();
+
+// cuda_interop.cpp
 size_t cuda_stream();
 uint64_t cuda_address(const Raw& array);
 Handle cuda_wrap(uint64_t address, Ints shape, uint8_t dtype, rust::Box<Owner> owner);

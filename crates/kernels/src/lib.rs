@@ -6,6 +6,7 @@
 #![allow(unsafe_code)]
 
 mod attention;
+mod cpu;
 mod experts;
 mod floats;
 mod linear;
@@ -22,6 +23,7 @@ mod scratch;
 mod simd;
 
 pub use attention::{Attention, Cache, Projections, Rope};
+pub use cpu::Cpu;
 pub use experts::{ExpertResults, Experts};
 pub use floats::{Floats, FloatsMut};
 pub use linear::{Activation, Linear};
@@ -32,50 +34,3 @@ pub use recurrent::{Conv, GatedDelta, Ssm};
 pub use route::{Groups, Router, Scoring};
 pub use rows::Rows;
 pub use sample::{Adjustment, Choice};
-
-use pool::Pool;
-use rows::{RowsMut, piece};
-use simd::Isa;
-
-/// About how many floats a light task must touch to be worth handing to another thread.
-const GRAIN: usize = 8192;
-
-/// The threads and vector instructions that kernels run on.
-pub struct Cpu {
-    pool: Pool,
-    isa: Isa,
-}
-
-impl Cpu {
-    /// Uses `threads` threads, the caller among them, and the best instructions that this processor has.
-    pub fn new(threads: usize) -> Self {
-        Self { pool: Pool::new(threads), isa: Isa::available().last().unwrap_or(Isa::Portable) }
-    }
-
-    /// One for each instruction set that this processor has, so that all can be tested.
-    pub fn of_each_kind(threads: usize) -> Vec<Self> {
-        Isa::available().map(|isa| Self { pool: Pool::new(threads), isa }).collect()
-    }
-
-    /// Runs `task` on every item, `grain` of them at a time.
-    fn for_each<T: Send>(&self, items: &mut [T], grain: usize, task: &(dyn Fn(&mut T) + Sync)) {
-        struct Items<T>(*mut T);
-        // SAFETY: each item is used by one thread.
-        unsafe impl<T: Send> Sync for Items<T> {}
-
-        let (len, grain, items) = (items.len(), grain.max(1), &Items(items.as_mut_ptr()));
-        self.pool.run(len.div_ceil(grain), &move |index| {
-            // SAFETY: the pieces are inside the slice and do not overlap.
-            piece(index, grain, len).for_each(|item| task(unsafe { &mut *{ items }.0.add(item) }));
-        });
-    }
-
-    /// Runs a light `task` on each row of `out`, with its index.
-    fn for_rows(&self, out: &mut [f32], width: usize, task: &(dyn Fn(usize, &mut [f32]) + Sync)) {
-        let (out, grain) = (RowsMut::new(out, width), GRAIN.div_ceil(width.max(1)));
-        self.pool.run(out.count.div_ceil(grain), &|index| {
-            // SAFETY: each row is in one piece.
-            piece(index, grain, out.count).for_each(|row| task(row, unsafe { out.part(row, 0..width) }));
-        });
-    }
-}

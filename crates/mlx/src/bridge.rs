@@ -141,11 +141,15 @@ mod ffi {
         fn gpu_name() -> Result<String>;
         fn gpu_memory() -> Result<usize>;
         fn synchronize() -> Result<()>;
+
+        // memory.cpp
         fn memory() -> Result<Memory>;
         fn reset_peak_memory() -> Result<()>;
         fn limit_memory(total: usize, pool: usize) -> Result<()>;
         fn wire_memory(bytes: usize) -> Result<()>;
         fn clear_pool() -> Result<()>;
+
+        // cuda_interop.cpp
         fn cuda_stream() -> Result<usize>;
         unsafe fn cuda_address(array: &Raw) -> u64;
         unsafe fn cuda_wrap(address: u64, shape: &[i32], dtype: u8, owner: Box<Owner>) -> Result<UniquePtr<Raw>>;

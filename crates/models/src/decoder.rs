@@ -2,10 +2,7 @@
 
 use tailrace_ops::{Batch, Fused, Linear, Matrix, Norm, Ops, Tokens};
 
-use crate::{
-    LayerSpec,
-    blocks::{FeedForward, Mixer},
-};
+use crate::{LayerSpec, blocks::Layer};
 
 /// A language model. It holds no state of any sequence.
 pub trait Model {
@@ -26,37 +23,6 @@ pub struct ModelSpec {
     pub hidden_size: usize,
     pub context_length: usize,
     pub layers: Vec<LayerSpec>,
-}
-
-pub(crate) struct Layer {
-    pub mixer: Box<dyn Mixer>,
-    pub feed_forward: Box<dyn FeedForward>,
-    /// Both blocks read the layer's input.
-    pub parallel: bool,
-}
-
-impl Layer {
-    pub fn new(mixer: impl Mixer + 'static, feed_forward: impl FeedForward + 'static) -> Self {
-        Self { mixer: Box::new(mixer), feed_forward: Box::new(feed_forward), parallel: false }
-    }
-
-    /// Every token goes through the mixer, which must remember it. Only the `wanted` rows go further.
-    pub fn apply(
-        &self,
-        ops: &Ops,
-        x: &Tokens,
-        batch: &mut Batch<'_>,
-        index: usize,
-        wanted: Option<&[usize]>,
-    ) -> Tokens {
-        let narrowed = |x: &Tokens| wanted.map_or_else(|| x.clone(), |rows| ops.select_rows(x, rows));
-        let mixed = narrowed(&self.mixer.mix(ops, x, batch, index));
-        match (mixed.count(), self.parallel) {
-            (0, _) => mixed,
-            (_, true) => self.feed_forward.add_to(ops, &narrowed(x), &mixed),
-            (_, false) => self.feed_forward.add_to(ops, &mixed, &mixed),
-        }
-    }
 }
 
 pub(crate) struct Decoder {

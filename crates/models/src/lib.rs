@@ -9,11 +9,10 @@ mod state;
 mod vision;
 mod weights;
 
-pub use blocks::Paging;
 pub use config::Config;
 pub use decoder::{Model, ModelSpec};
-pub use families::supported_families;
-pub use load::{LoadOptions, Loaded, load, survey};
+pub use families::{check_family, supported_families};
+pub use load::{Loaded, load, survey};
 pub use state::{LayerSpec, State};
 pub use vision::Tower;
-pub use weights::{Checkpoint, Footprint, Header, shard_names};
+pub use weights::{Checkpoint, Footprint, Header, LoadOptions, Paging, shard_names};

@@ -6,19 +6,9 @@ use anyhow::{Result, ensure};
 use tailrace_ops::Ops;
 
 use crate::{
-    Checkpoint, Footprint, Model, Paging, Tower, families,
+    Checkpoint, Footprint, LoadOptions, Model, Paging, Tower, families,
     weights::{Loader, Weights},
 };
-
-#[derive(Debug, Clone, Default)]
-pub struct LoadOptions {
-    /// Quantises float matrices to 4 or 8 bits.
-    pub quantize: Option<usize>,
-    /// Leaves the vision tower out.
-    pub text_only: bool,
-    /// Keeps only this many of each layer's routed experts in memory, and reads the others when they are chosen.
-    pub expert_slots: Option<usize>,
-}
 
 pub struct Loaded {
     pub model: Box<dyn Model>,

@@ -59,7 +59,7 @@ impl RouterTap {
     }
 
     pub(crate) fn count_flips(&self, own: &Routing, pinned: &Routing) {
-        let differs = |(own, pinned): &(Vec<(u32, f32)>, Vec<(u32, f32)>)| {
+        let differs = |(own, pinned): &(Route, Route)| {
             let limit = WEIGHT_JUMP * pinned.iter().map(|&(_, weight)| weight).fold(0.0, f32::max);
             own.iter().zip(pinned).any(|(own, pinned)| own.0 != pinned.0 || (own.1 - pinned.1).abs() > limit)
         };
@@ -78,8 +78,10 @@ fn nearest<'a>(recorded: &'a [Vec<f32>], row: &[f32]) -> Option<&'a [f32]> {
     close.min_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, other)| &other[..])
 }
 
-/// Each token's experts with their weights, in order of expert.
-fn routes(routing: &Routing) -> Vec<Vec<(u32, f32)>> {
+/// A token's experts with their weights, in order of expert.
+type Route = Vec<(u32, f32)>;
+
+fn routes(routing: &Routing) -> Vec<Route> {
     let pairs: Vec<(u32, f32)> = routing.experts.to_vec().into_iter().zip(routing.weights.to_vec()).collect();
     let mut routes: Vec<_> = pairs.chunks(routing.experts.dim(1)).map(<[_]>::to_vec).collect();
     routes.iter_mut().for_each(|route| route.sort_by_key(|&(expert, _)| expert));

@@ -7,7 +7,7 @@ use tailrace_models::{Loaded, State};
 use tailrace_ops::{Batch, Ops, Sequence, Token, Tokens};
 use tailrace_types::{Chunk, Input, StateId, Tile, TileKey, TokenId};
 
-use crate::draws::Scores;
+use crate::logprobs::Scores;
 
 /// A prompt's logits are made this many rows at a time, since all of a chunk's could outweigh the model.
 pub(crate) const SCORED_ROWS: usize = 16;

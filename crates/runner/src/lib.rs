@@ -1,9 +1,12 @@
 //! Runs the scheduler's plans on a model: it keeps each sequence's state, packs batches and draws tokens.
 
-mod draws;
 mod forward;
+mod load;
+mod logprobs;
 mod memory;
+mod output;
 mod runner;
+mod sampling;
 mod settings;
 mod solo;
 

@@ -2,18 +2,16 @@
 
 use std::collections::HashMap;
 
-use anyhow::{Context, Result};
 use tailrace_engine::{Draw, MemoryUse, PagingUse, Runner, StepError, StepOutput};
 use tailrace_mlx::device::{self, Device};
-use tailrace_models::{Checkpoint, LoadOptions, Loaded, Model, State, load};
+use tailrace_models::{Loaded, Model, State};
 use tailrace_ops::{Form, Ops, Tokens};
 use tailrace_types::{Action, Chunk, ModelInfo, Plan, StateId, TileKey};
 
 use crate::{
-    MemoryPlan, Settings,
-    draws::Drawing,
+    MemoryPlan,
     forward::{Forward, Forwarded, LastSampled},
-    solo,
+    output::Drawing,
 };
 
 pub struct ModelRunner {
@@ -29,42 +27,18 @@ pub struct ModelRunner {
 }
 
 impl ModelRunner {
-    /// Plans memory, loads the weights and warms up. The runner belongs to the calling thread.
-    pub fn load(checkpoint: &Checkpoint, settings: &Settings) -> Result<Self> {
-        let ops = settings.ops(checkpoint)?;
-        let plan = MemoryPlan::with_ops(checkpoint, settings, &ops)?;
-        plan.check(settings)?;
-        if let Some(slots) = plan.expert_slots {
-            let experts = plan.footprint.experts;
-            tracing::info!(
-                "paging experts: {slots} of each layer's {experts} stay in memory, and the rest are read as needed"
-            );
+    pub(crate) fn new(ops: Ops, loaded: Loaded, plan: MemoryPlan, info: ModelInfo) -> Self {
+        Self {
+            ops,
+            loaded,
+            plan,
+            info,
+            states: HashMap::new(),
+            encodings: HashMap::new(),
+            forwarded: None,
+            drawing: None,
+            last_sampled: None,
         }
-        tailrace_mlx::catch(|| {
-            ops.limit_memory(plan.limit - plan.program, plan.pool);
-            if settings.device == Device::Metal {
-                device::wire_memory(plan.limit.min(settings.device.usable_memory().unwrap_or(0)));
-            }
-        })?;
-        let loaded = load(checkpoint, &ops, &LoadOptions { expert_slots: plan.expert_slots, ..settings.load.clone() })?;
-        let spec = loaded.model.spec();
-        let info = ModelInfo {
-            vocab_size: spec.vocab_size,
-            context_length: spec.context_length,
-            takes_images: loaded.tower.is_some(),
-            state: plan.state,
-            state_budget: plan.state_budget(),
-            bytes_per_feature: spec.hidden_size * ops.activation_dtype().size(),
-            // Work goes with the weights that each patch, or each token, passes through.
-            tokens_per_feature: loaded.tower.as_ref().map_or(1, |tower| {
-                (tower.patches_per_feature() * plan.footprint.tower).div_ceil(plan.footprint.read_per_token())
-            }),
-        };
-        let (states, encodings) = Default::default();
-        let mut runner =
-            Self { ops, loaded, plan, info, states, encodings, forwarded: None, drawing: None, last_sampled: None };
-        solo::warm_up(&mut runner, settings).context("the model failed its first steps")?;
-        Ok(runner)
     }
 
     pub fn ops(&self) -> &Ops {

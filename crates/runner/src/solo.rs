@@ -6,10 +6,9 @@ use std::{
 };
 
 use tailrace_engine::{Draw, Runner, StepError};
-use tailrace_mlx::device::Device;
 use tailrace_types::{Action, Chunk, Input, Plan, Prompt, Sampled, Sampling, StateId, TokenId};
 
-use crate::{ModelRunner, Settings};
+use crate::ModelRunner;
 
 /// Far from the ids that a scheduler counts up from zero.
 const STATE: StateId = StateId(u64::MAX);
@@ -60,30 +59,4 @@ impl Drop for Solo<'_> {
         // Freeing cannot fail.
         let _ = self.runner.submit(&Plan { actions: vec![Action::Free { state: STATE }], chunks: Vec::new() });
     }
-}
-
-/// Shows that the model runs at all. On a GPU it also has kernels compiled, so that no request waits for one.
-pub(crate) fn warm_up(runner: &mut ModelRunner, settings: &Settings) -> Result<(), StepError> {
-    if settings.device == Device::Cpu {
-        return Solo::new(runner, 2).step(&[0, 0]).map(drop);
-    }
-    let longest = runner.plan().longest_sequence().min(settings.prefill_chunk_size);
-    for length in [longest, 48, 24, 12, 4].into_iter().filter(|&length| length <= longest) {
-        Solo::new(runner, length).step(&vec![0; length])?;
-    }
-    let mut solo = Solo::new(runner, 8);
-    solo.step(&[0; 4])?;
-    solo.step(&[0])?;
-    solo.trim(1, 1);
-    (solo.sampling, solo.logprobs) =
-        (Sampling { temperature: 1.0, top_k: 2, top_p: 0.5, ..Sampling::default() }, Some(1));
-    solo.step(&[0])?;
-    drop(solo);
-    let tile = runner.loaded().tower.as_ref().map(|tower| tower.blank_tile());
-    let actions = tile
-        .into_iter()
-        .flat_map(|tile| [Action::Encode { tile: tile.clone() }, Action::FreeEncoding { key: tile.key }]);
-    runner.submit(&Plan { actions: actions.collect(), chunks: Vec::new() })?;
-    runner.sample(&[])?;
-    runner.wait().map(drop)
 }

@@ -11,7 +11,7 @@ mod transfer;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use tailrace_models::{Checkpoint, Header, shard_names};
+use tailrace_models::{Checkpoint, Header, check_family, shard_names};
 
 use cache::Cache;
 use name::{Name, Repository};
@@ -125,7 +125,7 @@ impl HubModel {
         );
         transfer::download(&remote, &self.cache, &[CONFIG])?;
         let folder = self.cache.snapshot(&remote.commit);
-        Checkpoint::random(&folder)?.check_family()?;
+        check_family(&Checkpoint::random(&folder)?)?;
         // An older copy stays in use until the newer one is whole.
         if self.cache.commit().is_none() {
             self.cache.set_commit(&remote.commit)?;

@@ -5,7 +5,10 @@
 
 use std::{array::from_fn, ops::Range};
 
-use super::{Attention, Head, NO_SCORE};
+use super::{
+    head::{Head, NO_SCORE},
+    spec::Attention,
+};
 use crate::{
     Floats,
     floats::{Element, with_slice},

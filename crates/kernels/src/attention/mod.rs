@@ -2,77 +2,25 @@
 //! the [`decode`] form if it has one token or the [`prefill`] form if it has more.
 
 mod decode;
+mod head;
 mod prefill;
 mod rope;
+mod spec;
 
 use std::ops::Range;
 
+use head::Head;
 pub use rope::Rope;
+use spec::clip;
+pub use spec::{Attention, Cache, Projections};
 
 use crate::{
-    Cpu, Floats, FloatsMut, GRAIN, Matrix, Norm, Rows,
+    Cpu, Rows,
+    cpu::GRAIN,
     rows::{RowsMut, pieces},
     scratch::Scratch,
     simd::{LANES, Vector, math, vectorised},
 };
-
-/// Below every real score, yet finite, so that a query that has seen only masked keys gives zeros and not NaN.
-const NO_SCORE: f32 = f32::MIN;
-
-/// In order: clip, norm and rotate, write keys and values after those held, attend, gate.
-#[derive(Debug, Clone, Copy)]
-pub struct Attention<'a> {
-    pub heads: usize,
-    pub kv_heads: usize,
-    pub key_dim: usize,
-    pub value_dim: usize,
-    pub causal: bool,
-    /// A query sees only the entries that are less than this far from its own, on either side.
-    pub window: Option<usize>,
-    pub clip: Option<f32>,
-    /// Over the first `span` dimensions of each head.
-    pub query_norm: Option<Norm<'a>>,
-    pub key_norm: Option<Norm<'a>>,
-    pub norm_after_rope: bool,
-    pub rope: Option<Rope<'a>>,
-}
-
-/// What attention takes of each token.
-#[derive(Debug, Clone, Copy)]
-pub struct Projections<'a> {
-    pub queries: Rows<'a>,
-    pub keys: Rows<'a>,
-    /// Without them, a value is the start of its key.
-    pub values: Option<Rows<'a>>,
-    /// The output is multiplied by its sigmoid.
-    pub gate: Option<Rows<'a>>,
-    pub positions: &'a [[i32; 3]],
-    /// Multiplies the token's scores.
-    pub scales: &'a [f32],
-}
-
-/// One sequence's keys and values, each `[kv_heads, capacity, dim]`.
-#[derive(Debug)]
-pub struct Cache<'a> {
-    /// The sequence's tokens among the batch's.
-    pub tokens: Range<usize>,
-    /// Entries before these tokens.
-    pub held: usize,
-    pub keys: FloatsMut<'a>,
-    pub values: Option<FloatsMut<'a>>,
-}
-
-/// One key head of one sequence, and the query heads that read it.
-struct Head<'a> {
-    spec: &'a Attention<'a>,
-    index: usize,
-    tokens: Range<usize>,
-    held: usize,
-    keys: Matrix<'a>,
-    values: Matrix<'a>,
-    /// Every token's prepared queries.
-    queries: Rows<'a>,
-}
 
 enum Task<'a> {
     Decode { head: &'a Head<'a>, entries: Range<usize>, partial: &'a mut [f32] },
@@ -164,82 +112,5 @@ impl Cpu {
             vectorised!(self.isa, V => decode::merge(spec, own, out));
             rest = later;
         }
-    }
-}
-
-#[inline(always)]
-fn clip(values: &mut [f32], limit: Option<f32>) {
-    if let Some(limit) = limit {
-        values.iter_mut().for_each(|value| *value = value.clamp(-limit, limit));
-    }
-}
-
-impl Attention<'_> {
-    /// Query heads for each key head.
-    #[inline(always)]
-    fn group(&self) -> usize {
-        self.heads / self.kv_heads
-    }
-
-    /// Writes a token's queries, already scaled, and then its keys.
-    #[inline(always)]
-    fn prepare<V: Vector>(&self, inputs: &Projections, token: usize, out: &mut [f32]) {
-        let turn = self.rope.as_ref().map(|rope| rope.turn(inputs.positions[token], rope.scale));
-        let (queries, keys) = out.split_at_mut(self.heads * self.key_dim);
-        for (out, rows, norm) in [(&mut *queries, inputs.queries, self.query_norm), (keys, inputs.keys, self.key_norm)]
-        {
-            out.copy_from_slice(rows.row(token));
-            clip(out, self.clip);
-            for (index, head) in out.chunks_mut(self.key_dim).enumerate() {
-                if let (Some(norm), false) = (norm, self.norm_after_rope) {
-                    norm.apply_to_span::<V>(index, &mut head[..norm.span]);
-                }
-                if let Some(turn) = &turn {
-                    turn.apply(head);
-                }
-                if let (Some(norm), true) = (norm, self.norm_after_rope) {
-                    norm.apply_to_span::<V>(index, &mut head[..norm.span]);
-                }
-            }
-        }
-        math::scale(queries, inputs.scales[token]);
-    }
-}
-
-impl Cache<'_> {
-    fn heads<'a>(&'a self, spec: &'a Attention, queries: Rows<'a>) -> impl Iterator<Item = Head<'a>> {
-        let head = move |all: Floats<'a>, dim: usize, index: usize| {
-            let start = index * (all.len() / spec.kv_heads);
-            Matrix::dense(all.slice(start..start + (self.held + self.tokens.len()) * dim), dim)
-        };
-        (0..spec.kv_heads).map(move |index| {
-            let keys = head(self.keys.as_floats(), spec.key_dim, index);
-            let values = self.values.as_ref().map_or(keys, |values| head(values.as_floats(), spec.value_dim, index));
-            Head { spec, index, tokens: self.tokens.clone(), held: self.held, keys, values, queries }
-        })
-    }
-}
-
-impl Head<'_> {
-    /// The entries that one of the sequence's new tokens sees.
-    #[inline(always)]
-    fn visible(&self, token: usize) -> Range<usize> {
-        let own = self.held + token;
-        let window = self.spec.window.unwrap_or(self.keys.rows);
-        let end = if self.spec.causal { own + 1 } else { self.keys.rows.min(own.saturating_add(window)) };
-        (own + 1).saturating_sub(window)..end
-    }
-
-    /// The batch's token and the query head of one of this head's queries, which run through heads and then tokens.
-    #[inline(always)]
-    fn locate(&self, query: usize) -> (usize, usize) {
-        let group = self.spec.group();
-        (self.tokens.start + query / group, self.index * group + query % group)
-    }
-
-    #[inline(always)]
-    fn query(&self, query: usize) -> &[f32] {
-        let (token, head) = self.locate(query);
-        &self.queries.row(token)[head * self.spec.key_dim..][..self.spec.key_dim]
     }
 }

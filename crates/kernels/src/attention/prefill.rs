@@ -3,7 +3,7 @@
 
 use std::ops::Range;
 
-use super::{Head, NO_SCORE};
+use super::head::{Head, NO_SCORE};
 use crate::{
     panel::{self, Factor, PANEL},
     rows::{RowsMut, pieces},

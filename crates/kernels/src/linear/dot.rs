@@ -4,7 +4,7 @@
 //! than it does for one stream, and reads up to half as fast again.
 
 use super::{
-    Block,
+    block::Block,
     encode::Encoding,
     formats::{AnyWidth, Codes, Dense, Nibbles, Row, Weights},
 };

@@ -7,13 +7,13 @@ use std::ops::Range;
 
 use bytemuck::{cast, cast_slice_mut};
 
-use super::{Product, fixed};
+use super::spec::Product;
 use crate::{
     Floats, Matrix,
     matrix::{BLOCK, Values},
     panel::{self, PANEL},
     scratch::Scratch,
-    simd::{IntLanes, Integers, Isa, LANES, Vector},
+    simd::{IntLanes, Integers, Isa, LANES, Vector, math},
 };
 
 /// With more tokens than these, panels are faster.
@@ -21,12 +21,16 @@ const MOST_FLOAT_DOT_TOKENS: usize = 12;
 const MOST_INTEGER_DOT_TOKENS: usize = 4;
 /// With fewer tokens, converting the weights to fixed point costs more than it saves.
 const FEWEST_FIXED_TOKENS: usize = 33;
+/// Values that share a scale in fixed point.
+pub(super) const STRETCH: usize = 256;
+/// The length that a stretch is scaled to, which leaves room for rounding.
+const LENGTH: f32 = 32_700.0;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Encoding {
     /// For dense weights, and for quantised ones with f32 scales, which ask for full precision.
     F32,
-    /// For 16-bit weights and enough tokens to repay converting those too. See [`fixed`].
+    /// For 16-bit weights and enough tokens to repay converting those too. See `fixed.rs`.
     Fixed,
     /// For 4-bit weights. Of each 64 values the even ones come first, as the low nibbles of 32 bytes do.
     I8,
@@ -75,7 +79,7 @@ impl Layout {
         let scales = (cols / encoding.values_per_word()).next_multiple_of(LANES);
         let blocks = match encoding {
             Encoding::F32 => 0,
-            Encoding::Fixed => cols.div_ceil(fixed::STRETCH),
+            Encoding::Fixed => cols.div_ceil(STRETCH),
             Encoding::I8 | Encoding::I16 => cols / BLOCK,
         };
         let sums = scales + (blocks * encoding.scale_copies(panels)).next_multiple_of(LANES);
@@ -110,9 +114,9 @@ impl Layout {
                 }
                 Encoding::Fixed => {
                     let (codes, scales) = encoded.split_at_mut(self.scales);
-                    let stretches = values.chunks(fixed::STRETCH).zip(codes.chunks_mut(fixed::STRETCH / 2));
+                    let stretches = values.chunks(STRETCH).zip(codes.chunks_mut(STRETCH / 2));
                     for ((values, codes), scale) in stretches.zip(scales) {
-                        *scale = fixed::encode::<V>(values, codes);
+                        *scale = encode_stretch::<V>(values, codes);
                     }
                 }
                 Encoding::I8 | Encoding::I16 => self.quantise::<V>(values, encoded),
@@ -180,4 +184,17 @@ impl Encoding {
     fn scale_copies(self, panels: bool) -> usize {
         if self == Self::I8 && !panels { LANES / 2 } else { 1 }
     }
+}
+
+/// Writes a stretch, whose length is a multiple of 16, as i16, and returns their scale.
+#[inline(always)]
+pub(super) fn encode_stretch<V: Vector>(values: &[f32], out: &mut [f32]) -> f32 {
+    // The floor keeps the inverse finite for a stretch of zeros.
+    let length = (math::dot::<V>(values, values) + 1e-30).sqrt();
+    let inverse = V::splat(LENGTH / length);
+    for (values, out) in values.as_chunks::<{ 2 * LANES }>().0.iter().zip(out.as_chunks_mut::<LANES>().0) {
+        let [first, second]: [V; 2] = bytemuck::cast(*values);
+        *out = bytemuck::cast((first * inverse).round().narrow_i32((second * inverse).round()));
+    }
+    length / LENGTH
 }

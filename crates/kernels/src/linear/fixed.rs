@@ -4,36 +4,22 @@
 //! inequality no dot product of two can overflow. The rounding error is about 1.4e-4 of the stretch's root mean square,
 //! which is what f16 loses and an eighth of what bf16 does.
 
-use super::{BLOCK_ROWS, Block, panels::next_block};
+use super::{
+    block::{BLOCK_ROWS, Block, next_block},
+    encode::{STRETCH, encode_stretch},
+};
 use crate::{
     panel::PANEL,
     rows::pieces,
-    simd::{Ahead, IntLanes, Integers, LANES, Lanes, Vector, math},
+    simd::{Ahead, IntLanes, LANES, Lanes, Vector},
 };
 
-/// Values that share a scale.
-pub(super) const STRETCH: usize = 256;
-/// The length that a stretch is scaled to, which leaves room for rounding.
-const LENGTH: f32 = 32_700.0;
 /// Words between the rows of a slab.
 const STRIDE: usize = STRETCH / 2 + 16;
 /// Rows in a register tile.
 const ROWS: usize = 6;
 /// Words of a row between prefetches.
 const RUN: usize = 4;
-
-/// Writes a stretch, whose length is a multiple of 16, as i16, and returns their scale.
-#[inline(always)]
-pub(super) fn encode<V: Vector>(values: &[f32], out: &mut [f32]) -> f32 {
-    // The floor keeps the inverse finite for a stretch of zeros.
-    let length = (math::dot::<V>(values, values) + 1e-30).sqrt();
-    let inverse = V::splat(LENGTH / length);
-    for (values, out) in values.as_chunks::<{ 2 * LANES }>().0.iter().zip(out.as_chunks_mut::<LANES>().0) {
-        let [first, second]: [V; 2] = bytemuck::cast(*values);
-        *out = bytemuck::cast((first * inverse).round().narrow_i32((second * inverse).round()));
-    }
-    length / LENGTH
-}
 
 #[inline(always)]
 pub(super) fn multiply<V: Vector>(block: &Block, tokens: usize, slab: &mut [f32], products: &mut [f32]) {
@@ -45,7 +31,7 @@ pub(super) fn multiply<V: Vector>(block: &Block, tokens: usize, slab: &mut [f32]
     for (stretch, cols) in pieces(0..layout.cols, STRETCH).enumerate() {
         for ((row, out), scale) in block.rows.clone().zip(slab.chunks_mut(STRIDE)).zip(&mut scales) {
             block.matrix.widen::<V>(row..row + 1, cols.clone(), &mut widened, STRETCH);
-            *scale = encode::<V>(&widened[..cols.len()], out);
+            *scale = encode_stretch::<V>(&widened[..cols.len()], out);
         }
         let (panel_words, out_words) = (PANEL * layout.words, BLOCK_ROWS * PANEL);
         for (encoded, out) in block.encoded.chunks(panels * panel_words).zip(products.chunks_mut(panels * out_words)) {

@@ -3,100 +3,36 @@
 //! Each takes two parallel regions: one normalises and encodes the tokens, and one multiplies blocks of weight rows
 //! by them. Few tokens are bound by memory and take the [`dot`] form; many are bound by arithmetic and take [`panels`].
 
+mod block;
 mod dot;
 mod encode;
 mod fixed;
 mod formats;
 mod panels;
+mod spec;
 
 use std::ops::Range;
 
+use block::{BLOCK_ROWS, Block};
 use encode::Layout;
+pub(crate) use spec::Product;
+pub use spec::{Activation, Linear};
 
 use crate::{
-    Cpu, Matrix, Norm, Rows,
+    Cpu, Matrix, Rows,
+    cpu::GRAIN,
     panel::PANEL,
     rows::{RowsMut, piece, pieces},
     scratch::Scratch,
     simd::{LANES, Vector, math, prefetch_all, vectorised},
 };
 
-/// Output columns in one task of the panel form: a multiple of every register tile's height.
-const BLOCK_ROWS: usize = 48;
 /// How many tokens ahead the output is prefetched.
 const LOOK_AHEAD: usize = 8;
 /// The most tokens that share one reading of the weights.
 const MOST_TOKENS: usize = 512;
 /// Encoded tokens are held up to about this many words at a time.
 const ENCODED_WORDS: usize = 1 << 20;
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Activation {
-    Silu,
-    Gelu,
-    GeluTanh,
-}
-
-impl Activation {
-    #[inline(always)]
-    pub(crate) fn apply<V: Vector>(self, values: &mut [f32]) {
-        for chunk in values.chunks_mut(LANES) {
-            let x = V::read_some(chunk, 0.0);
-            let activated = match self {
-                Self::Silu => math::silu(x),
-                Self::Gelu => math::gelu(x),
-                Self::GeluTanh => math::gelu_tanh(x),
-            };
-            activated.write_some(chunk);
-        }
-    }
-}
-
-/// `residual + scale * sigmoid(gate) * activation(norm(input) * weights^T + bias)`.
-#[derive(Debug, Clone, Copy)]
-pub struct Linear<'a> {
-    pub input: Rows<'a>,
-    pub norm: Option<Norm<'a>>,
-    /// Their rows, one matrix after another, give the output's columns.
-    pub weights: &'a [Matrix<'a>],
-    pub bias: Option<&'a [f32]>,
-    pub activation: Option<Activation>,
-    /// Whether the activated first half of the columns multiplies the second half.
-    pub gated: bool,
-    pub scale: f32,
-    /// One value for each token.
-    pub gate: Option<Rows<'a>>,
-    pub residual: Option<Rows<'a>>,
-}
-
-impl<'a> Linear<'a> {
-    /// The bare product.
-    pub fn new(input: Rows<'a>, weights: &'a [Matrix<'a>]) -> Self {
-        Self {
-            input,
-            norm: None,
-            weights,
-            bias: None,
-            activation: None,
-            gated: false,
-            scale: 1.0,
-            gate: None,
-            residual: None,
-        }
-    }
-
-    pub(crate) fn out_width(&self) -> usize {
-        self.weights.iter().map(|matrix| matrix.rows).sum::<usize>() / if self.gated { 2 } else { 1 }
-    }
-}
-
-/// A [`Linear`] with somewhere to write.
-pub(crate) struct Product<'a> {
-    pub linear: Linear<'a>,
-    /// The input row of each output row, where they differ.
-    pub picks: Option<&'a [usize]>,
-    pub out: RowsMut<'a>,
-}
 
 /// The tokens of a product that share one reading of its weights.
 struct Batch<'a> {
@@ -172,7 +108,7 @@ impl Cpu {
             groups.extend(own.chunks_mut(size * batch.layout.words).zip(tokens).map(|(out, at)| (batch, at, out)));
         }
         let values: usize = batches.iter().map(|batch| batch.tokens.len() * batch.layout.cols).sum();
-        let grain = if values <= crate::GRAIN { groups.len() } else { 1 };
+        let grain = if values <= GRAIN { groups.len() } else { 1 };
         self.for_each(&mut groups, grain, &|(batch, tokens, out)| {
             vectorised!(self.isa, V => batch.layout.encode::<V>(batch.product, tokens.clone(), out));
         });
@@ -281,29 +217,4 @@ pub(crate) fn dot_rows<V: Vector>(matrix: &Matrix, rows: Range<usize>, tokens: &
     let layout = &Layout::floats(matrix.cols);
     let count = tokens.len() / layout.words;
     dot::multiply::<V>(&Block { matrix, rows, layout, encoded: tokens, sums_stride: sums.len() / count }, count, sums);
-}
-
-/// Some rows of one matrix, and the tokens to multiply them by.
-struct Block<'a> {
-    matrix: &'a Matrix<'a>,
-    rows: Range<usize>,
-    layout: &'a Layout,
-    encoded: &'a [f32],
-    sums_stride: usize,
-}
-
-impl Block<'_> {
-    /// The rows' scales, and then their biases, as f32. Each half has zeros after it, to fill a tile and a vector more.
-    #[inline(always)]
-    fn scales_and_biases<V: Vector>(&self, weights: &crate::Quantised) -> Scratch {
-        let groups = self.layout.groups;
-        let (start, len) = (self.rows.start * groups, self.rows.len() * groups);
-        let half = self.rows.len().next_multiple_of(panels::ROWS) * groups + LANES;
-        let mut both = Scratch::new(2 * half);
-        for (values, out) in [weights.scales, weights.biases].into_iter().zip(both.chunks_mut(half)) {
-            values.widen::<V>(start, &mut out[..len]);
-            out[len..].fill(0.0);
-        }
-        both
-    }
 }

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::{
-    BLOCK_ROWS, Block,
+    block::{BLOCK_ROWS, Block, INTEGER_TILE_ROWS as ROWS, next_block},
     encode::{Encoding, nibble_block_start},
 };
 use crate::{
@@ -19,8 +19,6 @@ use crate::{
 const DEPTH: usize = 256;
 /// Rows a power of two apart would compete for the same cache sets.
 const STRIDE: usize = DEPTH + 16;
-/// Rows in a register tile of the integer product.
-pub(super) const ROWS: usize = 4;
 
 #[inline(always)]
 pub(super) fn multiply<V: Vector>(block: &Block, tokens: usize, sums: &mut [f32]) {
@@ -36,14 +34,6 @@ pub(super) fn multiply<V: Vector>(block: &Block, tokens: usize, sums: &mut [f32]
         let product = &product[..block.rows.len().next_multiple_of(LANES) * PANEL];
         panel::unpack::<V>(product, &mut sums[index * PANEL * block.sums_stride..], block.sums_stride);
     }
-}
-
-/// Fetches the next block, which this thread will most likely take, over the time that this one takes.
-#[inline(always)]
-pub(super) fn next_block(block: &Block, tokens: usize, weights_per_prefetch: usize) -> Ahead {
-    let bytes = block.matrix.bytes(block.rows.clone());
-    let steps = block.rows.len() * block.layout.cols * tokens.div_ceil(PANEL) / weights_per_prefetch;
-    Ahead::new(bytes.as_ptr_range().end, bytes.len(), steps)
 }
 
 #[inline(always)]

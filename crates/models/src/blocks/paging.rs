@@ -1,27 +1,14 @@
 //! Running a layer's experts when only some of them fit in memory. The experts that the router chose are always the
 //! ones that run: a missing one is read from the checkpoint, never replaced.
 
-use std::{
-    cell::{Cell, RefCell},
-    rc::Rc,
-};
+use std::{cell::RefCell, rc::Rc};
 
 use tailrace_ops::{Experts, Ops, Routing, Tokens, Waves};
 
-use crate::weights::{FileChanged, Layout};
+use crate::weights::{FileChanged, Layout, Paging};
 
 /// The share of its heat that an expert keeps from one step to the next. The coldest is evicted.
 const COOLING: f32 = 0.95;
-
-/// Totals over every layer. An expert counts once for each step that needs it.
-#[derive(Debug, Default)]
-pub struct Paging {
-    pub hits: Cell<u64>,
-    pub misses: Cell<u64>,
-    pub bytes_read: Cell<u64>,
-    /// Set for good once a read finds that the checkpoint was overwritten: the missing experts are gone.
-    pub checkpoint_changed: Cell<bool>,
-}
 
 pub(super) struct Pager {
     layouts: Vec<Layout>,

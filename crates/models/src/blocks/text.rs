@@ -1,16 +1,12 @@
-//! The parts of a text model that lie around its layers, and the config keys that every family shares.
+//! The config keys and tensor names that every text model shares.
 
 use std::{ops::Deref, rc::Rc};
 
 use anyhow::{Result, ensure};
-use tailrace_ops::{Linear, Rope};
+use tailrace_ops::Rope;
 
 use super::{Mlp, NormKind, Rotary, Stack};
-use crate::{
-    Config, ModelSpec,
-    decoder::{Decoder, Layer},
-    weights::{Rows, Weights},
-};
+use crate::{Config, weights::Weights};
 
 /// Where transformers, mlx-lm and mlx-vlm put the text model, alone or inside a vision model.
 const BODIES: [&str; 6] =
@@ -88,67 +84,5 @@ impl<'a> Text<'a> {
     pub fn mlp(&self, layer: &Weights, biased: bool) -> Result<Mlp> {
         let norm = self.norm(&layer.at("post_attention_layernorm"))?;
         Mlp::gated(self, Some(norm), &layer.at("mlp"), self.config.size("intermediate_size")?, biased)
-    }
-
-    pub fn decoder(&self, layer: impl Fn(usize, &Weights) -> Result<Layer>) -> Result<Decoder> {
-        self.decoder_with_head(layer, Ok)
-    }
-
-    /// `adjust` may change the rows of an output layer that is not tied.
-    pub fn decoder_with_head(
-        &self,
-        layer: impl Fn(usize, &Weights) -> Result<Layer>,
-        adjust: impl FnOnce(Rows) -> Result<Rows>,
-    ) -> Result<Decoder> {
-        let (loader, shape) = (self.body.loader, [self.vocab_size, self.hidden]);
-        let embedding = self.body.at_any(&["embed_tokens", "word_embeddings"]);
-        let table = embedding.rows(&shape)?;
-        loader.footprint.borrow_mut().has_floats = !embedding.is_packed();
-        let own_head = self.own_head(&table)?.map(adjust).transpose()?;
-        let embedding = loader.matrices(vec![vec![table]], false)?.remove(0);
-        let parts = match own_head {
-            Some(rows) => {
-                loader.footprint.borrow_mut().lookup_only = embedding.arrays().iter().map(|array| array.bytes()).sum();
-                loader.matrices(vec![vec![rows]], false)?
-            }
-            None => vec![embedding.clone()],
-        };
-        let bias =
-            self.config.flag("lm_head_bias")?.then(|| self.head.at("bias").floats(&[self.vocab_size])).transpose()?;
-        let head = Linear { parts, bias: bias.map(|bias| self.head.upload(&bias)) };
-
-        let layers = (0..self.layers).map(|index| layer(index, &self.body.at("layers").at(index)));
-        let layers: Vec<Layer> = layers.collect::<Result<_>>()?;
-        let spec = ModelSpec {
-            vocab_size: self.vocab_size,
-            hidden_size: self.hidden,
-            context_length: Rotary::context_length(&self.config)?,
-            layers: layers.iter().map(|layer| layer.mixer.state()).collect(),
-        };
-        let norm = self.norm(&self.body.at("norm"))?;
-        Ok(Decoder { spec, embedding, embedding_scale: 1.0, layers, norm, head, logit_scale: 1.0 })
-    }
-
-    /// The output layer, unless it is the embedding table. As in transformers, a stored one that differs wins.
-    fn own_head(&self, table: &Rows) -> Result<Option<Rows>> {
-        let tied: Option<bool> = self.config.optional("tie_word_embeddings")?;
-        if !self.head.at("weight").exists() && tied != Some(false) {
-            return Ok(None);
-        }
-        let head = self.head.rows(&[self.vocab_size, self.hidden])?;
-        if tied == Some(true) {
-            // Training that moves a head moves all of it, so a few rows tell. Headers alone leave only the flag.
-            let row = |rows: &Rows, at| rows.slice(at, 1).read_floats().ok();
-            if (0..self.vocab_size).step_by(self.vocab_size.div_ceil(32)).all(|at| row(&head, at) == row(table, at)) {
-                self.head.ignore();
-                return Ok(None);
-            }
-            if !self.body.loader.is_survey {
-                tracing::warn!(
-                    "`tie_word_embeddings` is true, but the checkpoint has an lm_head of its own; using that"
-                );
-            }
-        }
-        Ok(Some(head))
     }
 }

@@ -7,8 +7,8 @@ use super::deepseek;
 
 use crate::{
     Config,
-    blocks::{Biases, Moe, NormKind, Rotary, SelfAttention, Text},
-    decoder::{Decoder, Layer},
+    blocks::{Biases, Layer, Moe, NormKind, Rotary, SelfAttention, Text},
+    decoder::Decoder,
     weights::Weights,
 };
 

@@ -6,8 +6,8 @@ use tailrace_ops::{Groups, Scoring};
 
 use crate::{
     Config,
-    blocks::{LatentAttention, Moe, MoeShape, NormKind, Text, top_k},
-    decoder::{Decoder, Layer},
+    blocks::{LatentAttention, Layer, Moe, MoeShape, NormKind, Text, top_k},
+    decoder::Decoder,
     weights::Weights,
 };
 

@@ -6,8 +6,8 @@ use tailrace_ops::Attention;
 
 use crate::{
     Config,
-    blocks::{Biases, Mlp, NormKind, Rotary, SelfAttention, Text},
-    decoder::{Decoder, Layer},
+    blocks::{Biases, Layer, Mlp, NormKind, Rotary, SelfAttention, Text},
+    decoder::Decoder,
     weights::Weights,
 };
 

@@ -6,8 +6,8 @@ use tailrace_ops::Attention;
 
 use crate::{
     Config,
-    blocks::{Biases, FeedForward, Mamba, Mixer, Mlp, Moe, MoeShape, NormKind, SelfAttention, Text, top_k},
-    decoder::{Decoder, Layer},
+    blocks::{Biases, FeedForward, Layer, Mamba, Mixer, Mlp, Moe, MoeShape, NormKind, SelfAttention, Text, top_k},
+    decoder::Decoder,
     weights::Weights,
 };
 

@@ -6,8 +6,8 @@ use tailrace_ops::{Attention, Norm};
 
 use crate::{
     Config,
-    blocks::{Biases, NormKind, SelfAttention, Text},
-    decoder::{Decoder, Layer},
+    blocks::{Biases, Layer, NormKind, SelfAttention, Text},
+    decoder::Decoder,
     weights::Weights,
 };
 

@@ -6,8 +6,8 @@ use tailrace_ops::Attention;
 
 use crate::{
     Config,
-    blocks::{Biases, NormKind, Rotary, SelfAttention, Text},
-    decoder::{Decoder, Layer},
+    blocks::{Biases, Layer, NormKind, Rotary, SelfAttention, Text},
+    decoder::Decoder,
     weights::Weights,
 };
 

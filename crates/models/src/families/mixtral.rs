@@ -6,8 +6,8 @@ use tailrace_ops::Attention;
 
 use crate::{
     Config,
-    blocks::{Biases, Moe, NormKind, SelfAttention, Text, top_k},
-    decoder::{Decoder, Layer},
+    blocks::{Biases, Layer, Moe, NormKind, SelfAttention, Text, top_k},
+    decoder::Decoder,
     weights::Weights,
 };
 

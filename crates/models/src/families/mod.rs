@@ -1,6 +1,7 @@
 //! One file for each family, and the table that finds it from `model_type`.
 
 mod bailing_moe;
+mod common;
 mod deepseek;
 mod gemma3;
 mod granite;
@@ -17,7 +18,7 @@ use anyhow::{Context, Result};
 use serde_json::json;
 
 use crate::{
-    Config, Tower,
+    Checkpoint, Config, Tower,
     decoder::Decoder,
     vision::{self, Wrapper},
     weights::Weights,
@@ -66,6 +67,11 @@ pub fn supported_families() -> Vec<&'static str> {
     names
 }
 
+/// Refuses a `model_type` that cannot be loaded.
+pub fn check_family(checkpoint: &Checkpoint) -> Result<()> {
+    find(&checkpoint.config).map(drop)
+}
+
 pub(crate) fn build(config: &Config, root: &Weights) -> Result<(Decoder, Option<Tower>)> {
     let (build, wrapped) = find(config)?;
     let Some((text, wrapper)) = wrapped else { return Ok((build(config, root)?, None)) };
@@ -73,7 +79,7 @@ pub(crate) fn build(config: &Config, root: &Weights) -> Result<(Decoder, Option<
 }
 
 /// The text model's family and, if it is wrapped, its own config and the wrapper.
-pub(crate) fn find(config: &Config) -> Result<(Build, Option<(Config, &'static Wrapper)>)> {
+fn find(config: &Config) -> Result<(Build, Option<(Config, &'static Wrapper)>)> {
     let model_type: String = config.get("model_type")?;
     let Some((_, usual_text_type, wrapper)) = WRAPPERS.iter().find(|it| it.0 == model_type) else {
         return Ok((text_model(&model_type)?, None));

@@ -6,8 +6,8 @@ use tailrace_ops::Attention;
 
 use crate::{
     Config,
-    blocks::{Biases, Moe, MoeShape, NormKind, SelfAttention, Text, top_k},
-    decoder::{Decoder, Layer},
+    blocks::{Biases, Layer, Moe, MoeShape, NormKind, SelfAttention, Text, top_k},
+    decoder::Decoder,
     weights::Weights,
 };
 

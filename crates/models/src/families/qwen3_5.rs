@@ -7,8 +7,8 @@ use tailrace_ops::Attention;
 use super::qwen::with_shared_expert;
 use crate::{
     Config,
-    blocks::{DeltaNet, FeedForward, Mixer, Moe, NormKind, Rotary, SelfAttention, Text},
-    decoder::{Decoder, Layer},
+    blocks::{DeltaNet, FeedForward, Layer, Mixer, Moe, NormKind, Rotary, SelfAttention, Text},
+    decoder::Decoder,
     weights::Weights,
 };
 

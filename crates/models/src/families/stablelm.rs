@@ -6,8 +6,8 @@ use tailrace_ops::Norm;
 
 use crate::{
     Config,
-    blocks::{Biases, Mlp, NormKind, SelfAttention, Text},
-    decoder::{Decoder, Layer},
+    blocks::{Biases, Layer, Mlp, NormKind, SelfAttention, Text},
+    decoder::Decoder,
     weights::Weights,
 };
 

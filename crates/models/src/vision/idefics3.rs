@@ -5,13 +5,12 @@ use serde_json::json;
 use tailrace_ops::Attention;
 
 use super::{
-    Configs, Tower,
+    Tower,
+    configs::{Configs, stack},
     patches::{Patches, PositionTable},
-    tower::stack,
 };
 use crate::{
-    blocks::{Biases, Mlp, NormKind, SelfAttention},
-    decoder::Layer,
+    blocks::{Biases, Layer, Mlp, NormKind, SelfAttention},
     weights::Weights,
 };
 

@@ -1,5 +1,6 @@
 //! Vision towers. One [`Tower`] runs them all; a family only says what it is made of.
 
+mod configs;
 mod idefics3;
 mod patches;
 mod pixtral;
@@ -7,6 +8,7 @@ mod qwen;
 mod tower;
 
 use anyhow::Result;
+use configs::Configs;
 pub use tower::Tower;
 
 use crate::{
@@ -19,14 +21,6 @@ pub(crate) struct Wrapper {
     /// Every spelling of the names that its tensors lie under.
     prefixes: &'static [&'static str],
     build: fn(&Configs<'_>, &Weights) -> Result<Tower>,
-}
-
-struct Configs<'a> {
-    outer: &'a Config,
-    text: &'a Config,
-    vision: Config,
-    /// The image processor's.
-    recipe: Config,
 }
 
 pub(crate) const IDEFICS3: Wrapper = Wrapper {

@@ -3,10 +3,13 @@
 use anyhow::{Result, ensure};
 use tailrace_ops::Attention;
 
-use super::{Configs, Tower, patches::Patches, tower::stack};
+use super::{
+    Tower,
+    configs::{Configs, stack},
+    patches::Patches,
+};
 use crate::{
-    blocks::{Biases, Mlp, NormKind, Rotary, SelfAttention, Stack},
-    decoder::Layer,
+    blocks::{Biases, Layer, Mlp, NormKind, Rotary, SelfAttention, Stack},
     weights::Weights,
 };
 

@@ -4,13 +4,12 @@ use anyhow::{Result, ensure};
 use tailrace_ops::{Activation, Attention};
 
 use super::{
-    Configs, Tower,
+    Tower,
+    configs::{Configs, stack},
     patches::{Patches, PositionTable},
-    tower::stack,
 };
 use crate::{
-    blocks::{Biases, Mlp, NormKind, Rotary, SelfAttention},
-    decoder::Layer,
+    blocks::{Biases, Layer, Mlp, NormKind, Rotary, SelfAttention},
     weights::Weights,
 };
 

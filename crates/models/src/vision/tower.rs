@@ -1,15 +1,10 @@
 //! Running a vision tower over one tile.
 
-use anyhow::Result;
 use tailrace_ops::{Activation, AroundNorm, Batch, Fused, Linear, Norm, Ops, Sequence, Tokens};
 use tailrace_types::{Tile, TileKey};
 
 use super::patches::{Patches, PositionTable};
-use crate::{
-    Config,
-    blocks::{NormKind, Stack},
-    decoder::Layer,
-};
+use crate::blocks::Layer;
 
 pub struct Tower {
     pub(super) patches: Patches,
@@ -89,20 +84,4 @@ impl Tower {
     pub fn most_activations(&self) -> usize {
         self.most_patches * (self.inner + 4 * self.embedding.outputs())
     }
-}
-
-pub(super) fn stack(vision: &Config, norm_kind: NormKind, eps: f32, activation: &str) -> Result<Stack> {
-    let (hidden, heads) =
-        (vision.size("hidden_size")?, vision.size(vision.spelling(&["num_attention_heads", "num_heads"]))?);
-    let activation = vision.activation("hidden_act", activation)?;
-    Ok(Stack {
-        hidden,
-        heads,
-        kv_heads: heads,
-        head_dim: hidden / heads,
-        activation,
-        norm_kind,
-        eps,
-        residual_scale: 1.0,
-    })
 }

@@ -66,11 +66,6 @@ impl Checkpoint {
         Ok(Self { folder: file.parent().unwrap_or(path).into(), config, tensors: None })
     }
 
-    /// Refuses a `model_type` that cannot be loaded.
-    pub fn check_family(&self) -> Result<()> {
-        crate::families::find(&self.config).map(drop)
-    }
-
     /// The precision that most of its floats are stored in.
     pub fn dtype(&self) -> Dtype {
         let tensors = || self.tensors.iter().flat_map(BTreeMap::values);

@@ -5,17 +5,25 @@
 
 mod checkpoint;
 mod cursor;
+mod detect;
+mod footprint;
 mod layout;
 mod loader;
+mod offload;
+mod options;
 mod quantize;
+mod read;
 mod shard;
 mod source;
 mod tensor;
 
 pub use checkpoint::{Checkpoint, Header, shard_names};
 pub(crate) use cursor::Weights;
+pub use footprint::Footprint;
 pub(crate) use layout::Layout;
-pub use loader::Footprint;
-pub(crate) use loader::{Loader, Precision};
+pub(crate) use loader::Loader;
+pub use offload::Paging;
+pub use options::LoadOptions;
+pub(crate) use options::Precision;
 pub(crate) use shard::FileChanged;
 pub(crate) use source::Rows;

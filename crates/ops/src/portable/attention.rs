@@ -5,8 +5,8 @@ use std::ops::Range;
 use tailrace_mlx::{Array, Dtype, Mask};
 
 use super::{
+    arrays::indices,
     dense::{flat, heads_first, normalize},
-    indices,
 };
 use crate::{Attention, Batch, Move, Norm, Projections, Rope, Tokens};
 

@@ -4,7 +4,7 @@ use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
 
 use tailrace_mlx::{Array, Dtype, device::Device};
 
-use super::{index, indices, silu};
+use super::arrays::{index, indices, silu};
 use crate::{Activation, AroundNorm, Batch, Fused, Linear, Matrix, Norm, Storage, Token, Tokens};
 
 pub fn embed(table: &Matrix, batch: &Batch<'_>) -> Array {

@@ -3,8 +3,8 @@
 use tailrace_mlx::{Array, Dtype, device::Device};
 
 use super::{
+    arrays::{index, indices},
     dense::{activate_gated, on_cuda, swap_last_axes, transposed},
-    index, indices,
 };
 use crate::{Experts, Groups, Matrix, Router, Routing, Scoring, Storage, Tokens, Waves};
 

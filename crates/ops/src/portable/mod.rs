@@ -1,5 +1,6 @@
 //! Every op as stock MLX ops: what Metal runs, and what the tuned forms are tested against.
 
+mod arrays;
 mod attention;
 mod dense;
 mod experts;
@@ -8,6 +9,7 @@ mod sampling;
 
 use std::{cell::OnceCell, ops::Range};
 
+use arrays::indices;
 use tailrace_mlx::{Array, Dtype};
 
 use crate::{
@@ -164,17 +166,4 @@ impl Download for Started {
         };
         self.arrays.iter().map(bits).collect()
     }
-}
-
-fn indices(values: impl IntoIterator<Item = usize>) -> Array {
-    let values: Vec<u32> = values.into_iter().map(|value| value as u32).collect();
-    Array::from_slice(&values, &[values.len()])
-}
-
-fn index(value: u32) -> Array {
-    Array::from_slice(&[value], &[])
-}
-
-fn silu(x: &Array) -> Array {
-    x * x.sigmoid()
 }

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use tailrace_mlx::{Array, Dtype};
 
-use super::silu;
+use super::arrays::silu;
 use crate::{Batch, Conv, GatedDelta, LayerState, Ssm, Tokens};
 
 /// A scan over this many tokens is a few products, at a cost that grows with its square.

@@ -2,7 +2,7 @@
 
 use tailrace_mlx::{Array, Dtype};
 
-use super::{index, indices};
+use super::arrays::{index, indices};
 use crate::{
     Adjustment, Choice, NO_TOKEN,
     sampling::{HASH_ROUNDS, TOKEN_STRIDE},

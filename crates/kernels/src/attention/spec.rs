@@ -1,0 +1,91 @@
+//! What attention is asked to compute, and the preparation of a token's queries and keys.
+
+use std::ops::Range;
+
+use super::rope::Rope;
+use crate::{
+    FloatsMut, Norm, Rows,
+    simd::{Vector, math},
+};
+
+/// In order: clip, norm and rotate, write keys and values after those held, attend, gate.
+#[derive(Debug, Clone, Copy)]
+pub struct Attention<'a> {
+    pub heads: usize,
+    pub kv_heads: usize,
+    pub key_dim: usize,
+    pub value_dim: usize,
+    pub causal: bool,
+    /// A query sees only the entries that are less than this far from its own, on either side.
+    pub window: Option<usize>,
+    pub clip: Option<f32>,
+    /// Over the first `span` dimensions of each head.
+    pub query_norm: Option<Norm<'a>>,
+    pub key_norm: Option<Norm<'a>>,
+    pub norm_after_rope: bool,
+    pub rope: Option<Rope<'a>>,
+}
+
+/// What attention takes of each token.
+#[derive(Debug, Clone, Copy)]
+pub struct Projections<'a> {
+    pub queries: Rows<'a>,
+    pub keys: Rows<'a>,
+    /// Without them, a value is the start of its key.
+    pub values: Option<Rows<'a>>,
+    /// The output is multiplied by its sigmoid.
+    pub gate: Option<Rows<'a>>,
+    pub positions: &'a [[i32; 3]],
+    /// Multiplies the token's scores.
+    pub scales: &'a [f32],
+}
+
+/// One sequence's keys and values, each `[kv_heads, capacity, dim]`.
+#[derive(Debug)]
+pub struct Cache<'a> {
+    /// The sequence's tokens among the batch's.
+    pub tokens: Range<usize>,
+    /// Entries before these tokens.
+    pub held: usize,
+    pub keys: FloatsMut<'a>,
+    pub values: Option<FloatsMut<'a>>,
+}
+
+#[inline(always)]
+pub(super) fn clip(values: &mut [f32], limit: Option<f32>) {
+    if let Some(limit) = limit {
+        values.iter_mut().for_each(|value| *value = value.clamp(-limit, limit));
+    }
+}
+
+impl Attention<'_> {
+    /// Query heads for each key head.
+    #[inline(always)]
+    pub(super) fn group(&self) -> usize {
+        self.heads / self.kv_heads
+    }
+
+    /// Writes a token's queries, already scaled, and then its keys.
+    #[inline(always)]
+    pub(super) fn prepare<V: Vector>(&self, inputs: &Projections, token: usize, out: &mut [f32]) {
+        let turn = self.rope.as_ref().map(|rope| rope.turn(inputs.positions[token], rope.scale));
+        let (queries, keys) = out.split_at_mut(self.heads * self.key_dim);
+        for (out, rows, norm) in [(&mut *queries, inputs.queries, self.query_norm), (keys, inputs.keys, self.key_norm)]
+        {
+            out.copy_from_slice(rows.row(token));
+            clip(out, self.clip);
+            for (index, head) in out.chunks_mut(self.key_dim).enumerate() {
+                if let (Some(norm), false) = (norm, self.norm_after_rope) {
+                    norm.apply_to_span::<V>(index, &mut head[..norm.span]);
+                }
+                if let Some(turn) = &turn {
+                    turn.apply(head);
+                }
+                if let (Some(norm), true) = (norm, self.norm_after_rope) {
+                    norm.apply_to_span::<V>(index, &mut head[..norm.span]);
+                }
+            }
+        }
+        math::scale(queries, inputs.scales[token]);
+    }
+}

@@ -1,0 +1,50 @@
+//! One transformer layer: a token mixer, then a feed-forward block.
+
+use tailrace_ops::{Batch, Ops, Tokens};
+
+use crate::LayerSpec;
+
+/// The block in which tokens hear one another.
+pub(crate) trait Mixer {
+    fn state(&self) -> LayerSpec;
+
+    /// `x` plus the block's output.
+    fn mix(&self, ops: &Ops, x: &Tokens, batch: &mut Batch<'_>, layer: usize) -> Tokens;
+}
+
+/// The block that takes each token alone.
+pub(crate) trait FeedForward {
+    /// `residual` plus the block's output for `x`.
+    fn add_to(&self, ops: &Ops, x: &Tokens, residual: &Tokens) -> Tokens;
+}
+
+pub(crate) struct Layer {
+    pub mixer: Box<dyn Mixer>,
+    pub feed_forward: Box<dyn FeedForward>,
+    /// Both blocks read the layer's input.
+    pub parallel: bool,
+}
+
+impl Layer {
+    pub fn new(mixer: impl Mixer + 'static, feed_forward: impl FeedForward + 'static) -> Self {
+        Self { mixer: Box::new(mixer), feed_forward: Box::new(feed_forward), parallel: false }
+    }
+
+    /// Every token goes through the mixer, which must remember it. Only the `wanted` rows go further.
+    pub fn apply(
+        &self,
+        ops: &Ops,
+        x: &Tokens,
+        batch: &mut Batch<'_>,
+        index: usize,
+        wanted: Option<&[usize]>,
+    ) -> Tokens {
+        let narrowed = |x: &Tokens| wanted.map_or_else(|| x.clone(), |rows| ops.select_rows(x, rows));
+        let mixed = narrowed(&self.mixer.mix(ops, x, batch, index));
+        match (mixed.count(), self.parallel) {
+            (0, _) => mixed,
+            (_, true) => self.feed_forward.add_to(ops, &narrowed(x), &mixed),
+            (_, false) => self.feed_forward.add_to(ops, &mixed, &mixed),
+        }
+    }
+}

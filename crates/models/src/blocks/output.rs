@@ -1,0 +1,27 @@
+//! The ends of a block: the norm before it, and the projection that joins the residual stream.
+
+use tailrace_ops::{AroundNorm, Fused, Linear, Norm, Ops, Tokens};
+
+/// A block's last product.
+pub(crate) struct Output {
+    pub linear: Linear,
+    pub scale: f32,
+    /// Applied before the residual is added.
+    pub norm: Option<Norm>,
+}
+
+impl Output {
+    pub(super) fn add_to(&self, ops: &Ops, x: &Tokens, residual: &Tokens) -> Tokens {
+        let (scaled, residual) = (Fused { scale: self.scale, ..Fused::default() }, Some(residual));
+        match &self.norm {
+            None => ops.linear(x, &self.linear, Fused { residual, ..scaled }),
+            Some(norm) => {
+                ops.norm(&ops.linear(x, &self.linear, scaled), norm, AroundNorm { residual, ..Default::default() })
+            }
+        }
+    }
+}
+
+pub(super) fn normed(norm: &Norm) -> Fused<'_> {
+    Fused { norm: Some(norm), ..Fused::default() }
+}

@@ -1,0 +1,32 @@
+//! The configs that a vision tower is built from.
+
+use anyhow::Result;
+
+use crate::{
+    Config,
+    blocks::{NormKind, Stack},
+};
+
+pub struct Configs<'a> {
+    pub outer: &'a Config,
+    pub text: &'a Config,
+    pub vision: Config,
+    /// The image processor's.
+    pub recipe: Config,
+}
+
+pub(super) fn stack(vision: &Config, norm_kind: NormKind, eps: f32, activation: &str) -> Result<Stack> {
+    let (hidden, heads) =
+        (vision.size("hidden_size")?, vision.size(vision.spelling(&["num_attention_heads", "num_heads"]))?);
+    let activation = vision.activation("hidden_act", activation)?;
+    Ok(Stack {
+        hidden,
+        heads,
+        kv_heads: heads,
+        head_dim: hidden / heads,
+        activation,
+        norm_kind,
+        eps,
+        residual_scale: 1.0,
+    })
+}

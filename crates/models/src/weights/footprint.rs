@@ -1,0 +1,37 @@
+//! The sizes that a pass over a checkpoint adds up.
+
+/// What a model takes in memory.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Footprint {
+    /// Bytes of everything but the routed experts.
+    pub resident: usize,
+    /// The vision tower's share of those.
+    pub tower: usize,
+    /// Routed experts in each layer that has them, and how many a token uses.
+    pub experts: usize,
+    pub chosen_experts: usize,
+    /// Bytes of one expert from every such layer.
+    pub expert_slot: usize,
+    /// Bytes of the embedding table, when it is not the output layer too: a step reads only a few rows of it.
+    pub lookup_only: usize,
+    /// The most inputs and outputs that one token has in any product of the text model.
+    pub widest_product: usize,
+    /// Whether the text model's matrices are stored as floats, which `--quantize` can shrink.
+    pub has_floats: bool,
+    /// Tensors that are never read, with their stored sizes.
+    pub skipped: Vec<(String, usize)>,
+    /// Those of them that nothing accounts for.
+    pub unexplained: Vec<String>,
+}
+
+impl Footprint {
+    /// Bytes of weights with this many experts of each layer in memory, or all of them.
+    pub fn weights(&self, expert_slots: Option<usize>) -> usize {
+        self.resident + self.expert_slot * expert_slots.unwrap_or(self.experts)
+    }
+
+    /// Bytes of weights that decoding one token reads.
+    pub fn read_per_token(&self) -> usize {
+        self.weights(Some(self.chosen_experts)) - self.lookup_only - self.tower
+    }
+}

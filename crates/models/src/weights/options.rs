@@ -1,0 +1,21 @@
+//! What may be asked of a load.
+
+#[derive(Debug, Clone, Default)]
+pub struct LoadOptions {
+    /// Quantises float matrices to 4 or 8 bits.
+    pub quantize: Option<usize>,
+    /// Leaves the vision tower out.
+    pub text_only: bool,
+    /// Keeps only this many of each layer's routed experts in memory, and reads the others when they are chosen.
+    pub expert_slots: Option<usize>,
+}
+
+/// How far `--quantize` may go with a matrix.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Precision {
+    Any,
+    /// Routers, where a small error changes the experts.
+    AtLeast8Bits,
+    /// Vision towers, as MLX's converters leave them.
+    AsStored,
+}

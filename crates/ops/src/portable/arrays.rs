@@ -1,0 +1,16 @@
+//! Small arrays and expressions that several ops need.
+
+use tailrace_mlx::Array;
+
+pub fn indices(values: impl IntoIterator<Item = usize>) -> Array {
+    let values: Vec<u32> = values.into_iter().map(|value| value as u32).collect();
+    Array::from_slice(&values, &[values.len()])
+}
+
+pub fn index(value: u32) -> Array {
+    Array::from_slice(&[value], &[])
+}
+
+pub fn silu(x: &Array) -> Array {
+    x * x.sigmoid()
+}
