@@ -42,22 +42,28 @@ pub fn fails_saying(command: &mut Command, words: &[&str]) {
 
 pub struct Server {
     pub process: Child,
-    address: String,
+    pub address: String,
 }
 
 impl Server {
     /// Returns once the model is ready.
     pub fn start(folder: &str, flags: &[&str]) -> Self {
-        let mut process =
-            tailrace(&["serve", "--port", "0", "--model", folder]).args(flags).stderr(Stdio::piped()).spawn().unwrap();
-        let mut log = BufReader::new(process.stderr.take().unwrap()).lines().map(Result::unwrap);
-        let address = log.find_map(|line| Some(line.split_once("listening on http://")?.1.to_string())).unwrap();
-        thread::spawn(move || log.for_each(|line| println!("{line}")));
-        let server = Self { process, address };
+        let (server, log) = Self::spawn(tailrace(&["serve", "--port", "0", "--model", folder]).args(flags));
+        thread::spawn(move || log.lines().for_each(|line| println!("{}", line.unwrap())));
+        server
+    }
+
+    /// Returns once the model is ready, with the rest of its log unread.
+    pub fn spawn(command: &mut Command) -> (Self, impl BufRead + use<>) {
+        let mut process = command.stderr(Stdio::piped()).spawn().unwrap();
+        let mut log = BufReader::new(process.stderr.take().unwrap());
+        let address =
+            (&mut log).lines().find_map(|line| Some(line.unwrap().split_once("listening on http://")?.1.into()));
+        let server = Self { process, address: address.unwrap() };
         while server.call("GET", "/health", "").0 == 503 {
             thread::sleep(Duration::from_millis(20));
         }
-        server
+        (server, log)
     }
 
     /// In HTTP/1.0, where the reply simply runs to the end of the connection.

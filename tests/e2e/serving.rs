@@ -76,3 +76,31 @@ fn a_model_that_cannot_load_ends_the_server_with_the_reason() {
     );
     fails_saying(&mut tailrace(&["serve", "--port", "0", "-m", "./no/such/folder"]), &["no/such/folder"]);
 }
+
+#[test]
+fn a_log_that_cannot_be_written_loses_only_its_lines() {
+    for closed in [true, false] {
+        let (mut server, log) = Server::spawn(&mut tailrace(&["serve", &model("llama"), "--port", "0"]));
+        let _unread = (!closed).then_some(log);
+        // More lines than the pipe and the server's buffer hold.
+        for _ in 0..3000 {
+            assert_eq!(server.call("POST", "/absent", "").0, 404);
+        }
+        assert_eq!(server.post(CHAT, &chat("Hello"))["usage"]["completion_tokens"], 24);
+        assert!(Command::new("kill").arg(server.process.id().to_string()).status().unwrap().success());
+        assert!(server.process.wait().unwrap().success());
+    }
+}
+
+#[test]
+fn idle_connections_past_the_soft_limit_on_files_do_no_harm() {
+    let script = r#"ulimit -Sn 64 && exec "$0" serve "$1" --port 0 --client-timeout 1h"#;
+    let (server, _log) =
+        Server::spawn(Command::new("sh").args(["-c", script, env!("CARGO_BIN_EXE_tailrace"), &model("llama")]));
+    let _idle: Vec<_> = (0..100).map(|_| std::net::TcpStream::connect(&server.address).unwrap()).collect();
+    let mut health = server.send("GET", "/health", "");
+    health.set_read_timeout(Some(std::time::Duration::from_secs(60))).unwrap();
+    let mut status = [0; 12];
+    health.read_exact(&mut status).unwrap();
+    assert_eq!(&status, b"HTTP/1.0 200");
+}

@@ -73,3 +73,19 @@ fn the_default_file_and_the_manual_list_every_setting() {
         assert!(defaults.contains(&format!("{key} = ")) && manual.contains(&format!("`{key}`")), "{key} is not listed");
     }
 }
+
+#[test]
+fn a_misspelt_key_or_variable_gets_a_suggestion() {
+    let folder = TempDir::new().unwrap();
+    fails_saying(&mut with_file(&folder, "max_model_length = 9"), &["did you mean `max_model_len`?"]);
+    let mut command = with_file(&folder, "");
+    command.env("TAILRACE_MEMORY_LIMT", "1GiB").env("TAILRACE_URL", "a").env("TAILRACE_TOOLS", "a");
+    let warnings = String::from_utf8(command.output().unwrap().stderr).unwrap();
+    assert!(warnings.contains("did you mean TAILRACE_MEMORY_LIMIT?") && warnings.lines().count() == 1, "{warnings}");
+}
+
+#[test]
+fn the_model_may_be_a_plain_argument() {
+    assert_eq!(succeeds(&mut tailrace(&["download", &model("llama")])).trim(), model("llama"));
+    fails_saying(&mut tailrace(&["serve", "./no/such/folder", "--port", "0"]), &["no/such/folder"]);
+}

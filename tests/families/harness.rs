@@ -102,6 +102,7 @@ pub fn chunked(prefill_chunk_size: usize) -> Settings {
 
 pub fn config(settings: &Settings) -> Config {
     Config {
+        max_model_len: None,
         prefill_chunk_size: settings.prefill_chunk_size,
         max_sequences: settings.max_sequences,
         max_queue: 64,
@@ -225,7 +226,7 @@ impl ImageCase {
         let message =
             Message { content: vec![Part::Image(image), Part::Text(self.text.clone())], ..Message::default() };
         let processor = Processor::load(folder, &tailrace_prompt::Options::default()).unwrap();
-        let limit = Limit { tokens: None, truncate: false };
+        let limit = Limit::default();
         let prompt = processor.prepare(&Chat { messages: vec![message], ..Chat::default() }, limit).unwrap().prompt;
         assert_eq!(prompt.tokens, self.tokens[..prompt.tokens.len()]);
         Prompt { tokens: self.tokens.clone(), ..prompt }

@@ -29,6 +29,9 @@ def main() -> None:
         "lossy.webp": ("RGB", {}),
         "turned.webp": ("RGB", {"lossless": True, "exif": turned}),
         "turned.png": ("RGB", {"exif": turned}),
+        "plain.tiff": ("RGB", {}),
+        "turned.tiff": ("RGB", {"compression": "tiff_lzw", "exif": turned}),
+        "cmyk.tiff": ("CMYK", {}),
         "palette.gif": ("P", {}),
         "palette.bmp": ("P", {}),
     }

@@ -104,6 +104,7 @@ def expected(template: str, chat: Json) -> str | None:
     messages = chat["messages"]
     needed = ["Héllo"]
     needed += ["Be brief."] if SYSTEM in messages else []
+    needed += ["clear"] if any(message["role"] == "tool" for message in messages) else []
     needed += ["Besan"] if any("tool_calls" in message for message in messages) else []
     for spelling in (messages, with_text_arguments(messages), with_parts(messages)):
         try:
@@ -122,7 +123,8 @@ def main() -> None:
     for path in sorted(folder.glob("*.jinja")):
         source = path.read_text(encoding="utf-8")
         renderings = {name: expected(source, chat) for name, chat in CHATS.items()}
-        templates.append({"name": path.stem, "source": source, "renderings": renderings})
+        shows_tools = "get_weather" in (renderings["tools"] or "")
+        templates.append({"name": path.stem, "source": source, "renderings": renderings, "shows_tools": shows_tools})
     Path(sys.argv[1]).write_text(json.dumps({"tokens": TOKENS, "chats": CHATS, "templates": templates}))
 
 

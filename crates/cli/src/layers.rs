@@ -12,7 +12,7 @@ use anyhow::{Context, Result, bail};
 use clap::{Arg, Command, Parser};
 use toml::{Table, Value};
 
-use crate::{settings, start::read_text};
+use crate::{settings, text_file::read_text};
 
 const DEFAULTS: &str = include_str!("../../../config/default.toml");
 
@@ -28,8 +28,32 @@ pub fn parse<T: Parser>() -> Result<T> {
     Ok(T::from_arg_matches(&command::<T>(&values)?.get_matches())?)
 }
 
+fn keys() -> BTreeSet<String> {
+    settings::all().get_arguments().map(|flag| flag.get_id().to_string()).collect()
+}
+
+/// The key that an unknown one is likely a misspelling of.
+fn nearest_key(unknown: &str) -> Option<String> {
+    const SIMILAR: f64 = 0.6;
+    let unknown = unknown.to_lowercase();
+    let scored = keys().into_iter().map(|key| (strsim::normalized_damerau_levenshtein(&unknown, &key), key));
+    let (similarity, key) = scored.max_by(|a, b| a.0.total_cmp(&b.0))?;
+    (similarity >= SIMILAR && (key != "config" || unknown != key)).then_some(key)
+}
+
+/// A warning and not an error: scripts and orchestrators set variables with this prefix for their own ends.
+pub fn warn_of_misspelt_variables() {
+    let known: Vec<_> = keys().iter().map(|key| key.to_uppercase()).collect();
+    for name in std::env::vars_os().filter_map(|(name, _)| name.into_string().ok()) {
+        let unknown = name.strip_prefix("TAILRACE_").filter(|key| !known.iter().any(|known| known == key));
+        if let Some(nearest) = unknown.and_then(nearest_key) {
+            tracing::warn!("{name} is not a setting; did you mean TAILRACE_{}?", nearest.to_uppercase());
+        }
+    }
+}
+
 fn command<T: Parser>(values: &Table) -> Result<Command> {
-    let keys: BTreeSet<String> = settings::all().get_arguments().map(|flag| flag.get_id().to_string()).collect();
+    let keys = keys();
     let defaults = values.iter().map(|(key, value)| Ok((key.as_str(), as_arguments(value)?)));
     let defaults: BTreeMap<&str, Vec<String>> = defaults.collect::<Result<_>>()?;
     let layered = |flag: Arg| {
@@ -56,7 +80,12 @@ fn read(file: &Path) -> Result<Table> {
     for (key, value) in &table {
         let all = settings::all();
         let Some(flag) = all.get_arguments().find(|flag| flag.get_id() == key.as_str() && key != "config") else {
-            bail!("`{key}` is not a setting; the keys are the flags of `tailrace serve --help`, at the top level");
+            match nearest_key(key).filter(|_| !value.is_table()) {
+                Some(nearest) => bail!("`{key}` is not a setting; did you mean `{nearest}`?"),
+                None => bail!(
+                    "`{key}` is not a setting; the keys are the flags of `tailrace serve --help`, at the top level"
+                ),
+            }
         };
         let alone = Command::new("tailrace").no_binary_name(true).arg(flag.clone());
         let texts = as_arguments(value).with_context(|| format!("`{key}`"))?;

@@ -3,16 +3,16 @@
 mod commands;
 mod hub;
 mod layers;
+mod logs;
 mod settings;
 mod start;
 mod terminal;
+mod text_file;
 
-use std::{io::IsTerminal, process::ExitCode};
+use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 use tailrace_mlx::device::Device;
-
-use settings::{LogFormat, Logging};
 
 /// An OpenAI-compatible inference server on Apple's MLX.
 #[derive(Parser)]
@@ -63,22 +63,7 @@ pub fn main() -> ExitCode {
             Ok(())
         }
     });
-    outcome.map_or_else(
-        |error| {
-            eprintln!("error: {error:#}");
-            ExitCode::FAILURE
-        },
-        |()| ExitCode::SUCCESS,
-    )
-}
-
-impl Logging {
-    fn start(&self) {
-        let logs =
-            tracing_subscriber::fmt().with_writer(std::io::stderr).with_max_level(self.log_level).with_target(false);
-        match self.log_format {
-            LogFormat::Text => logs.with_ansi(std::io::stderr().is_terminal()).init(),
-            LogFormat::Json => logs.json().flatten_event(true).init(),
-        }
-    }
+    let status = if outcome.is_ok() { ExitCode::SUCCESS } else { ExitCode::FAILURE };
+    logs::finish(outcome.err());
+    status
 }

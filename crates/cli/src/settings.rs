@@ -17,7 +17,7 @@ pub struct Model {
     /// A TOML file of settings
     #[arg(long, value_name = "FILE")]
     pub config: Option<PathBuf>,
-    /// A Hugging Face id, optionally with @revision, or a folder
+    /// A Hugging Face id, optionally with @revision, its URL, or a folder
     #[arg(long, short)]
     pub model: String,
     /// Precision of weights and cache [default: the checkpoint's]
@@ -56,6 +56,9 @@ pub struct Model {
     /// Trim each sequence's cache to this many tokens, keeping its system prompt [default: never trim]
     #[arg(long, value_name = "TOKENS", value_parser = clap::builder::RangedU64ValueParser::<usize>::new().range(16..))]
     pub max_kv_size: Option<usize>,
+    /// The most tokens in a prompt and its reply; a longer prompt is refused [default: the model's context]
+    #[arg(long, value_name = "TOKENS", value_parser = clap::builder::RangedU64ValueParser::<usize>::new().range(2..))]
+    pub max_model_len: Option<usize>,
     /// The most that cached prefixes may take; 0 turns the cache off
     #[arg(long, value_name = "SIZE", value_parser = size)]
     pub prefix_cache_size: usize,
@@ -103,9 +106,9 @@ pub struct Prompts {
     /// For an image fetched by URL
     #[arg(long, value_name = "SIZE", value_parser = size)]
     pub max_image_size: usize,
-    /// Larger images are refused before they are decoded
+    /// Larger images are refused before they are decoded [default: 67108864, and twice that for a JPEG]
     #[arg(long, value_name = "N")]
-    pub max_image_pixels: u64,
+    pub max_image_pixels: Option<u64>,
     /// For fetching an image
     #[arg(long, value_name = "TIME", value_parser = positive_time)]
     pub image_timeout: Duration,
@@ -141,7 +144,7 @@ pub struct Http {
     /// For a client to send its request, or to read any of its reply
     #[arg(long, value_name = "TIME", value_parser = positive_time)]
     pub client_timeout: Duration,
-    /// A silent stream gets a comment this often
+    /// A silent stream gets a comment, and a long prefill a log line, this often
     #[arg(long, value_name = "TIME", value_parser = positive_time)]
     pub progress_interval: Duration,
     /// How long running requests may go on after SIGTERM

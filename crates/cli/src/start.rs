@@ -1,8 +1,12 @@
 //! From settings to a running engine.
 
-use std::{num::NonZeroUsize, path::Path, time::Instant};
+use std::{
+    num::NonZeroUsize,
+    path::Path,
+    time::{Duration, Instant},
+};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Result, anyhow, ensure};
 use bytesize::ByteSize;
 use tailrace_engine::{Engine, Runner};
 use tailrace_mlx::{Dtype, device::Device};
@@ -15,6 +19,7 @@ use tailrace_server::{Generator, GeneratorConfig, SamplingOptions};
 use crate::{
     hub,
     settings::{DeviceChoice, Model, OpsChoice, Precision, Prompts},
+    text_file::read_text,
 };
 
 impl Model {
@@ -69,6 +74,7 @@ impl Model {
             max_sequences: settings.max_sequences,
             max_queue: self.max_queue,
             max_kv_size: self.max_kv_size,
+            max_model_len: self.max_model_len,
             prefix_cache_bytes: self.prefix_cache_size,
             stall_timeout: self.stall_timeout,
         };
@@ -79,11 +85,11 @@ impl Model {
     }
 
     /// Downloads the model if need be. The engine may still be loading when this returns.
-    pub fn start_generator(&self, prompts: &Prompts) -> Result<Generator> {
+    pub fn start_generator(&self, prompts: &Prompts, progress_interval: Duration) -> Result<Generator> {
         let folder = hub::resolve(&self.model)?;
         let engine = self.start_engine(Checkpoint::open(&folder)?)?;
         let config = GeneratorConfig {
-            model_name: prompts.served_model_name.clone().unwrap_or_else(|| self.model.clone()),
+            model_name: prompts.served_model_name.clone().unwrap_or_else(|| hub::without_url(&self.model)),
             sampling: SamplingOptions {
                 temperature: prompts.temperature,
                 top_p: prompts.top_p,
@@ -92,11 +98,13 @@ impl Model {
                 presence_penalty: prompts.presence_penalty,
                 frequency_penalty: prompts.frequency_penalty,
                 repetition_penalty: prompts.repetition_penalty,
+                repeat_penalty: None,
             },
             max_images: prompts.max_images,
             max_image_bytes: prompts.max_image_size,
             image_timeout: prompts.image_timeout,
             allow_private_image_urls: prompts.allow_private_image_urls,
+            progress_interval,
             prepare_threads: prompts.prepare_threads.get(),
         };
         Generator::new(engine, prompts.processor(&folder)?, config).map_err(|error| anyhow!("{error}"))
@@ -136,10 +144,4 @@ pub fn load_runner(checkpoint: &Checkpoint, settings: &Settings) -> Result<Model
 pub fn backend(device: Device) -> String {
     let name = tailrace_mlx::catch(|| device.name()).unwrap_or_else(|error| error.to_string());
     format!("MLX {}, {name}", tailrace_mlx::device::mlx_version())
-}
-
-/// As UTF-8, or as its byte-order mark says.
-pub fn read_text(file: &Path) -> Result<String> {
-    let bytes = std::fs::read(file).with_context(|| format!("cannot read {}", file.display()))?;
-    Ok(encoding_rs::UTF_8.decode(&bytes).0.into_owned())
 }

@@ -3,13 +3,16 @@
 use std::{
     io::{self, IsTerminal, Write},
     path::Path,
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 use anyhow::{Context, Result};
 use clap::{Args, ValueEnum};
 use tailrace_prompt::{Delta, Detail, Image, Message, Part, Role};
 use tailrace_server::{Finish, Generator, Input, Options};
+
+/// How often a long prefill is logged.
+pub const PROGRESS_INTERVAL: Duration = Duration::from_secs(5);
 
 #[derive(Args)]
 pub struct Asking {

@@ -28,6 +28,8 @@ pub struct Config {
     pub max_queue: usize,
     /// The most entries that a sequence keeps. `None` never trims.
     pub max_kv_size: Option<usize>,
+    /// The most tokens in a prompt and its reply together.
+    pub max_model_len: Option<usize>,
     /// Zero turns the prefix cache off.
     pub prefix_cache_bytes: usize,
     /// A step that takes longer marks the engine as stuck. Zero never does.
@@ -69,17 +71,20 @@ impl Engine {
         let mut desk = shared.lock();
         self.require_ready()?;
         // An idle engine takes a batch of any size, since a retry could do no better.
-        let open = desk.clients.len();
+        let open = desk.open_requests(self.config.max_sequences);
         if open > 0 && open + requests.len() > self.config.max_sequences.saturating_add(self.config.max_queue) {
-            return Err(EngineError::QueueFull { waiting: open.saturating_sub(self.config.max_sequences) });
+            return Err(EngineError::QueueFull {
+                waiting: desk.clients.len().saturating_sub(self.config.max_sequences),
+            });
         }
         let mut streams = Vec::with_capacity(requests.len());
+        let group = desk.next_id;
         for request in requests {
             let id = desk.next_id;
             desk.next_id += 1;
-            let (client, stream) = EventStream::open(id, Arc::clone(&self.lease));
+            let (client, stream) = EventStream::open(id, group, Arc::clone(&self.lease));
             desk.clients.insert(id, client);
-            desk.arrived.push((id, request));
+            desk.arrived.push((id, group, request));
             streams.push(stream);
         }
         shared.notify();
@@ -91,10 +96,10 @@ impl Engine {
         self.shared().limits.get().map(Limits::model)
     }
 
-    /// The longest text prompt that context and memory admit: `usize::MAX` if trimming admits any.
-    /// `None` until the model has loaded.
-    pub fn max_prompt_tokens(&self) -> Option<usize> {
-        self.shared().limits.get().map(Limits::max_prompt_tokens)
+    /// Fails unless the model is ready.
+    pub fn limits(&self) -> Result<&Limits, EngineError> {
+        self.require_ready()?;
+        Ok(self.shared().limits.get().expect("a model that is ready has limits"))
     }
 
     pub fn health(&self) -> Health {
@@ -147,10 +152,6 @@ impl Engine {
 
     fn shared(&self) -> &Shared {
         &self.lease.0
-    }
-
-    fn limits(&self) -> Result<&Limits, EngineError> {
-        self.shared().limits.get().ok_or_else(|| EngineError::Unavailable(self.health().to_string()))
     }
 
     fn require_ready(&self) -> Result<(), EngineError> {

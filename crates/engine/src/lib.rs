@@ -15,4 +15,4 @@ pub use handle::{Config, Engine};
 pub use health::Health;
 pub use runner::{Draw, Runner, StepError, StepOutput};
 pub use stream::EventStream;
-pub use tailrace_scheduler::{MemoryUse, PagingUse, Stats};
+pub use tailrace_scheduler::{Limits, MemoryUse, PagingUse, Stats};

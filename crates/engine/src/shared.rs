@@ -27,7 +27,8 @@ pub(crate) struct Shared {
 #[derive(Default)]
 pub(crate) struct Desk {
     pub next_id: RequestId,
-    pub arrived: Vec<(RequestId, Request)>,
+    /// Each with its own id, and the first id of its batch.
+    pub arrived: Vec<(RequestId, RequestId, Request)>,
     pub cancelled: Vec<RequestId>,
     /// Every request whose stream is open and has not ended.
     pub clients: HashMap<RequestId, Client>,
@@ -38,6 +39,8 @@ pub(crate) struct Desk {
 }
 
 pub(crate) struct Client {
+    /// The first id of its batch.
+    pub group: RequestId,
     /// Unbounded, so that the worker never waits for a reader. The length of the reply bounds it.
     pub events: mpsc::UnboundedSender<Event>,
     pub submitted: Instant,
@@ -45,6 +48,13 @@ pub(crate) struct Client {
 }
 
 impl Desk {
+    /// The open requests, counting no more than `most` of a batch, so that one large batch cannot fill the queue.
+    pub fn open_requests(&self, most: usize) -> usize {
+        let mut sizes = HashMap::<_, usize>::new();
+        self.clients.values().for_each(|client| *sizes.entry(client.group).or_default() += 1);
+        sizes.into_values().map(|size| size.min(most)).sum()
+    }
+
     pub fn note_started(&self, ids: &[RequestId]) {
         for client in ids.iter().filter_map(|id| self.clients.get(id)) {
             client.queue_time.get_or_init(|| client.submitted.elapsed());

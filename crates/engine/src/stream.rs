@@ -20,10 +20,10 @@ pub struct EventStream {
 }
 
 impl EventStream {
-    pub(crate) fn open(id: RequestId, lease: Arc<Lease>) -> (Client, Self) {
+    pub(crate) fn open(id: RequestId, group: RequestId, lease: Arc<Lease>) -> (Client, Self) {
         let (sender, events) = mpsc::unbounded_channel();
         let queue_time = Arc::default();
-        let client = Client { events: sender, submitted: Instant::now(), queue_time: Arc::clone(&queue_time) };
+        let client = Client { group, events: sender, submitted: Instant::now(), queue_time: Arc::clone(&queue_time) };
         (client, Self { id, events, queue_time, lease })
     }
 

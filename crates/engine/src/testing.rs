@@ -154,6 +154,7 @@ pub fn config() -> Config {
         max_sequences: 8,
         max_queue: 64,
         max_kv_size: None,
+        max_model_len: None,
         prefix_cache_bytes: 1 << 28,
         stall_timeout: Duration::from_secs(60),
     }

@@ -15,8 +15,14 @@ use crate::{
 };
 
 pub(crate) fn run(shared: &Shared, config: Config, load: impl FnOnce() -> Result<Box<dyn Runner>, String>) {
-    let Config { prefill_chunk_size, max_sequences, max_kv_size, prefix_cache_bytes, .. } = config;
-    let config = tailrace_scheduler::Config { prefill_chunk_size, max_sequences, max_kv_size, prefix_cache_bytes };
+    let Config { prefill_chunk_size, max_sequences, max_kv_size, max_model_len, prefix_cache_bytes, .. } = config;
+    let config = tailrace_scheduler::Config {
+        prefill_chunk_size,
+        max_sequences,
+        max_kv_size,
+        max_model_len,
+        prefix_cache_bytes,
+    };
     // It outlives the report of death, because dropping a model on a lost device may hang.
     let mut runner = None;
     let outcome = catch_unwind(AssertUnwindSafe(|| {
@@ -89,9 +95,9 @@ impl Worker<'_> {
         let (arrived, cancelled) = (std::mem::take(&mut desk.arrived), std::mem::take(&mut desk.cancelled));
         drop(desk);
 
-        for (id, mut request) in arrived {
+        for (id, group, mut request) in arrived {
             self.constraints.insert(id, request.constraint.take());
-            if let Err(refusal) = self.scheduler.add(id, request) {
+            if let Err(refusal) = self.scheduler.add(id, group, request) {
                 self.publish(vec![(id, Event::Failed(refusal))]);
             }
         }

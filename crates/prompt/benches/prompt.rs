@@ -49,7 +49,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     let tokens = processor.encode(&answer.to_string(), false, None)?;
     let what = format!("mask and accept {} tokens", tokens.len());
     timed(&what, || tokens.iter().try_for_each(|&token| guide.allowed().and_then(|_| guide.accept(token))))?;
-    let mut reader = processor.chat_reader(&prepared.reply, &rules, &[]);
+    let mut reader = processor.chat_reader(&prepared.reply, &rules, &Default::default());
     timed("read them", || tokens.iter().map(|&token| reader.push(token).len()).sum::<usize>());
     Ok(())
 }

@@ -5,24 +5,24 @@
 
 use crate::{
     Ending, Message, Role,
-    prepare::{Draft, Job},
+    job::{Job, RenderedPrompt},
 };
 
 /// No template puts more tokens than this between one message's end marker and the next one's text.
 const HEADER_TOKENS: usize = 12;
 
-/// The preamble and the boundaries, as counts of the draft's tokens.
-pub(crate) fn find(job: &Job, draft: &Draft) -> (usize, Vec<usize>) {
+/// The preamble and the boundaries, as counts of the prompt's tokens.
+pub(crate) fn find(job: &Job, prompt: &RenderedPrompt) -> (usize, Vec<usize>) {
     let other = |role| Message::text(role, "\u{fdd1}");
     let (user, assistant) = (other(Role::User), other(Role::Assistant));
-    let messages = draft.messages.as_slice();
+    let messages = prompt.messages.as_slice();
     let shared = |head: &[&Message], tail: &[&Message], ending| {
         let text = job.render(&[head, tail].concat(), ending).ok()?;
-        let bytes = text.bytes().zip(draft.text.bytes()).take_while(|(a, b)| a == b).count();
-        Some(draft.encoded.ends.partition_point(|&end| end <= bytes))
+        let bytes = text.bytes().zip(prompt.text.bytes()).take_while(|(a, b)| a == b).count();
+        Some(prompt.encoded.count_until(bytes))
     };
     let shared_messages =
-        |head, tail: &[&Message]| shared(head, tail, Ending::NewTurn).map(|count| message_end(job, draft, count));
+        |head, tail: &[&Message]| shared(head, tail, Ending::NewTurn).map(|count| message_end(job, prompt, count));
 
     let preamble = shared_messages(&messages[..job.instructions], &[&user]).unwrap_or(0);
     let mut boundaries = vec![preamble];
@@ -33,7 +33,7 @@ pub(crate) fn find(job: &Job, draft: &Draft) -> (usize, Vec<usize>) {
             let closed = shared(messages, &[], Ending::Closed);
             let answered = if last.role == Role::Assistant { &[&user][..] } else { &[&assistant, &user] };
             let next_turn = shared(messages, answered, Ending::NewTurn).filter(|&count| Some(count) < closed);
-            boundaries.extend(closed.into_iter().chain(next_turn.map(|count| message_end(job, draft, count))));
+            boundaries.extend(closed.into_iter().chain(next_turn.map(|count| message_end(job, prompt, count))));
         }
     }
     boundaries.retain(|&count| count > 0);
@@ -43,9 +43,9 @@ pub(crate) fn find(job: &Job, draft: &Draft) -> (usize, Vec<usize>) {
 }
 
 /// Steps back from `count` over a message's header, whose last token could merge with different text after it.
-fn message_end(job: &Job, draft: &Draft, count: usize) -> usize {
+fn message_end(job: &Job, prompt: &RenderedPrompt, count: usize) -> usize {
     let vocabulary = &job.processor.tokenizer.vocabulary;
-    let tokens = &draft.encoded.tokens[..count];
+    let tokens = &prompt.encoded.tokens[..count];
     let nearby = || (count.saturating_sub(HEADER_TOKENS)..count).rev();
     if let Some(marker) = nearby().find(|&index| job.processor.stop_tokens.contains(&tokens[index])) {
         let blank = |token: &&u32| vocabulary.bytes(**token).trim_ascii().is_empty();

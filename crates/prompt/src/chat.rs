@@ -17,6 +17,11 @@ pub struct Chat {
 }
 
 impl Chat {
+    /// A measure of the work of rendering and tokenising it.
+    pub fn text_bytes(&self) -> usize {
+        self.messages.iter().map(Message::text_bytes).sum()
+    }
+
     pub(crate) fn shows_tools(&self) -> bool {
         !self.hide_tools && !self.tools.is_empty()
     }
@@ -37,7 +42,7 @@ pub enum Ending {
 #[derive(Debug, Clone, Default)]
 pub struct Message {
     pub role: Role,
-    /// Empty for `content: null`.
+    /// Empty for `content: null`. Neighbouring texts are joined by a line break.
     pub content: Vec<Part>,
     pub name: Option<String>,
     pub reasoning: Option<String>,
@@ -49,6 +54,15 @@ pub struct Message {
 impl Message {
     pub fn text(role: Role, text: impl Into<String>) -> Self {
         Self { role, content: vec![Part::Text(text.into())], ..Self::default() }
+    }
+
+    /// Its text and its calls' arguments. Reasoning is left out, as most templates leave it out.
+    pub(crate) fn texts(&self) -> impl Iterator<Item = &str> {
+        self.content.iter().filter_map(Part::text).chain(self.tool_calls.iter().map(|call| call.arguments.as_str()))
+    }
+
+    pub(crate) fn text_bytes(&self) -> usize {
+        self.texts().map(str::len).sum()
     }
 }
 
@@ -63,7 +77,7 @@ pub enum Role {
 }
 
 impl Role {
-    pub(crate) fn instructs(self) -> bool {
+    pub fn instructs(self) -> bool {
         matches!(self, Self::System | Self::Developer)
     }
 }

@@ -22,18 +22,17 @@ pub enum PromptError {
     /// The messages are malformed, the template refuses them, or there is no template.
     #[error("{0}")]
     Chat(String),
-    /// An image is unreadable or out of range, or the model takes none.
+    /// The model takes no images, or not these together.
     #[error("{0}")]
     Image(String),
-    /// `exact` is false when the text was refused by its size, and `tokens` is then a lower bound.
-    #[error(
-        "the prompt has {}{tokens} tokens, but the model's context leaves room for {limit}",
-        if *exact { "" } else { "at least " }
-    )]
+    /// One image is unreadable or out of range. `number` is its place among the chat's images, from 1.
+    #[error("cannot use image {number}: {reason}")]
+    BadImage { number: usize, reason: String },
+    /// `exact` is false when the text was refused before its end, and `tokens` is then an estimate.
+    #[error("the prompt has {}{tokens} tokens, but the limit is {limit}", if *exact { "" } else { "about " })]
     TooLong { tokens: usize, limit: usize, exact: bool },
-    /// The text was refused without being tokenised.
-    #[error("the prompt has {bytes} bytes of text, but the limit for a context of {limit} tokens is {most} bytes")]
-    TooMuchText { bytes: usize, most: usize, limit: usize },
+    #[error("the request was cancelled")]
+    Cancelled,
     #[error("token id {id} is outside the vocabulary of {size} tokens")]
     UnknownToken { id: u32, size: usize },
     /// A schema, regular expression or tool choice cannot be enforced.
@@ -44,10 +43,6 @@ pub enum PromptError {
 impl PromptError {
     /// Whether a shorter prompt would do.
     pub fn is_too_long(&self) -> bool {
-        matches!(self, Self::TooLong { .. } | Self::TooMuchText { .. })
-    }
-
-    pub(crate) fn check_length(tokens: usize, limit: Option<usize>) -> Result<(), Self> {
-        limit.filter(|&limit| tokens > limit).map_or(Ok(()), |limit| Err(Self::TooLong { tokens, limit, exact: true }))
+        matches!(self, Self::TooLong { .. })
     }
 }

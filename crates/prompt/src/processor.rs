@@ -5,31 +5,27 @@ use std::{
     sync::{Arc, OnceLock},
 };
 
+use serde_json::{Map, Value};
 use tailrace_types::{Sampling, TokenId};
 
 use crate::{
-    Chat, LoadError, PromptError, ToolFormat,
+    Chat, Limit, LoadError, PromptError, ToolFormat,
     checkpoint::Checkpoint,
     guide::Compiler,
     images::Vision,
-    template::Template,
+    reply::reads_call,
+    template::{PROBE, Template},
     text::{BREAK, Literals, Tokenizer, Vocabulary},
 };
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Default)]
 pub struct Options {
     /// The text of a template to use in place of the checkpoint's.
     pub chat_template: Option<String>,
     /// In place of the format that the template shows.
     pub tool_format: Option<ToolFormat>,
-    /// Larger images are refused before they are decoded.
-    pub max_image_pixels: u64,
-}
-
-impl Default for Options {
-    fn default() -> Self {
-        Self { chat_template: None, tool_format: None, max_image_pixels: 64 << 20 }
-    }
+    /// Larger images are refused before they are decoded. `None` takes a limit that suits the image's format.
+    pub max_image_pixels: Option<u64>,
 }
 
 /// `prepare`, `encode` and `constraint` are CPU work: call them off the async threads.
@@ -44,6 +40,7 @@ pub struct Processor {
     /// Or why the model takes no images.
     vision: Result<Vision, String>,
     sampling: Sampling,
+    named_tokens: Map<String, Value>,
 }
 
 impl Processor {
@@ -68,7 +65,7 @@ impl Processor {
 
         let eos = named_tokens.get("eos_token").and_then(|token| tokenizer.id(token.as_str()?));
         let turn_end = template.as_ref().and_then(|template| {
-            let first = *tokenizer.encode(template.turn_end().trim_start(), None).ok()?.tokens.first()?;
+            let first = *tokenizer.encode(template.turn_end().trim_start(), Limit::default()).ok()?.tokens.first()?;
             vocabulary.is_special(first).then_some(first)
         });
         let mut stop_tokens: Vec<_> = checkpoint.eos_ids().chain(eos).chain(turn_end).collect();
@@ -90,16 +87,24 @@ impl Processor {
             tool_template,
             vision,
             sampling: checkpoint.sampling(),
+            named_tokens,
         })
     }
 
     /// Raw text, in which special tokens count as such. `add_special` adds the tokenizer's BOS, but never a second.
-    pub fn encode(&self, text: &str, add_special: bool, limit: Option<usize>) -> Result<Vec<TokenId>, PromptError> {
+    pub fn encode<'a>(
+        &self,
+        text: &str,
+        add_special: bool,
+        limit: impl Into<Limit<'a>>,
+    ) -> Result<Vec<TokenId>, PromptError> {
+        let limit = limit.into();
+        limit.check_size(text.len())?;
         let mut tokens = self.tokenizer.encode(&text.replace(BREAK, &BREAK.to_string().repeat(2)), limit)?.tokens;
         if add_special {
             self.tokenizer.frame(&mut tokens);
         }
-        PromptError::check_length(tokens.len(), limit)?;
+        limit.check_length(tokens.len())?;
         Ok(tokens)
     }
 
@@ -137,6 +142,21 @@ impl Processor {
     /// `generation_config.json` over OpenAI's defaults. It is greedy if `do_sample` is false.
     pub fn sampling_defaults(&self) -> &Sampling {
         &self.sampling
+    }
+
+    /// `bos_token`, `eos_token` and their like, as text.
+    pub fn named_tokens(&self) -> &Map<String, Value> {
+        &self.named_tokens
+    }
+
+    pub fn chat_template(&self) -> Option<&str> {
+        self.template.as_ref().map(Template::source)
+    }
+
+    /// True if the template writes tool calls in a form that the parser cannot read, so that they come back as text.
+    pub fn has_unreadable_calls(&self) -> bool {
+        let Some(template) = self.tool_template.as_ref().or(self.template.as_ref()) else { return false };
+        template.takes_tools && template.own_call().is_some_and(|call| !reads_call(template.syntax, call, PROBE))
     }
 
     pub fn takes_images(&self) -> bool {

@@ -39,11 +39,8 @@ impl Scheduler {
             let growth = self.ledger.spec.bytes(capacity) - self.ledger.bytes(state);
             while self.cache.available(&self.ledger) < growth {
                 roomy = false;
-                let Some((newest, _)) = self.running().next_back().filter(|(newest, _)| *newest > id) else {
-                    return false;
-                };
-                self.suspend(newest);
-                self.totals.preemptions += 1;
+                let Some((_, victim)) = self.victim(id + 1) else { return false };
+                self.preempt(victim);
             }
             self.cache.make_room(&mut self.ledger, growth, Evict::Tail);
             let state = self.sequences.get_mut(&id).and_then(|sequence| sequence.state.as_mut());
@@ -55,27 +52,35 @@ impl Scheduler {
 
     /// Nothing overtakes a sequence that waits for memory, so a large one cannot starve.
     pub(crate) fn admit(&mut self, turn: Turn, draft: &mut Draft) {
-        let mut seats = self.limits.config.max_sequences - self.running().count();
-        if seats == 0 {
-            return;
-        }
-        let waiting = self.sequences.iter().filter(|(id, sequence)| sequence.state.is_none() && turn.admits(**id));
-        for id in waiting.map(|(id, _)| *id).collect::<Vec<_>>() {
-            let sequence = &self.sequences[&id];
-            let state_bytes = self.ledger.spec.bytes(sequence.wanted_capacity());
-            let Some(spare) = self.cache.available(&self.ledger).checked_sub(state_bytes) else { return };
-            let source = self.best_source(sequence);
-            let reused = source.map_or(0, |source| source.reusable.seen);
-            let Some(spare) = spare.checked_sub(self.unpinned_tile_bytes(sequence, reused)) else { return };
-            if self.gains_by_waiting(id, sequence, reused) {
-                continue;
-            }
-            self.start(id, source, spare, draft);
-            seats -= 1;
-            if seats == 0 {
-                return;
+        let mut queue = self.queue();
+        queue.retain(|(_, id)| turn.admits(*id));
+        // A group with nothing running takes the place of a sequence from one that has several.
+        if let (Some(&(0, first)), Turn::Everyone) = (queue.first(), turn) {
+            while self.room_for(first).is_none()
+                && let Some((2.., victim)) = self.victim(0)
+            {
+                self.preempt(victim);
             }
         }
+        for (_, id) in queue {
+            let Some((source, spare)) = self.room_for(id) else { return };
+            if !self.gains_by_waiting(id, &self.sequences[&id], source.map_or(0, |source| source.reusable.seen)) {
+                self.start(id, source, spare, draft);
+            }
+        }
+    }
+
+    /// If a waiting sequence can start: where its head comes from, and the bytes that would be left.
+    fn room_for(&self, id: SequenceId) -> Option<(Option<Source>, usize)> {
+        if self.running().count() == self.limits.config.max_sequences {
+            return None;
+        }
+        let sequence = &self.sequences[&id];
+        let spare =
+            self.cache.available(&self.ledger).checked_sub(self.ledger.spec.bytes(sequence.wanted_capacity()))?;
+        let source = self.best_source(sequence);
+        let reused = source.map_or(0, |source| source.reusable.seen);
+        Some((source, spare.checked_sub(self.unpinned_tile_bytes(sequence, reused))?))
     }
 
     /// The longest match. Among equals, the one that wastes least, and a cached one before a running one.

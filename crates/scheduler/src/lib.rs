@@ -8,6 +8,7 @@ mod cache;
 mod commit;
 mod encodings;
 mod failure;
+mod fairness;
 mod history;
 mod ledger;
 mod limits;

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use tailrace_types::{EngineError, ModelInfo, Prompt, StateSpec, Tile};
+use tailrace_types::{EngineError, ModelInfo, Overflow, Prompt, StateSpec, Tile};
 
 /// Capacity changes in steps of this many entries, because each change copies the state.
 pub(crate) const CAPACITY_STEP: usize = 256;
@@ -13,6 +13,8 @@ pub struct Config {
     pub prefill_chunk_size: usize,
     pub max_sequences: usize,
     pub max_kv_size: Option<usize>,
+    /// The most tokens in a prompt and its reply together, trimmed or not.
+    pub max_model_len: Option<usize>,
     /// Zero turns all reuse off.
     pub prefix_cache_bytes: usize,
 }
@@ -24,6 +26,7 @@ impl Config {
             ("prefill_chunk_size", Some(self.prefill_chunk_size)),
             ("max_sequences", Some(self.max_sequences)),
             ("max_kv_size", self.max_kv_size),
+            ("max_model_len", self.max_model_len),
         ];
         match sizes.iter().find(|(_, size)| *size == Some(0)) {
             Some((name, _)) => Err(format!("{name} must be at least 1")),
@@ -49,31 +52,55 @@ impl Limits {
         &self.model
     }
 
+    /// The length to tell clients: what a prompt of text and its reply can reach together. Trimming lets them go on.
+    pub fn max_model_len(&self) -> usize {
+        let longest = Some(self.longest()).filter(|&longest| longest < usize::MAX);
+        longest.unwrap_or(self.model.context_length).min(self.fitting_tokens(0))
+    }
+
     /// The longest text prompt that `check` passes.
     pub fn max_prompt_tokens(&self) -> usize {
-        let fitting = entries_in(self.model.state, self.model.state_budget);
-        match self.cap() {
-            Some(cap) if cap <= fitting => usize::MAX,
-            Some(_) => fitting,
-            None => fitting.min(self.model.context_length.saturating_sub(1)),
-        }
+        let longest = self.longest();
+        self.fitting_tokens(0).min(if longest == usize::MAX { longest } else { longest.saturating_sub(1) })
     }
 
     /// Refuses a prompt that could not run even alone.
     pub fn check(&self, prompt: &Prompt) -> Result<(), EngineError> {
-        let (prompt_tokens, context) = (prompt.tokens.len(), self.model.context_length);
+        let prompt_tokens = prompt.tokens.len();
+        let vocab_size = self.model.vocab_size;
         if prompt_tokens == 0 {
             return Err(EngineError::EmptyPrompt);
         }
-        if self.cap().is_none() && prompt_tokens >= context {
-            return Err(EngineError::ContextExceeded { prompt_tokens, context });
+        // A tokenizer may have more tokens than the model has embeddings.
+        if let Some(&id) = prompt.tokens.iter().find(|&&id| id as usize >= vocab_size) {
+            return Err(EngineError::UnknownToken { id, vocab_size });
         }
-        let entries = prompt_tokens.min(self.cap().unwrap_or(context));
-        let needed = self.model.state.bytes(entries) + self.encodings_bytes(prompt);
-        if needed > self.model.state_budget {
-            return Err(EngineError::MemoryExceeded { needed, available: self.model.state_budget });
+        let encodings = self.encodings_bytes(prompt);
+        if prompt_tokens >= self.longest() || prompt_tokens > self.fitting_tokens(encodings) {
+            return Err(EngineError::ContextExceeded(self.overflow(prompt_tokens, encodings)));
         }
         Ok(())
+    }
+
+    /// Why a prompt of this many tokens, whose images take `encodings` bytes, is too long.
+    pub fn overflow(&self, prompt_tokens: usize, encodings: usize) -> Overflow {
+        let fitting = self.fitting_tokens(encodings);
+        let needed = self.model.state.bytes(prompt_tokens.min(self.cap().unwrap_or(usize::MAX))) + encodings;
+        let memory = (fitting < self.longest()).then_some((needed, self.model.state_budget));
+        Overflow { prompt_tokens, exact: true, limit: fitting.min(self.max_model_len()), memory }
+    }
+
+    /// The most tokens in a prompt and its reply, memory aside.
+    fn longest(&self) -> usize {
+        let context = if self.cap().is_some() { usize::MAX } else { self.model.context_length };
+        context.min(self.config.max_model_len.unwrap_or(usize::MAX))
+    }
+
+    /// The most tokens that memory allows beside `encodings` bytes: any number, if a trimmed sequence fits.
+    fn fitting_tokens(&self, encodings: usize) -> usize {
+        let Some(bytes) = self.model.state_budget.checked_sub(encodings) else { return 0 };
+        let fitting = entries_in(self.model.state, bytes);
+        if self.cap().is_some_and(|cap| cap <= fitting) { usize::MAX } else { fitting }
     }
 
     /// Positions are entry indices, so a cap beyond the context trims at the context.
@@ -91,14 +118,11 @@ impl Limits {
 
     /// How many tokens the reply may have. It does not depend on what else is running.
     pub(crate) fn reply_limit(&self, prompt: &Prompt, max_tokens: Option<usize>) -> usize {
-        let (entries, context) = (self.max_entries(prompt), self.model.context_length);
-        if self.cap() == Some(entries) {
-            // Nothing else would end a reply that loops.
-            return max_tokens.unwrap_or(context);
-        }
-        // The last token is drawn but never read, so it takes no entry.
-        let room = (entries + 1).min(context) - prompt.tokens.len();
-        room.min(max_tokens.unwrap_or(room))
+        // The last token is sampled but never computed, so it takes no entry.
+        let fitting = self.fitting_tokens(self.encodings_bytes(prompt)).saturating_add(1);
+        let room = fitting.min(self.longest()) - prompt.tokens.len();
+        // Under trimming, nothing else would end a reply that loops.
+        room.min(max_tokens.unwrap_or(self.model.context_length))
     }
 
     pub(crate) fn encoding_bytes(&self, tile: &Tile) -> usize {

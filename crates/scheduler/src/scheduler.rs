@@ -60,10 +60,10 @@ impl Scheduler {
         }
     }
 
-    /// Queues a request. Its constraint is the caller's to step.
-    pub fn add(&mut self, id: SequenceId, request: Request) -> Result<(), EngineError> {
+    /// Queues a request, whose constraint the caller steps. Those that one client sent together share a `group`.
+    pub fn add(&mut self, id: SequenceId, group: SequenceId, request: Request) -> Result<(), EngineError> {
         self.limits.check(&request.prompt)?;
-        self.sequences.insert(id, Sequence::new(request, &self.limits));
+        self.sequences.insert(id, Sequence::new(request, group, &self.limits));
         Ok(())
     }
 
@@ -138,7 +138,8 @@ impl Scheduler {
     }
 
     /// Sends a sequence back to the queue, to be recomputed from whatever the cache still has by then.
-    pub(crate) fn suspend(&mut self, id: SequenceId) {
+    pub(crate) fn preempt(&mut self, id: SequenceId) {
+        self.totals.preemptions += 1;
         if let Some(sequence) = self.sequences.get_mut(&id) {
             sequence.release(&mut self.cache, &mut self.ledger);
         }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use tailrace_types::{Prompt, Request, Sampling, Tile, TokenId, Usage};
 
 use crate::{
-    Limits,
+    Limits, SequenceId,
     cache::Cache,
     history::History,
     ledger::{Ledger, State},
@@ -18,6 +18,8 @@ const SAVED_BOUNDARIES: usize = 2;
 
 #[derive(Debug)]
 pub(crate) struct Sequence {
+    /// The same for all the choices and prompts of one request.
+    pub group: SequenceId,
     pub prompt: Arc<Prompt>,
     pub sampling: Sampling,
     pub stop_tokens: Vec<TokenId>,
@@ -45,9 +47,10 @@ pub(crate) struct Sequence {
 }
 
 impl Sequence {
-    pub fn new(request: Request, limits: &Limits) -> Self {
+    pub fn new(request: Request, group: SequenceId, limits: &Limits) -> Self {
         let Request { prompt, sampling, max_tokens, stop_tokens, logprobs, prompt_logprobs, constraint: _ } = request;
         Self {
+            group,
             sampling,
             stop_tokens,
             logprobs,

@@ -36,6 +36,8 @@ pub struct GeneratorConfig {
     pub image_timeout: Duration,
     /// Whether image URLs may lead to loopback and private networks.
     pub allow_private_image_urls: bool,
+    /// How often a long prefill is logged.
+    pub progress_interval: Duration,
     /// How many requests may be in templating, tokenising, image decoding or grammar compilation at once.
     pub prepare_threads: usize,
 }

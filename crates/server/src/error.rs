@@ -8,7 +8,7 @@ use axum::{
 use schemars::JsonSchema;
 use serde::Serialize;
 use tailrace_prompt::PromptError;
-use tailrace_types::EngineError;
+use tailrace_types::{EngineError, Overflow};
 
 /// Messages quote the client's input, which may be megabytes long.
 const MAX_MESSAGE_BYTES: usize = 1000;
@@ -22,6 +22,8 @@ pub struct ApiError {
     pub(crate) code: &'static str,
     pub(crate) message: String,
     pub(crate) param: Option<String>,
+    /// For Anthropic's clients, where they look for other words.
+    anthropic_message: Option<String>,
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -42,7 +44,7 @@ struct ErrorDetail {
 
 impl ApiError {
     pub(crate) fn new(status: StatusCode, code: &'static str, message: impl Into<String>) -> Self {
-        Self { status, code, message: shortened(message.into()), param: None }
+        Self { status, code, message: shortened(message.into()), param: None, anthropic_message: None }
     }
 
     /// A 400 about one field of the request.
@@ -103,7 +105,8 @@ impl ApiError {
             status if status.is_server_error() => "api_error",
             _ => self.kind(),
         };
-        ErrorBody { r#type: Some("error"), error: self.detail(kind) }
+        let message = self.anthropic_message.as_ref().unwrap_or(&self.message).clone();
+        ErrorBody { r#type: Some("error"), error: ErrorDetail { message, ..self.detail(kind) } }
     }
 }
 
@@ -117,12 +120,23 @@ fn shortened(mut message: String) -> String {
     message
 }
 
+impl From<Overflow> for ApiError {
+    fn from(overflow: Overflow) -> Self {
+        let tokens = overflow.prompt_tokens;
+        // A prompt that exactly fills the context is too long by the reply's one token.
+        let most = overflow.limit.min(tokens.saturating_sub(1));
+        let message = format!("prompt is too long: {tokens} tokens > {most} maximum. {}", overflow.advice());
+        let error = Self::new(StatusCode::BAD_REQUEST, "context_length_exceeded", overflow.to_string());
+        Self { anthropic_message: Some(message), ..error }
+    }
+}
+
 impl From<EngineError> for ApiError {
     fn from(error: EngineError) -> Self {
         let (status, code) = match error {
             EngineError::EmptyPrompt => (StatusCode::BAD_REQUEST, "empty_prompt"),
-            EngineError::ContextExceeded { .. } => (StatusCode::BAD_REQUEST, "context_length_exceeded"),
-            EngineError::MemoryExceeded { .. } => (StatusCode::BAD_REQUEST, "memory_limit_exceeded"),
+            EngineError::ContextExceeded(overflow) => return overflow.into(),
+            EngineError::UnknownToken { .. } => (StatusCode::BAD_REQUEST, "invalid_value"),
             EngineError::Constraint(_) => (StatusCode::BAD_REQUEST, "invalid_grammar"),
             EngineError::QueueFull { .. } => (StatusCode::TOO_MANY_REQUESTS, "queue_full"),
             EngineError::Unavailable(_) => (StatusCode::SERVICE_UNAVAILABLE, "unavailable"),
@@ -136,8 +150,9 @@ impl From<PromptError> for ApiError {
     fn from(error: PromptError) -> Self {
         let code = match error {
             PromptError::Chat(_) => "invalid_prompt",
-            PromptError::Image(_) => "invalid_image",
-            PromptError::TooLong { .. } | PromptError::TooMuchText { .. } => "context_length_exceeded",
+            PromptError::Image(_) | PromptError::BadImage { .. } => "invalid_image",
+            PromptError::TooLong { .. } => "context_length_exceeded",
+            PromptError::Cancelled => "cancelled",
             PromptError::UnknownToken { .. } => "invalid_value",
             PromptError::Grammar(_) => "invalid_grammar",
         };

@@ -3,10 +3,15 @@
 //! `http` carries bytes and guards the door, `api` translates each protocol, and `pipeline` does the work.
 
 mod api;
+mod app;
 mod blocking;
+mod body;
+mod budget;
 mod config;
 mod error;
 mod http;
+mod json;
+mod latencies;
 mod metrics;
 mod pipeline;
 

@@ -7,33 +7,17 @@ use prometheus_client::{
         counter::{ConstCounter, Counter},
         family::Family,
         gauge::ConstGauge,
-        histogram::{Histogram, exponential_buckets},
     },
     registry::Registry,
 };
 use tailrace_engine::Stats;
 
-use crate::Generator;
+use crate::{Generator, latencies::Latencies};
 
 pub(crate) const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
 /// Counted by route and status.
 pub(crate) type Responses = Family<[(&'static str, String); 2], Counter<u64, AtomicU64>>;
-
-/// In seconds, for each sequence.
-pub(crate) struct Latencies {
-    pub queue: Histogram,
-    pub first_token: Histogram,
-    pub token_gap: Histogram,
-}
-
-impl Latencies {
-    pub fn new() -> Self {
-        // From a millisecond to about four minutes.
-        let histogram = || Histogram::new(exponential_buckets(0.001, 2.0, 19));
-        Self { queue: histogram(), first_token: histogram(), token_gap: histogram() }
-    }
-}
 
 pub(crate) fn render(responses: &Responses, generator: Option<&Generator>) -> String {
     let mut registry = Registry::default();

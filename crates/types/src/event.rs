@@ -55,14 +55,10 @@ pub struct Usage {
 pub enum EngineError {
     #[error("the prompt is empty")]
     EmptyPrompt,
-    #[error("the prompt has {prompt_tokens} tokens, but the model's context holds {context} tokens, reply included")]
-    ContextExceeded { prompt_tokens: usize, context: usize },
-    #[error(
-        "the prompt needs {:.1} MiB of state, but the memory limit leaves {:.1} MiB; \
-         shorten it, raise --memory-limit or set --max-kv-size",
-        *needed as f64 / MIB, *available as f64 / MIB
-    )]
-    MemoryExceeded { needed: usize, available: usize },
+    #[error("{0}")]
+    ContextExceeded(Overflow),
+    #[error("the prompt holds token id {id}, but the model's vocabulary has only {vocab_size} tokens")]
+    UnknownToken { id: TokenId, vocab_size: usize },
     #[error("the queue is full, with {waiting} requests waiting")]
     QueueFull { waiting: usize },
     /// The model is loading, or the worker is stuck, dead or shutting down.
@@ -76,4 +72,43 @@ pub enum EngineError {
     Failed(String),
 }
 
-const MIB: f64 = (1 << 20) as f64;
+/// A prompt that leaves no room for a reply.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Overflow {
+    pub prompt_tokens: usize,
+    /// False when the prompt was refused before its end, and its count is an estimate.
+    pub exact: bool,
+    /// The longest that prompt and reply can be together.
+    pub limit: usize,
+    /// The bytes of KV cache needed and available, if it is memory that sets the limit.
+    pub memory: Option<(usize, usize)>,
+}
+
+impl Overflow {
+    /// What to do about it, as whole sentences.
+    pub fn advice(&self) -> String {
+        const MIB: f64 = (1 << 20) as f64;
+        let estimate = if self.exact { "" } else { "That count is an estimate. " };
+        let Some((needed, available)) = self.memory else {
+            return format!("{estimate}Shorten it, and leave room for the reply.");
+        };
+        format!(
+            "{estimate}It needs {:.1} MiB of KV cache, but the memory limit leaves {:.1} MiB. \
+             Shorten it, or have the server raise --memory-limit or set --max-kv-size.",
+            needed as f64 / MIB,
+            available as f64 / MIB
+        )
+    }
+}
+
+/// Agents match the first sentence to know that they must compact.
+impl std::fmt::Display for Overflow {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let Self { prompt_tokens, limit, .. } = self;
+        let advice = self.advice();
+        write!(
+            f,
+            "This model's maximum context length is {limit} tokens. However, the prompt has {prompt_tokens} tokens. {advice}"
+        )
+    }
+}

@@ -5,7 +5,7 @@ mod model;
 mod plan;
 mod request;
 
-pub use event::{EngineError, Event, FinishReason, Logprobs, Sampled, Usage};
+pub use event::{EngineError, Event, FinishReason, Logprobs, Overflow, Sampled, Usage};
 pub use model::{ModelInfo, StateSpec, recent_tile_bytes};
 pub use plan::{Action, Chunk, Input, Plan, StateId};
 pub use request::{Constraint, Prompt, Request, Sampling, Tile, TileKey};

@@ -4,7 +4,7 @@ use std::{ops::Range, sync::Arc};
 
 use crate::TokenId;
 
-/// One sequence to generate. It has been validated: every token id is inside the vocabulary.
+/// One sequence to generate.
 #[derive(Debug, Default)]
 pub struct Request {
     pub prompt: Arc<Prompt>,

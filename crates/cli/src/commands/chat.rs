@@ -16,7 +16,7 @@ use tracing::level_filters::LevelFilter;
 
 use crate::{
     settings::{Logging, Model, Prompts},
-    terminal::{Answer, Asking},
+    terminal::{Answer, Asking, PROGRESS_INTERVAL},
 };
 
 const HELP: &str = "/image FILE adds an image to your next message, /reset starts again, and /exit or Ctrl-D leaves.\n\
@@ -51,7 +51,7 @@ impl Chat {
         }
         self.logging.start();
         note(&format!("Loading {}", self.model.model));
-        let (runtime, generator) = (Runtime::new()?, self.model.start_generator(&self.prompts)?);
+        let (runtime, generator) = (Runtime::new()?, self.model.start_generator(&self.prompts, PROGRESS_INTERVAL)?);
         let (engine, messages) = (generator.engine().clone(), self.asking.opening());
         let outcome = Conversation { generator, runtime, asking: self.asking, messages, images: Vec::new() }.run();
         engine.shutdown();

@@ -7,10 +7,13 @@ use crate::{hub, settings::Logging};
 
 #[derive(Args)]
 pub struct Download {
+    /// The same as --model
+    #[arg(value_name = "MODEL")]
+    plain_model: Option<String>,
     /// A TOML file of settings
     #[arg(long, value_name = "FILE")]
     config: Option<std::path::PathBuf>,
-    /// A Hugging Face id, optionally with @revision
+    /// A Hugging Face id, optionally with @revision, or its URL
     #[arg(long, short)]
     model: String,
     #[command(flatten)]
@@ -20,7 +23,7 @@ pub struct Download {
 impl Download {
     pub fn run(self) -> Result<()> {
         self.logging.start();
-        println!("{}", hub::update(&self.model)?.display());
+        println!("{}", hub::update(&self.plain_model.unwrap_or(self.model))?.display());
         Ok(())
     }
 }

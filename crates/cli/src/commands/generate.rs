@@ -12,7 +12,7 @@ use tailrace_server::{Input, RawPrompt};
 
 use crate::{
     settings::{Logging, Model, Prompts},
-    terminal::{Answer, Asking},
+    terminal::{Answer, Asking, PROGRESS_INTERVAL},
 };
 
 #[derive(Args)]
@@ -39,7 +39,7 @@ impl Generate {
     pub fn run(self) -> Result<()> {
         self.logging.start();
         let input = self.input()?;
-        let generator = self.model.start_generator(&self.prompts)?;
+        let generator = self.model.start_generator(&self.prompts, PROGRESS_INTERVAL)?;
         let figures =
             tokio::runtime::Runtime::new()?.block_on(Answer::default().print(&generator, input, self.asking.options()));
         generator.engine().shutdown();

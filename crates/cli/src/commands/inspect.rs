@@ -38,7 +38,8 @@ impl Inspect {
         let settings = self.model.runner_settings()?;
         let plan = MemoryPlan::new(&hub::describe(&self.model.model)?, &settings)?;
         let verdict = plan.check(&settings);
-        let context = self.context.unwrap_or(USUAL_CONTEXT.min(plan.longest_sequence()));
+        let longest = plan.longest_sequence().min(self.model.max_model_len.unwrap_or(usize::MAX));
+        let context = self.context.unwrap_or(USUAL_CONTEXT.min(longest));
         let held = self.model.max_kv_size.map_or(context, |cap| cap.min(context));
         let state = self.streams.saturating_mul(plan.state.bytes(held.min(u32::MAX as usize))).min(usize::MAX / 2);
         let (footprint, total, streams) = (&plan.footprint, plan.total(state), plan.streams(held));
@@ -52,7 +53,7 @@ impl Inspect {
                 "skipped_bytes": skipped, "skipped_tensors": footprint.skipped.iter().map(|it| &it.0).collect::<Vec<_>>(),
                 "state_per_token": plan.state.bytes_per_entry, "state_per_stream": plan.state.recurrent_bytes,
                 "scratch": plan.scratch, "program": plan.program, "state_budget": plan.state_budget(),
-                "model_context": plan.context_length, "longest_context": plan.longest_sequence(),
+                "model_context": plan.context_length, "longest_context": longest,
                 "context": context, "streams": self.streams, "streams_that_fit": streams, "state": state, "total": total,
             });
             println!("{report:#}");
@@ -74,7 +75,7 @@ impl Inspect {
             println!("  {name:<18}{:>11}  {remark}", size(bytes));
         }
         if verdict.is_ok() {
-            let (longest, most) = (plan.longest_sequence(), plan.context_length);
+            let most = plan.context_length;
             println!(
                 "One stream can reach {longest} of the model's {most} tokens; {streams} of {context} can run at once."
             );

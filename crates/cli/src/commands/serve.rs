@@ -13,10 +13,14 @@ use tokio::{
 use crate::{
     settings::{Http, Logging, Model, Prompts},
     start,
+    text_file::read_text,
 };
 
 #[derive(Args)]
 pub struct Serve {
+    /// The same as --model
+    #[arg(value_name = "MODEL")]
+    plain_model: Option<String>,
     #[command(flatten)]
     model: Model,
     #[command(flatten)]
@@ -29,7 +33,11 @@ pub struct Serve {
 
 impl Serve {
     pub fn run(self) -> Result<()> {
-        self.logging.start();
+        self.logging.start_in_background();
+        // Each connection takes a file descriptor, and the usual soft limit is 1,024, or 256 on a Mac.
+        if let Err(error) = rlimit::increase_nofile_limit(u64::MAX) {
+            tracing::warn!(%error, "cannot raise the limit on open files");
+        }
         let runtime = tokio::runtime::Runtime::new()?;
         let engine = Arc::new(OnceLock::new());
         let outcome = runtime.block_on(self.serve(engine.clone()));
@@ -40,7 +48,8 @@ impl Serve {
     }
 
     async fn serve(self, engine: Arc<OnceLock<tailrace_engine::Engine>>) -> Result<()> {
-        let Self { model, http, prompts, .. } = self;
+        let Self { plain_model, mut model, http, prompts, .. } = self;
+        model.model = plain_model.unwrap_or(model.model);
         let config = ServerConfig {
             api_key: api_key(&http)?,
             cors_origins: http.cors_origins,
@@ -57,7 +66,8 @@ impl Serve {
         tracing::info!("listening on http://{}", listener.local_addr()?);
 
         let load = async move {
-            let started = tokio::task::spawn_blocking(move || model.start_generator(&prompts)).await;
+            let started =
+                tokio::task::spawn_blocking(move || model.start_generator(&prompts, http.progress_interval)).await;
             let generator = started.map_err(|error| error.to_string())?.map_err(|error| format!("{error:#}"))?;
             engine.get_or_init(|| generator.engine().clone());
             Ok(generator)
@@ -83,7 +93,7 @@ fn api_key(http: &Http) -> Result<Option<String>> {
         http.api_key.is_none() || http.api_key_file.is_none(),
         "both `api_key` and `api_key_file` are set; keep one"
     );
-    let key = http.api_key_file.as_deref().map(start::read_text).transpose()?.or_else(|| http.api_key.clone());
+    let key = http.api_key_file.as_deref().map(read_text).transpose()?.or_else(|| http.api_key.clone());
     let key = key.map(|key| key.trim().to_string());
     ensure!(key.as_ref().is_none_or(|key| !key.is_empty()), "the API key is empty; give one, or leave the setting out");
     Ok(key)

@@ -1,11 +1,10 @@
 //! The variables of Python's `huggingface_hub`, with its defaults.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
-use super::name::expand_home;
-use crate::start::read_text;
+use crate::text_file::read_text;
 
 pub fn endpoint() -> String {
     variable(&["HF_ENDPOINT"]).unwrap_or_else(|| "https://huggingface.co".into())
@@ -46,4 +45,12 @@ fn path(names: &[&str]) -> Option<PathBuf> {
 /// The first of these that is set and not empty.
 fn variable(names: &[&str]) -> Option<String> {
     names.iter().find_map(|name| std::env::var(name).ok().filter(|value| !value.is_empty()))
+}
+
+/// No shell expands a `~` in a config file, a variable or `--model=~/...`.
+pub fn expand_home(path: &str) -> PathBuf {
+    match (Path::new(path).strip_prefix("~"), std::env::home_dir()) {
+        (Ok(rest), Some(home)) => home.join(rest),
+        _ => path.into(),
+    }
 }

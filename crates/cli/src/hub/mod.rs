@@ -14,6 +14,7 @@ use anyhow::{Context, Result, ensure};
 use tailrace_models::{Checkpoint, Header, check_family, shard_names};
 
 use cache::Cache;
+pub use name::without_url;
 use name::{Name, Repository};
 use remote::Remote;
 
@@ -65,7 +66,7 @@ pub fn describe(model: &str) -> Result<Checkpoint> {
 
 /// The model's config.json, or a folder that holds it.
 pub fn config(model: &str) -> Result<PathBuf> {
-    let file = name::expand_home(model);
+    let file = environment::expand_home(model);
     if file.is_file() {
         return Ok(file);
     }

@@ -4,7 +4,7 @@ use tailrace_engine::{
     Config, Health, StepError,
     testing::{Next, config},
 };
-use tailrace_types::{Constraint, EngineError, Event, FinishReason, Request, Sampled, TokenId, Usage};
+use tailrace_types::{Constraint, EngineError, Event, FinishReason, Overflow, Request, Sampled, TokenId, Usage};
 
 use crate::{ODD, collect, counting, request, stalling, submit};
 
@@ -36,8 +36,10 @@ fn a_batch_with_one_bad_prompt_is_refused_whole() {
     let engine = counting(|| Next::Nothing).start(config());
     let refusal = |tokens: &[TokenId]| engine.submit(vec![request(&[1], 1), request(tokens, 1)]).unwrap_err();
     assert_eq!(refusal(&[]), EngineError::EmptyPrompt);
-    assert_eq!(refusal(&[1; 4096]), EngineError::ContextExceeded { prompt_tokens: 4096, context: 4096 });
-    assert_eq!(engine.max_prompt_tokens(), Some(4095));
+    let overflow = Overflow { prompt_tokens: 4096, exact: true, limit: 4096, memory: None };
+    assert_eq!(refusal(&[1; 4096]), EngineError::ContextExceeded(overflow));
+    assert_eq!(refusal(&[1, 1 << 16]), EngineError::UnknownToken { id: 1 << 16, vocab_size: 1 << 16 });
+    assert_eq!(engine.limits().unwrap().max_prompt_tokens(), 4095);
     assert_eq!(collect(submit(&engine, request(&[7, 7], 1))).0, [8]);
     assert_eq!(engine.stats().prompt_tokens, 2);
 }

@@ -1,16 +1,18 @@
 //! From an image file to tiles and the tokens that stand for them.
 
 mod data_url;
+mod file;
 mod pixels;
 mod recent;
 mod recipe;
+mod transparency;
 
 use std::sync::Arc;
 
 use fast_image_resize::FilterType;
 use tailrace_types::{Tile, TileKey, TokenId};
 
-use crate::{Image, PromptError, checkpoint::Checkpoint, text::Tokenizer};
+use crate::{Image, Limit, PromptError, checkpoint::Checkpoint, text::Tokenizer};
 pub use data_url::{decode_base64, parse_data_url};
 use pixels::Size;
 use recent::RecentTiles;
@@ -20,7 +22,7 @@ use recipe::{Layout, Recipe};
 pub(crate) struct Vision {
     recipe: Recipe,
     filter: FilterType,
-    max_pixels: u64,
+    max_pixels: Option<u64>,
     pub recent: RecentTiles,
     pub placeholder: TokenId,
 }
@@ -30,6 +32,8 @@ pub(crate) struct Planned<'a> {
     image: &'a Image,
     /// Its place among the chat's images, from 1.
     number: usize,
+    /// Upright, before any resizing.
+    size: Size,
     layout: Layout,
     /// The layout's text.
     outline: Vec<TokenId>,
@@ -38,7 +42,7 @@ pub(crate) struct Planned<'a> {
 
 impl Vision {
     /// The error says why this checkpoint takes no images.
-    pub fn new(checkpoint: &Checkpoint, tokenizer: &Tokenizer, max_pixels: u64) -> Result<Self, String> {
+    pub fn new(checkpoint: &Checkpoint, tokenizer: &Tokenizer, max_pixels: Option<u64>) -> Result<Self, String> {
         let recipe = Recipe::read(checkpoint)?;
         let name = recipe.placeholder();
         let placeholder = tokenizer.id(name).ok_or_else(|| format!("the tokenizer has no {name} token"))?;
@@ -53,11 +57,11 @@ impl Vision {
     }
 
     pub fn plan<'a>(&self, image: &'a Image, number: usize, tokenizer: &Tokenizer) -> Result<Planned<'a>, PromptError> {
-        let layout = pixels::measure(&image.bytes, self.max_pixels)
-            .and_then(|size| self.recipe.layout(size, image.detail))
-            .map_err(|reason| unusable(number, &reason))?;
-        let outline = tokenizer.encode(&layout.text, None)?.tokens;
-        Ok(Planned { image, number, layout, outline, placeholder: self.placeholder })
+        let unusable = |reason| PromptError::BadImage { number, reason };
+        let size = file::measure(&image.bytes, self.max_pixels).map_err(unusable)?;
+        let layout = self.recipe.layout(size, image.detail).map_err(unusable)?;
+        let outline = tokenizer.encode(&layout.text, Limit::default())?.tokens;
+        Ok(Planned { image, number, size, layout, outline, placeholder: self.placeholder })
     }
 
     /// Appends the image's tokens, and gives the tiles that fill them.
@@ -80,8 +84,9 @@ impl Vision {
     }
 
     /// Decodes the image into tiles, which have no slots yet.
-    fn cut(&self, Planned { image, number, layout, .. }: &Planned) -> Result<Vec<Tile>, PromptError> {
-        let decoded = pixels::decode(&image.bytes).map_err(|reason| unusable(*number, &reason))?;
+    fn cut(&self, Planned { image, number, size, layout, .. }: &Planned) -> Result<Vec<Tile>, PromptError> {
+        let decoded =
+            file::decode(&image.bytes, *size).map_err(|reason| PromptError::BadImage { number: *number, reason })?;
         let mut whole = layout.sizes.iter().fold(decoded, |image, &size| pixels::resize(image, size, self.filter));
         let mut pieces = Vec::new();
         if let Some(side) = layout.split {
@@ -102,6 +107,11 @@ impl Planned<'_> {
         self.layout.sizes.last().copied().into_iter().chain(self.layout.split.map(Size::square)).map(Size::area).sum()
     }
 
+    /// A usual file is held twice over as it is turned or flattened, and a resized image twice as it is cut up.
+    pub fn decoding_bytes(&self) -> usize {
+        (8 * self.size.area() + 6 * self.pixels()) as usize
+    }
+
     pub fn token_count(&self) -> usize {
         self.outline.iter().map(|&token| if token == self.placeholder { self.layout.run_length } else { 1 }).sum()
     }
@@ -112,8 +122,4 @@ fn tile(size: Size, rgb: Arc<[u8]>) -> Tile {
     hasher.update(&size.width.to_le_bytes()).update(&size.height.to_le_bytes()).update(&rgb);
     let key = TileKey(hasher.finalize().into());
     Tile { key, width: size.width as usize, height: size.height as usize, rgb, slots: Vec::new() }
-}
-
-fn unusable(number: usize, reason: &str) -> PromptError {
-    PromptError::Image(format!("cannot use image {number}: {reason}"))
 }

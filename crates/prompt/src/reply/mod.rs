@@ -9,10 +9,11 @@ mod xml;
 
 use std::{mem::take, sync::Arc};
 
+use serde_json::{Value, json};
 use tailrace_types::TokenId;
 
 use crate::{
-    Processor,
+    Processor, Tool,
     text::{Detokenizer, Vocabulary},
 };
 use parser::Parser;
@@ -40,38 +41,56 @@ pub enum Delta {
     },
 }
 
+/// What a reply's text ends at, and what it holds.
+#[derive(Debug, Clone, Default)]
+pub struct TextOptions {
+    pub stop: Vec<String>,
+    /// The text ends after the stop string, not before it.
+    pub include_stop: bool,
+    /// Special tokens are text too, but for the one that ends the turn.
+    pub keep_special_tokens: bool,
+    /// No stop string ends the reply before it has this many tokens.
+    pub min_tokens: usize,
+}
+
 /// Tokens in, deltas out. The joined deltas depend only on the text, never on how tokens divide it.
 #[derive(Debug, Clone)]
 pub struct Reader {
     vocabulary: Arc<Vocabulary>,
     stop_tokens: Arc<[TokenId]>,
     detokenizer: Detokenizer,
-    stop_strings: Vec<String>,
+    options: Arc<TextOptions>,
     stop_seeker: Seeker,
     stopped_by: Option<String>,
     parser: Parser,
     max_calls: usize,
+    /// The reply is nothing but calls, so any content is the markup of one that was cut short.
+    calls_only: bool,
+    tokens: usize,
     reasoning_tokens: usize,
     turn_ended: bool,
 }
 
 impl Processor {
     /// Reads a plain completion, which is all [`Delta::Content`].
-    pub fn text_reader(&self, stop: &[String]) -> Reader {
-        self.chat_reader(&ReplyShape::default(), &Rules::default(), stop)
+    pub fn text_reader(&self, options: &TextOptions) -> Reader {
+        self.chat_reader(&ReplyShape::default(), &Rules::default(), options)
     }
 
-    pub fn chat_reader(&self, reply: &ReplyShape, rules: &Rules, stop: &[String]) -> Reader {
+    pub fn chat_reader(&self, reply: &ReplyShape, rules: &Rules, options: &TextOptions) -> Reader {
         let vocabulary = self.tokenizer.vocabulary.clone();
+        let stop = options.stop.iter().filter(|text| !text.is_empty()).cloned().collect();
         Reader {
             detokenizer: Detokenizer::new(reply.new_turn && vocabulary.strips_first_space),
             vocabulary,
             stop_tokens: self.stop_tokens.clone(),
-            stop_strings: stop.iter().filter(|text| !text.is_empty()).cloned().collect(),
+            options: Arc::new(TextOptions { stop, ..*options }),
             stop_seeker: Seeker::default(),
             stopped_by: None,
             parser: Parser::new(reply.thinking, reply.callable(rules).cloned(), reply.new_turn),
             max_calls: if rules.single_tool_call { 1 } else { usize::MAX },
+            calls_only: matches!(rules.tool_choice, ToolChoice::Required | ToolChoice::Named(_)),
+            tokens: 0,
             reasoning_tokens: 0,
             turn_ended: false,
         }
@@ -81,30 +100,35 @@ impl Processor {
 impl Reader {
     /// Takes every generated token, the one that ends the turn too.
     pub fn push(&mut self, token: TokenId) -> Vec<Delta> {
+        self.tokens += 1;
         self.turn_ended = self.stop_tokens.contains(&token);
         if self.stopped_by.is_some() || self.turn_ended {
             return Vec::new();
         }
         let bytes = self.vocabulary.bytes(token);
-        let wanted = |text: &str| self.parser.uses(text) || self.stop_strings.iter().any(|stop| stop == text);
-        let hidden = self.vocabulary.is_special(token) && !str::from_utf8(bytes).is_ok_and(wanted);
+        let wanted = |text: &str| self.parser.uses(text) || self.options.stop.iter().any(|stop| stop == text);
+        let hidden = self.vocabulary.is_special(token)
+            && !self.options.keep_special_tokens
+            && !str::from_utf8(bytes).is_ok_and(wanted);
         let text = self.detokenizer.push(if hidden { &[] } else { bytes });
 
         let mut released = String::new();
-        let stop = text.chars().find_map(|c| self.stop_seeker.push(c, &self.stop_strings, &mut released));
+        let stops = if self.tokens > self.options.min_tokens { self.options.stop.as_slice() } else { &[] };
+        let stop = text.chars().find_map(|c| self.stop_seeker.push(c, stops, &mut released));
+        released.extend(stop.filter(|_| self.options.include_stop));
         self.stopped_by = stop.map(str::to_owned);
 
         let was_reasoning = self.parser.is_reasoning();
         let deltas = self.parser.push(&released);
         self.reasoning_tokens += usize::from(was_reasoning || self.parser.is_reasoning());
-        self.without_extra_calls(deltas)
+        self.permitted(deltas)
     }
 
     /// Releases held text, but not half a character. Call it once, however the reply ended.
     pub fn finish(&mut self) -> Vec<Delta> {
         let mut deltas = self.parser.push(&take(&mut self.stop_seeker.held));
         deltas.extend(self.parser.finish(!self.turn_ended && self.stopped_by.is_none()));
-        self.without_extra_calls(deltas)
+        self.permitted(deltas)
     }
 
     /// The stop string that ended the reply. Later tokens are ignored.
@@ -122,11 +146,25 @@ impl Reader {
         self.parser.calls.min(self.max_calls)
     }
 
-    fn without_extra_calls(&self, mut deltas: Vec<Delta>) -> Vec<Delta> {
+    fn permitted(&self, mut deltas: Vec<Delta>) -> Vec<Delta> {
         deltas.retain(|delta| match delta {
             Delta::ToolCall { index, .. } | Delta::Arguments { index, .. } => *index < self.max_calls,
-            Delta::Reasoning(_) | Delta::Content(_) => true,
+            Delta::Content(_) => !self.calls_only,
+            Delta::Reasoning(_) => true,
         });
         deltas
     }
+}
+
+/// Whether the parser finds in `text` a call to the function `name`, with the arguments `{"a": "b"}`.
+pub(crate) fn reads_call(syntax: &'static Syntax, text: &str, name: &str) -> bool {
+    let tools = [Tool { name: name.into(), ..Tool::default() }].into();
+    let mut parser = Parser::new(None, Some(Toolbox { tools, syntax, offered: true }), true);
+    let deltas = [parser.push(text), parser.finish(false)].concat();
+    let arguments: String = deltas
+        .iter()
+        .filter_map(|delta| if let Delta::Arguments { index: 0, text } = delta { Some(text.as_str()) } else { None })
+        .collect();
+    deltas.contains(&Delta::ToolCall { index: 0, name: name.into() })
+        && serde_json::from_str::<Value>(&arguments).is_ok_and(|arguments| arguments == json!({"a": "b"}))
 }

@@ -1,23 +1,27 @@
 //! Chat templates, rendered as transformers renders them.
 
-mod habits;
+mod caps;
 mod jinja;
 mod messages;
 mod python;
+mod turns;
 
 use serde_json::{Map, Value, json};
 
-use crate::{Chat, Ending, Message, Part, PromptError, ToolFormat, reply::Syntax, text::Literals};
-use habits::Habits;
+use crate::{Chat, Ending, Message, Part, PromptError, Role, ToolFormat, reply::Syntax, text::Literals};
+pub(crate) use caps::PROBE;
+use caps::{TemplateCaps, TurnCaps};
 use jinja::Jinja;
-use messages::Shaper;
+use messages::VariableWriter;
 
 /// Marks the end of a message that is to be continued. Whether the space survives shows if the template trims.
 const CONTINUE: &str = "\u{fdd1}continue\u{fdd1} ";
+/// Holds the place of a sample call, whose control tokens must not be escaped as a message's are.
+const SAMPLE_CALL: &str = "\u{fdd1}call\u{fdd1}";
 
 pub(crate) struct Template {
     jinja: Jinja,
-    habits: Habits,
+    caps: TemplateCaps,
     pub syntax: &'static Syntax,
     /// Whether it shows tools to the model, or at least has a way to write calls.
     pub takes_tools: bool,
@@ -32,17 +36,26 @@ impl Template {
         let tool_format = tool_format.or_else(|| ToolFormat::detect(&source));
         let syntax = tool_format.unwrap_or_default().syntax(&source);
         let jinja = Jinja::compile(source, named_tokens)?;
-        let habits = Habits::of(&jinja);
-        Ok(Self { takes_tools: habits.shows_tools || tool_format.is_some(), jinja, habits, syntax })
+        let caps = TemplateCaps::of(&jinja);
+        Ok(Self { takes_tools: caps.shows_tools || tool_format.is_some(), jinja, caps, syntax })
+    }
+
+    pub fn source(&self) -> &str {
+        &self.jinja.source
     }
 
     pub fn mentions(&self, text: &str) -> bool {
-        self.jinja.source.contains(text)
+        self.source().contains(text)
     }
 
     /// What follows an assistant's text.
     pub fn turn_end(&self) -> &str {
-        &self.habits.turn_end
+        &self.caps.turn_end
+    }
+
+    /// How it writes a call to the function [`PROBE`] with the arguments `{"a": "b"}`, if it writes calls.
+    pub fn own_call(&self) -> Option<&str> {
+        self.caps.own_call.as_deref()
     }
 
     /// Escaped text for `messages` and `ending`, which stand in for the chat's own.
@@ -53,40 +66,69 @@ impl Template {
         messages: &[&Message],
         ending: Ending,
     ) -> Result<String, PromptError> {
-        let Some((&last, earlier)) = messages.split_last() else {
+        if messages.is_empty() {
             return Err(PromptError::Chat("`messages` is empty".into()));
-        };
-        if ending != Ending::Continue {
-            return self.jinja.render(&self.variables(literals, chat, messages, ending));
         }
-        let mut open = last.clone();
-        open.content.push(Part::Text(CONTINUE.into()));
-        let mut text = self.jinja.render(&self.variables(literals, chat, &[earlier, &[&open]].concat(), ending))?;
-        let end = text.rfind(CONTINUE.trim_end()).ok_or_else(|| {
-            PromptError::Chat("cannot continue the final message: the model's chat template leaves it out".into())
-        })?;
-        text.truncate(if text[end..].starts_with(CONTINUE) { end } else { text[..end].trim_end().len() });
+        let description = (chat.shows_tools() && !self.caps.shows_tools).then(|| describe_tools(chat));
+        let opening = messages.iter().take_while(|message| message.role.instructs()).count();
+        let open = messages.last().filter(|_| ending == Ending::Continue).map(|last| left_open(last));
+        let closed = &messages[..messages.len() - usize::from(open.is_some())];
+        let (instructions, rest) = closed.split_at(opening.min(closed.len()));
+        let all = || instructions.iter().copied().chain(&description).chain(rest.iter().copied()).chain(&open);
+
+        let render = |caps: &TurnCaps| {
+            let writer =
+                VariableWriter { caps: &self.caps, literals, syntax: self.syntax, spells_calls: !caps.shows_calls };
+            self.jinja.render(&self.variables(&writer, chat, turns::reshape(all(), caps), ending))
+        };
+        // No set of probes finds every rule, so a chat that is still refused is tried in its plainest form.
+        let mut text = render(&self.caps.turns).or_else(|error| render(&TurnCaps::default()).or(Err(error)))?;
+        if description.is_some() {
+            let sample = ("function_name".into(), r#"{"parameter": "value"}"#.into());
+            text = text.replacen(SAMPLE_CALL, &self.syntax.spell(std::iter::once(sample)), 1);
+        }
+        if open.is_some() {
+            let end = text.rfind(CONTINUE.trim_end()).ok_or_else(|| {
+                PromptError::Chat("cannot continue the final message: the model's chat template leaves it out".into())
+            })?;
+            text.truncate(if text[end..].starts_with(CONTINUE) { end } else { text[..end].trim_end().len() });
+        }
         Ok(text)
     }
 
-    fn variables(&self, literals: &Literals, chat: &Chat, messages: &[&Message], ending: Ending) -> Value {
-        let shaper = Shaper { habits: &self.habits, literals, syntax: self.syntax };
+    fn variables(&self, writer: &VariableWriter, chat: &Chat, messages: Vec<Message>, ending: Ending) -> Value {
         let mut variables = json!({});
         if let Some(effort) = chat.reasoning_effort {
             variables["enable_thinking"] = effort.thinks().into();
             variables["thinking"] = effort.thinks().into();
-            if let Some(name) = self.habits.effort_name(effort) {
+            if let Some(name) = self.caps.effort_name(effort) {
                 variables["reasoning_effort"] = name.into();
             }
         }
         for (name, value) in &chat.template_kwargs {
-            variables[name] = literals.escape_json(value);
+            variables[name] = writer.literals.escape_json(value);
         }
         if chat.shows_tools() {
-            variables["tools"] = chat.tools.iter().map(|tool| shaper.tool(tool)).collect();
+            variables["tools"] = chat.tools.iter().map(|tool| writer.tool(tool)).collect();
         }
-        variables["messages"] = shaper.messages(messages).into();
+        variables["messages"] = writer.messages(messages).into();
         variables["add_generation_prompt"] = (ending == Ending::NewTurn).into();
         variables
     }
+}
+
+/// For a template that would leave the tools out.
+fn describe_tools(chat: &Chat) -> Message {
+    let tools: Vec<_> = chat.tools.iter().map(|tool| python::dumps(&messages::definition(tool))).collect();
+    let text = format!("You can call these functions:\n{}\n\nWrite a call like this:\n{SAMPLE_CALL}", tools.join("\n"));
+    Message::text(Role::System, text)
+}
+
+fn left_open(message: &Message) -> Message {
+    let mut open = message.clone();
+    match open.content.last_mut() {
+        Some(Part::Text(text)) => text.push_str(CONTINUE),
+        _ => open.content.push(Part::Text(CONTINUE.into())),
+    }
+    open
 }

@@ -4,8 +4,10 @@ mod detokenizer;
 mod literal;
 mod tokenizer;
 mod vocabulary;
+mod windows;
 
 pub(crate) use detokenizer::Detokenizer;
 pub(crate) use literal::{BREAK, Literals, unescape};
-pub(crate) use tokenizer::{Encoded, Tokenizer};
+pub(crate) use tokenizer::Tokenizer;
 pub(crate) use vocabulary::Vocabulary;
+pub(crate) use windows::Encoded;

@@ -5,29 +5,23 @@ use std::{path::Path, sync::Arc};
 use tailrace_types::TokenId;
 use tokenizers::{Model, OffsetType, PreTokenizer};
 
-use super::{BREAK, Vocabulary, literal::original_chars};
-use crate::{LoadError, PromptError, checkpoint::read_text};
+use super::{
+    BREAK, Vocabulary,
+    literal::original_chars,
+    windows::{Encoded, Windows},
+};
+use crate::{Limit, LoadError, PromptError, checkpoint::read_text};
 
-/// Text up to this size is always counted exactly.
+/// The library takes over 100 bytes for each byte of text, so it is given no more than this at a time.
+const WINDOWS: Windows = Windows { length: 32 << 10, overlap: 2 << 10 };
+/// Text up to this size is counted to its end, however far over the limit it is.
 const SMALL_TEXT: usize = 256 << 10;
-/// Prose has about 4 bytes a token. Tokenising a run of one character takes over a second a megabyte, and megabytes of
-/// spaces even fit a context, so text past both of these limits is refused unread.
-const MAX_BYTES_PER_TOKEN: usize = 16;
-const LARGE_TEXT: usize = 2 << 20;
-/// Cutting text changes only the tokens near the cut, and no more of them than this.
-const CUT_MARGIN: usize = 64;
 
 pub(crate) struct Tokenizer {
     inner: tokenizers::Tokenizer,
     pub vocabulary: Arc<Vocabulary>,
     /// What the tokenizer puts before and after plain text.
     frame: (Vec<TokenId>, Vec<TokenId>),
-}
-
-pub(crate) struct Encoded {
-    pub tokens: Vec<TokenId>,
-    /// The byte of the text at which each token ends.
-    pub ends: Vec<usize>,
 }
 
 impl Tokenizer {
@@ -39,6 +33,10 @@ impl Tokenizer {
     fn parse(json: &str) -> tokenizers::Result<Self> {
         let mut inner = tokenizers::Tokenizer::from_bytes(json)?;
         inner.with_padding(None).with_truncation(None)?;
+        // The library's cache of words can grow to 60 MB in each thread.
+        let mut model = inner.get_model().clone();
+        model.resize_cache(0);
+        inner.with_model(model);
         let sample = tokenizers::Encoding::from_tokens(vec![tokenizers::Token::new(!0, String::new(), (0, 0))], 0);
         let framed = inner.post_process(sample, None, true)?;
         let mut sides = framed.get_ids().split(|&id| id == !0).map(<[_]>::to_vec);
@@ -61,25 +59,18 @@ impl Tokenizer {
         }
     }
 
-    /// Tokenises escaped text. Text far over `limit` is refused from its head, at a cost that follows the limit.
-    pub fn encode(&self, text: &str, limit: Option<usize>) -> Result<Encoded, PromptError> {
-        let run =
-            |text| self.run(text).map_err(|error| PromptError::Chat(format!("cannot tokenise the text: {error}")));
-        if let Some(limit) = limit {
-            let most = limit.saturating_mul(MAX_BYTES_PER_TOKEN).max(LARGE_TEXT);
-            if text.len() > most {
-                return Err(PromptError::TooMuchText { bytes: text.len(), most, limit });
+    /// Tokenises escaped text. Text far over the limit is refused from its head, at a cost that follows the limit.
+    pub fn encode(&self, text: &str, limit: Limit<'_>) -> Result<Encoded, PromptError> {
+        limit.check_size(text.len())?;
+        WINDOWS.encode(text, |window, done| {
+            limit.check_wanted()?;
+            let read = done.ends.last().copied().unwrap_or(0);
+            if let Some(most) = limit.tokens.filter(|&most| done.tokens.len() / 2 > most && read > SMALL_TEXT) {
+                let tokens = (done.tokens.len() as f64 * text.len() as f64 / read as f64) as usize;
+                return Err(PromptError::TooLong { tokens, limit: most, exact: false });
             }
-            let mut head = limit.saturating_mul(6).max(SMALL_TEXT / 2);
-            while head < text.len() / 2 {
-                let tokens = run(&text[..text.floor_char_boundary(head)])?.tokens.len().saturating_sub(CUT_MARGIN);
-                if tokens > limit {
-                    return Err(PromptError::TooLong { tokens, limit, exact: false });
-                }
-                head *= 2;
-            }
-        }
-        run(text)
+            self.run(window).map_err(|error| PromptError::Chat(format!("cannot tokenise the text: {error}")))
+        })
     }
 
     /// The library's own stages, with the breaks removed once added tokens have been picked out.

@@ -99,9 +99,9 @@ fn sentencepiece_gets_one_bos_and_keeps_its_spaces() {
 
     let prepared = prepare(&processor, &chat(&[(Role::User, "a a<s>")]));
     assert_eq!(prepared.prompt.tokens, [0, 3, 5, 8, 9, 10]);
-    let mut chat_reader = processor.chat_reader(&prepared.reply, &Rules::default(), &[]);
+    let mut chat_reader = processor.chat_reader(&prepared.reply, &Rules::default(), &Default::default());
     assert_eq!(Reply::read(&mut chat_reader, &[5, 5]).content, "a a");
-    assert_eq!(Reply::read(&mut processor.text_reader(&[]), &[5, 5]).content, " a a");
+    assert_eq!(Reply::read(&mut processor.text_reader(&Default::default()), &[5, 5]).content, " a a");
 }
 
 #[test]
@@ -117,9 +117,41 @@ fn huge_text_is_refused_from_its_head() {
     let processor = load(&[]);
     assert_eq!(processor.encode("a b", false, Some(2)), Err(PromptError::TooLong { tokens: 3, limit: 2, exact: true }));
     let error = processor.encode(&"a".repeat(2 << 20), false, Some(100)).unwrap_err();
-    assert!(matches!(error, PromptError::TooLong { tokens: 101..200_000, exact: false, .. }), "{error}");
+    assert!(matches!(error, PromptError::TooLong { tokens: 2_097_152, exact: false, .. }), "{error}");
     let error = processor.encode(&" ".repeat(8 << 20), false, Some(1 << 18)).unwrap_err();
-    assert_eq!(error, PromptError::TooMuchText { bytes: 8 << 20, most: 4 << 20, limit: 1 << 18 });
+    assert_eq!(error, PromptError::TooLong { tokens: 2 << 20, limit: 1 << 18, exact: false });
+}
+
+#[test]
+fn long_text_gets_the_tokens_that_the_library_gives_the_whole() {
+    let pieces = ["hello", " ", "   ", "a", "b", "é", "😀", "\n\n", "<|end|>", "</s>", "1234567", "{\"", "he"];
+    let library_of = |json: &Value| json.to_string().parse::<tokenizers::Tokenizer>().unwrap();
+    let mut sentencepiece = sentencepiece();
+    sentencepiece["truncation"] = Value::Null;
+    for json in [json!(tokenizer()), sentencepiece] {
+        let library = library_of(&json);
+        let processor = load(&[("tokenizer.json", json)]);
+        let runs = prop::collection::vec(
+            (prop::sample::select(pieces.to_vec()), prop_oneof![30 => 1..2usize, 1 => 1..99usize]),
+            9000,
+        );
+        proptest!(seeded(2), |(runs in runs)| {
+            let text: String = runs.iter().map(|(piece, count)| piece.repeat(*count)).collect();
+            prop_assert!(text.len() > 64 << 10);
+            prop_assert!(encode(&processor, &text) == library.encode(&*text, false).unwrap().get_ids());
+        });
+    }
+    let processor = load(&[]);
+    let one_word = "ll😀".repeat(12_000);
+    assert!(encode(&processor, &one_word) == tokenizer().encode(&*one_word, false).unwrap().get_ids());
+}
+
+#[test]
+fn work_ends_once_it_is_cancelled() {
+    let limit = Limit { cancelled: Some(&true.into()), ..Limit::default() };
+    let processor = with_template("{{ messages[0].content }}");
+    assert_eq!(processor.encode("hello", false, limit), Err(PromptError::Cancelled));
+    assert_eq!(processor.prepare(&chat(&[(Role::User, "hello")]), limit).unwrap_err(), PromptError::Cancelled);
 }
 
 #[test]

@@ -76,7 +76,7 @@ impl Case {
             guide.accept(token).unwrap();
             tokens.push(token);
         }
-        Reply::read(&mut self.processor.chat_reader(&self.reply, &self.rules, &[]), &tokens)
+        Reply::read(&mut self.processor.chat_reader(&self.reply, &self.rules, &Default::default()), &tokens)
     }
 
     fn check_random_replies(&self, check: impl Fn(&Reply) -> bool) {

@@ -7,7 +7,8 @@ use base64::{
     prelude::{BASE64_STANDARD, BASE64_URL_SAFE_NO_PAD},
 };
 use image::{
-    DynamicImage, ImageBuffer, ImageEncoder, ImageFormat, Luma, LumaA, Rgb, RgbImage, Rgba, codecs::jpeg::JpegEncoder,
+    DynamicImage, ImageBuffer, ImageEncoder, ImageFormat, Luma, LumaA, Pixel, Rgb, RgbImage, Rgba,
+    codecs::{jpeg::JpegEncoder, webp::WebPEncoder},
 };
 use proptest::prelude::*;
 use serde_json::json;
@@ -17,6 +18,9 @@ use tailrace_prompt::{
 use tailrace_types::Prompt;
 
 use crate::support::{TEMPLATE, chat, load, seeded, with_template};
+
+/// Dark on the left and light on the right, with a quarter turn clockwise still to be made.
+const HEIC: &[u8] = include_bytes!("../../../../tests/fixtures/files/sideways.heic");
 
 /// Tiles of 8 pixels with 2 features each, over an image 16 pixels long.
 fn idefics3() -> Processor {
@@ -55,6 +59,7 @@ fn every_kind_of_file_becomes_rgb_on_white() {
         (file(red(), ImageFormat::WebP), [200, 0, 0]),
         (file(red(), ImageFormat::Gif), [200, 0, 0]),
         (file(red(), ImageFormat::Bmp), [200, 0, 0]),
+        (file(red(), ImageFormat::Tiff), [200, 0, 0]),
         (file(ImageBuffer::from_pixel(5, 3, Luma([70u8])), ImageFormat::Png), [70; 3]),
         (file(ImageBuffer::from_pixel(5, 3, Luma([70u16 * 257])), ImageFormat::Png), [70; 3]),
         (file(ImageBuffer::from_pixel(5, 3, LumaA([0u8, 0])), ImageFormat::Png), [255; 3]),
@@ -71,22 +76,65 @@ fn every_kind_of_file_becomes_rgb_on_white() {
 #[test]
 fn a_photo_is_turned_upright() {
     let sideways = RgbImage::from_fn(64, 32, |x, _| Rgb([if x < 32 { 0 } else { 255 }; 3]));
-    let mut bytes = Vec::new();
-    let mut encoder = JpegEncoder::new(&mut bytes);
     // One tag: orientation 6, a quarter turn clockwise.
-    encoder.set_exif_metadata(b"II*\0\x08\0\0\0\x01\0\x12\x01\x03\0\x01\0\0\0\x06\0\0\0\0\0\0\0".to_vec()).unwrap();
+    let exif = b"II*\0\x08\0\0\0\x01\0\x12\x01\x03\0\x01\0\0\0\x06\0\0\0\0\0\0\0";
+    let mut jpeg = Vec::new();
+    let mut encoder = JpegEncoder::new(&mut jpeg);
+    encoder.set_exif_metadata(exif.to_vec()).unwrap();
     encoder.encode_image(&sideways).unwrap();
+    let mut webp = Vec::new();
+    let mut encoder = WebPEncoder::new_lossless(&mut webp);
+    encoder.set_exif_metadata([b"Exif\0\0".as_slice(), exif].concat()).unwrap();
+    sideways.write_with_encoder(encoder).unwrap();
+
     let processor = idefics3();
-    let prompt = show(&processor, &bytes, Detail::High).unwrap();
-    assert!(processor.decode(&prompt.tokens, false).unwrap().contains("<row_2_col_1>"));
-    let whole = &prompt.tiles[2].rgb;
-    assert!(whole[..24].iter().all(|&value| value < 9) && whole[168..].iter().all(|&value| value > 246), "{whole:?}");
+    for bytes in [&jpeg, &webp, HEIC] {
+        let prompt = show(&processor, bytes, Detail::High).unwrap();
+        assert!(processor.decode(&prompt.tokens, false).unwrap().contains("<row_2_col_1>"));
+        let whole = &prompt.tiles[2].rgb;
+        assert!(
+            whole[..24].iter().all(|&value| value < 9) && whole[168..].iter().all(|&value| value > 246),
+            "{whole:?}"
+        );
+    }
+}
+
+#[test]
+fn a_transparent_ground_takes_a_shade_that_shows_what_is_drawn() {
+    let processor = load(&[
+        ("chat_template.jinja", TEMPLATE.into()),
+        ("config.json", json!({"model_type": "idefics3", "vision_config": {}})),
+        ("preprocessor_config.json", json!({"do_resize": false, "max_image_size": {"longest_edge": 8}})),
+    ]);
+    for (strokes, ground) in [([0, 0], 255), ([255, 255], 0), ([0, 255], 128), ([150, 150], 255)] {
+        let pixel = |x: u32, _| match x {
+            2 | 5 => Rgba([strokes[x as usize / 4]; 4]).map_with_alpha(|value| value, |_| 255),
+            _ => Rgba([255, 255, 255, 0]),
+        };
+        let bytes = file(ImageBuffer::from_fn(8, 8, pixel), ImageFormat::Png);
+        let row: Vec<_> =
+            show(&processor, &bytes, Detail::Low).unwrap().tiles[0].rgb[..24].iter().copied().step_by(3).collect();
+        assert_eq!(row, [ground, ground, strokes[0], ground, ground, strokes[1], ground, ground]);
+    }
+}
+
+#[test]
+#[ignore = "slow without optimisation"]
+fn a_jpeg_of_108_megapixels_is_read() {
+    // A flat picture needs only the end of each block, so that of a small one can be repeated.
+    let mut bytes = file(ImageBuffer::from_pixel(32, 8, Luma([128u8])), ImageFormat::Jpeg);
+    let find = |marker: u8| bytes.windows(2).position(|pair| pair == [0xff, marker]).unwrap();
+    let frame = find(0xc0);
+    let four_blocks = find(0xda) + 10..bytes.len() - 2;
+    bytes[frame + 5..frame + 9].copy_from_slice(&[9000u16.to_be_bytes(), 12000u16.to_be_bytes()].concat());
+    bytes.splice(four_blocks.clone(), bytes[four_blocks].repeat(12000 * 9000 / 256));
+    assert_eq!(*show(&idefics3(), &bytes, Detail::Low).unwrap().tiles[0].rgb, [128; 192]);
 }
 
 #[test]
 fn unusable_images_are_explained() {
     let refusal = |processor: &Processor, bytes: &[u8]| match show(processor, bytes, Detail::High) {
-        Err(PromptError::Image(message)) => message,
+        Err(error @ (PromptError::Image(_) | PromptError::BadImage { .. })) => error.to_string(),
         other => panic!("{other:?}"),
     };
     let mut huge = file(RgbImage::new(1, 1), ImageFormat::Gif);
@@ -94,6 +142,7 @@ fn unusable_images_are_explained() {
     let (processor, small) = (idefics3(), png(9, 9, [0; 3]));
     assert!(refusal(&processor, &huge).contains("image 1: it is 60000x60000"));
     assert!(refusal(&processor, b"<svg/>").contains("JPEG, PNG"));
+    assert!(refusal(&processor, b"\0\0\0\x18ftypavif\0\0\0\0mif1avif").contains("it is an AVIF file"));
     assert!(refusal(&processor, &small[..small.len() - 25]).contains("cannot be decoded"));
     assert!(refusal(&with_template(TEMPLATE), &small).contains("reads only text"));
 
@@ -137,7 +186,7 @@ fn images_keep_their_places_and_are_keyed_by_content() {
         assert_eq!(processor.decode(&prompt.tokens[tile.slots[0].clone()], false).unwrap(), "<image><image>");
     }
 
-    let limit = Limit { tokens: Some(prompt.tokens.len() - 1), truncate: true };
+    let limit = Limit { tokens: Some(prompt.tokens.len() - 1), truncate: true, cancelled: None };
     let truncated = processor.prepare(&chat, limit).unwrap();
     assert_eq!(truncated.prompt.tiles.iter().map(|tile| tile.key).collect::<Vec<_>>(), [third.key]);
     assert_eq!(truncated.dropped.tokens, prompt.tokens.len() - truncated.prompt.tokens.len());
@@ -177,8 +226,10 @@ fn any_data_url_gives_its_bytes_or_an_error() {
 #[test]
 fn a_damaged_file_gives_whole_tiles_or_an_error() {
     let processor = idefics3();
-    for format in [ImageFormat::Png, ImageFormat::Jpeg, ImageFormat::Gif, ImageFormat::WebP, ImageFormat::Bmp] {
-        let sound = file(RgbImage::from_fn(5, 3, |x, y| Rgb([x as u8 * 50, y as u8 * 90, 7])), format);
+    use ImageFormat::{Bmp, Gif, Jpeg, Png, Tiff, WebP};
+    let picture = RgbImage::from_fn(5, 3, |x, y| Rgb([x as u8 * 50, y as u8 * 90, 7]));
+    let files = [Png, Jpeg, Gif, WebP, Bmp, Tiff].map(|format| file(picture.clone(), format));
+    for sound in files.into_iter().chain([HEIC.to_vec()]) {
         proptest!(seeded(60), |(at in 0..sound.len(), byte: u8, cut: bool)| {
             let mut bytes = sound[..if cut { at + 1 } else { sound.len() }].to_vec();
             bytes[at] = byte;

@@ -5,3 +5,4 @@ mod prepare;
 mod reader;
 mod support;
 mod transformers;
+mod turns;

@@ -23,14 +23,14 @@ fn calling(arguments: &[&str]) -> Chat {
 }
 
 #[test]
-fn text_parts_equal_the_plain_string_whichever_the_template_wants() {
-    let mut parts = chat(&[(User, "a <|e")]);
-    parts.messages[0].content.push(Part::Text("nd|>".into()));
+fn text_parts_are_joined_by_a_line_break_whichever_the_template_wants() {
     for template in ["{{ '' + messages[0].content }}", "{% for p in messages[0].content %}{{ p.text }}{% endfor %}"] {
         let processor = with_template(template);
+        let mut parts = chat(&[(User, "Add 12")]);
+        parts.messages[0].content.extend(["", "34 and <|end|>"].map(|text| Part::Text(text.into())));
         let tokens = prepare(&processor, &parts).prompt.tokens;
-        assert_eq!(tokens, prepare(&processor, &chat(&[(User, "a <|end|>")])).prompt.tokens);
-        assert_eq!(processor.decode(&tokens, true).unwrap(), "a <|end|>");
+        assert_eq!(tokens, prepare(&processor, &chat(&[(User, "Add 12\n34 and <|end|>")])).prompt.tokens);
+        assert_eq!(processor.decode(&tokens, true).unwrap(), "Add 12\n34 and <|end|>");
     }
 }
 
@@ -62,8 +62,9 @@ fn instructions_are_mapped_to_what_the_template_accepts() {
         )
     };
     assert_eq!(render(&refuse(1)).unwrap(), "system=d\n\ns;user=u;assistant=a;user=late\n\nv;");
+    assert_eq!(render(&refuse(0)).unwrap(), "user=d\n\ns\n\nu;assistant=a;user=late\n\nv;");
     assert_eq!(
-        render(&refuse(0)),
+        render("{{ raise_exception('No!') }}"),
         Err(PromptError::Chat("the model's chat template refuses these messages: No!".into()))
     );
     let last_wins = "{% set messages = (messages | selectattr('role', 'eq', 'system') | list)[-1:] \
@@ -152,7 +153,8 @@ fn a_boundary_survives_a_template_that_rewrites_the_last_turn() {
 fn truncation_drops_the_fewest_whole_turns() {
     let processor = with_template(TEMPLATE);
     let kept = |from: usize| prepare(&processor, &chat(&[&TURNS[..1], &TURNS[from..]].concat())).prompt.tokens;
-    let fit = |tokens, truncate| processor.prepare(&chat(&TURNS), Limit { tokens: Some(tokens), truncate });
+    let fit =
+        |tokens, truncate| processor.prepare(&chat(&TURNS), Limit { tokens: Some(tokens), truncate, cancelled: None });
     let (all, least) = (kept(1).len(), kept(5).len());
     for (limit, from) in [(all, 1), (all - 1, 3), (kept(3).len(), 3), (kept(3).len() - 1, 5), (least, 5)] {
         let prepared = fit(limit, true).unwrap();
@@ -164,4 +166,18 @@ fn truncation_drops_the_fewest_whole_turns() {
         fit(least - 1, true).unwrap_err(),
         PromptError::TooLong { tokens: least, limit: least - 1, exact: true }
     );
+}
+
+#[test]
+fn a_huge_history_is_truncated_without_being_tokenised() {
+    let processor = with_template(TEMPLATE);
+    let long = "hello there ".repeat(1000);
+    let mut turns = [(User, long.as_str()), (Assistant, "a")].repeat(300);
+    turns.push((User, "last"));
+    let prepared =
+        processor.prepare(&chat(&turns), Limit { tokens: Some(100), truncate: true, cancelled: None }).unwrap();
+    assert_eq!(prepared.prompt.tokens, prepare(&processor, &chat(&turns[600..])).prompt.tokens);
+    let each = prepare(&processor, &chat(&turns[598..])).prompt.tokens.len() - prepared.prompt.tokens.len();
+    assert_eq!(prepared.dropped.messages, 600);
+    assert!(prepared.dropped.tokens.abs_diff(300 * each) < 3 * each, "{:?}", prepared.dropped);
 }

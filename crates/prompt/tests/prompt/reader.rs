@@ -2,7 +2,7 @@
 
 use proptest::prelude::*;
 use serde_json::{Value, json};
-use tailrace_prompt::{Chat, Delta, Ending, Processor, Reader, ReasoningEffort, Role, Rules, ToolChoice};
+use tailrace_prompt::{Chat, Delta, Ending, Processor, Reader, ReasoningEffort, Role, Rules, TextOptions, ToolChoice};
 use tailrace_types::TokenId;
 
 use crate::support::{Reply, TEMPLATE, chat, encode, load, prepare, seeded, tool, with_format, with_template};
@@ -49,7 +49,11 @@ const SAMPLES: [(&str, &str); 11] = [
 fn tool_reader(processor: &Processor, rules: &Rules) -> Reader {
     let properties = json!({"a": {"type": "string"}, "n": {"type": "integer"}, "maybe": {"type": ["string", "null"]}});
     let tools = vec![tool("f", json!({"properties": properties})), tool("g", json!({}))];
-    processor.chat_reader(&prepare(processor, &Chat { tools, ..chat(&[(Role::User, "hello")]) }).reply, rules, &[])
+    processor.chat_reader(
+        &prepare(processor, &Chat { tools, ..chat(&[(Role::User, "hello")]) }).reply,
+        rules,
+        &Default::default(),
+    )
 }
 
 fn read(format: &str, text: &str) -> Reply {
@@ -171,7 +175,8 @@ fn reasoning_may_have_begun_in_the_prompt() {
         ("[THINK]", hello(), "[THINK]a[/THINK]b<image>", ("a", "b", 3)),
     ] {
         let processor = with_format("hermes", hint);
-        let mut reader = processor.chat_reader(&prepare(&processor, &chat).reply, &Rules::default(), &[]);
+        let mut reader =
+            processor.chat_reader(&prepare(&processor, &chat).reply, &Rules::default(), &Default::default());
         let reply = Reply::read(&mut reader, &encode(&processor, text));
         assert_eq!((&*reply.reasoning, &*reply.content, reader.reasoning_tokens()), expected);
     }
@@ -216,7 +221,7 @@ fn text_ends_before_the_first_stop_string() {
     proptest!(seeded(400), |(text in "(hell|[hel 😀é]){0,12}", stops in stops, cuts in prop::collection::vec(0..99usize, 0..5))| {
         let hits = stops.iter().filter(|stop| !stop.is_empty()).filter_map(|stop| text.find(stop).map(|at| (at + stop.len(), at)));
         let first = hits.min();
-        let mut reader = processor.text_reader(&stops);
+        let mut reader = processor.text_reader(&TextOptions { stop: stops.clone(), ..TextOptions::default() });
         let reply = Reply::read(&mut reader, &split(&processor, &text, &cuts));
         prop_assert_eq!(reply.content, &text[..first.map_or(text.len(), |(_, at)| at)]);
         prop_assert_eq!(reader.stopped_by(), first.map(|(end, at)| &text[at..end]));
@@ -230,15 +235,15 @@ fn any_bytes_decode_as_the_whole_does() {
     proptest!(seeded(300), |(tokens in prop::collection::vec(0..264u32, 0..12))| {
         let tokens = [tokens, dot.clone()].concat();
         let expected = crate::support::tokenizer().decode(&tokens, true).unwrap();
-        prop_assert_eq!(Reply::read(&mut processor.text_reader(&[]), &tokens).content, expected);
+        prop_assert_eq!(Reply::read(&mut processor.text_reader(&Default::default()), &tokens).content, expected);
     });
     let half_an_emoji = &encode(&processor, "a😀")[..3];
-    assert_eq!(Reply::read(&mut processor.text_reader(&[]), half_an_emoji).content, "a");
+    assert_eq!(Reply::read(&mut processor.text_reader(&Default::default()), half_an_emoji).content, "a");
 }
 
 #[test]
 fn a_special_token_can_be_a_stop_string() {
     let processor = load(&[]);
-    let mut reader = processor.text_reader(&["<|start|>".into()]);
+    let mut reader = processor.text_reader(&TextOptions { stop: vec!["<|start|>".into()], ..TextOptions::default() });
     assert_eq!(Reply::read(&mut reader, &encode(&processor, "a<s>b<|start|>c")).content, "ab");
 }

@@ -9,10 +9,13 @@ use std::{
     process::Command,
 };
 
-use serde_json::Value;
+use serde_json::{Value, json};
 use tailrace_prompt::{Chat, Detail, Ending, Image, Message, Options, Part, Processor, Role, Tool, ToolCall};
 
-use crate::support::{prepare, write};
+use crate::{
+    support::{prepare, tool, write},
+    turns::history,
+};
 
 fn run_python<'a>(script: &str, arguments: impl IntoIterator<Item = &'a OsStr>) {
     let python = env::var_os("TAILRACE_TEST_PYTHON").expect("set TAILRACE_TEST_PYTHON to a Python interpreter");
@@ -92,7 +95,12 @@ fn real_templates_render_byte_for_byte() {
         for (name, rendering) in template["renderings"].as_object().unwrap() {
             let Some(wanted) = rendering.as_str() else { continue };
             let rendered = match &processor {
-                Ok(processor) => processor.render(&to_chat(&expected["chats"][name])).map_err(|e| e.to_string()),
+                Ok(processor) => {
+                    // Where a template leaves tools out, ours describes them.
+                    let chat =
+                        Chat { hide_tools: template["shows_tools"] == false, ..to_chat(&expected["chats"][name]) };
+                    processor.render(&chat).map_err(|error| error.to_string())
+                }
                 Err(error) => Err(error.to_string()),
             };
             compared += 1;
@@ -110,6 +118,35 @@ fn real_templates_render_byte_for_byte() {
     }
     println!("compared {compared} renderings of {} templates", items(&expected["templates"]).count());
     assert!(compared > 500 && faults.is_empty(), "{} of {compared} differ:\n{}", faults.len(), faults.join("\n"));
+}
+
+#[test]
+#[ignore = "needs TAILRACE_TEST_PYTHON"]
+fn real_templates_take_any_history_and_show_all_of_it() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("renderings.json");
+    run_python("renderings.py", [path.as_os_str()]);
+    let expected = read_json(path);
+    write(folder.path(), &[("tokenizer_config.json", expected["tokens"].clone())]);
+    let histories = "dduu dusuuu sus susausucrs sucru suprrucr ucu ucau uaau ueu au scr sru uaru utcrtcr ucrcrau s";
+    let tools = vec![tool("f", json!({"type": "object", "properties": {"a": {"type": "string", "description": "a"}}}))];
+
+    let mut faults = Vec::new();
+    let usable = |template: &&Value| template["renderings"]["one message"].is_string();
+    for template in items(&expected["templates"]).filter(usable) {
+        let options = Options { chat_template: text(&template["source"]), ..Options::default() };
+        let processor = Processor::load(folder.path(), &options).unwrap();
+        for letters in histories.split(' ') {
+            let rendered = processor.render(&Chat { tools: tools.clone(), ..history(letters) });
+            let shown = |(place, letter)| {
+                letter == 'e' || rendered.as_ref().is_ok_and(|text| text.contains(&format!("#{place}#")))
+            };
+            if !letters.chars().enumerate().all(shown) {
+                faults.push(format!("{}, {letters}: {:?}", template["name"], rendered.err()));
+            }
+        }
+    }
+    assert!(faults.is_empty(), "{} lose something:\n{}", faults.len(), faults.join("\n"));
 }
 
 #[test]

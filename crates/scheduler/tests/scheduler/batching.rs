@@ -3,7 +3,7 @@
 use tailrace_scheduler::Config;
 use tailrace_types::{Action, Input, Plan, Prompt, Request};
 
-use crate::world::{FAILS_EARLY, FAILS_LATE, NOT_A_NUMBER, World, config, model, request, text, tile};
+use crate::world::{ENTRY_BYTES, FAILS_EARLY, FAILS_LATE, NOT_A_NUMBER, World, config, model, request, text, tile};
 
 #[test]
 fn a_stream_gets_a_token_every_step_while_a_long_prompt_with_images_is_read() {
@@ -86,4 +86,21 @@ fn the_worked_case_in_the_docs_holds() {
     let sizes = |plan: &Plan| plan.chunks.iter().map(|chunk| chunk.input.token_count()).collect::<Vec<_>>();
     let steps: Vec<_> = world.plans[1..].iter().map(sizes).collect();
     assert_eq!(steps, [vec![1, 63], vec![1, 20, 43], vec![1, 1, 62], vec![1, 1, 32]]);
+}
+
+#[test]
+fn one_request_for_many_choices_gives_way_to_another() {
+    // Short of seats, and then of memory.
+    for state_budget in [1 << 30, 4 * 256 * ENTRY_BYTES] {
+        let mut world = World::new(config(), tailrace_types::ModelInfo { state_budget, ..model() });
+        for _ in 0..256 {
+            world.try_add_to(0, request(text(1, 10), 200)).unwrap();
+        }
+        world.steps(10);
+        let other = world.add(request(text(2, 10), 1));
+        world.steps(2);
+        assert_eq!(world.clients[other].reply.tokens.len(), 1);
+        assert_eq!(world.scheduler.stats().preemptions, 1);
+        world.finish();
+    }
 }

@@ -1,7 +1,7 @@
 //! The memory budget and trimming.
 
 use tailrace_scheduler::{Config, Limits};
-use tailrace_types::{Action, EngineError, FinishReason, ModelInfo, Prompt, Request};
+use tailrace_types::{Action, EngineError, FinishReason, ModelInfo, Overflow, Prompt, Request};
 
 use crate::world::{ENTRY_BYTES, World, config, model, request, text};
 
@@ -9,13 +9,19 @@ fn with_room_for(entries: usize) -> ModelInfo {
     ModelInfo { state_budget: entries * ENTRY_BYTES, ..model() }
 }
 
+fn too_long(prompt_tokens: usize, limit: usize, memory: Option<(usize, usize)>) -> EngineError {
+    EngineError::ContextExceeded(Overflow { prompt_tokens, exact: true, limit, memory })
+}
+
 #[test]
 fn the_longest_admissible_prompt_is_exact() {
     let capped = |cap| Config { max_kv_size: Some(cap), ..config() };
     for (config, model, longest, refusal) in [
-        (config(), model(), 8191, EngineError::ContextExceeded { prompt_tokens: 8192, context: 8192 }),
-        (config(), with_room_for(300), 300, EngineError::MemoryExceeded { needed: 3010, available: 3000 }),
-        (capped(400), with_room_for(300), 300, EngineError::MemoryExceeded { needed: 3010, available: 3000 }),
+        (config(), model(), 8191, too_long(8192, 8192, None)),
+        (config(), with_room_for(300), 300, too_long(301, 300, Some((3010, 3000)))),
+        (capped(400), with_room_for(300), 300, too_long(301, 300, Some((3010, 3000)))),
+        (Config { max_model_len: Some(500), ..config() }, model(), 499, too_long(500, 500, None)),
+        (Config { max_model_len: Some(500), ..capped(400) }, model(), 499, too_long(500, 500, None)),
     ] {
         assert_eq!(Limits::new(config, model.clone()).max_prompt_tokens(), longest);
         let mut world = World::new(config, model);

@@ -1,5 +1,6 @@
 //! A toy model in which any wrong chunk, fork, rewind or trim changes the output, and the plain way to run it.
 
+use tailrace_scheduler::Config;
 use tailrace_types::{FinishReason, ModelInfo, Prompt, Request, TileKey, TokenId};
 
 pub const VOCABULARY: u64 = 200;
@@ -76,11 +77,11 @@ pub struct Reply {
 }
 
 /// One request alone, a token at a time, with no cache.
-pub fn reference(request: &Request, model: &ModelInfo, max_kv_size: Option<usize>) -> Reply {
+pub fn reference(request: &Request, model: &ModelInfo, config: Config) -> Reply {
     let prompt = &request.prompt;
     let tiles: std::collections::BTreeMap<_, _> = prompt.tiles.iter().map(|tile| (tile.key, tile.features())).collect();
     let budget = model.state_budget - tiles.values().sum::<usize>() * model.bytes_per_feature;
-    let cap = max_kv_size.map(|cap| cap.min(model.context_length));
+    let cap = config.max_kv_size.map(|cap| cap.min(model.context_length));
     let (mut memory, mut reply, mut tokens) = (Memory::default(), Reply::default(), prompt.tokens.clone());
     for position in 0.. {
         if let Some(cap) = cap.filter(|cap| memory.len() == *cap) {
@@ -106,7 +107,8 @@ pub fn reference(request: &Request, model: &ModelInfo, max_kv_size: Option<usize
         if request.stop_tokens.contains(&token) {
             return Reply { finish: Some(FinishReason::Stop), ..reply };
         }
-        let out_of_context = cap.is_none() && tokens.len() == model.context_length;
+        let out_of_context =
+            cap.is_none() && tokens.len() == model.context_length || Some(tokens.len()) == config.max_model_len;
         if out_of_context || reply.tokens.len() == request.max_tokens.unwrap_or(model.context_length) {
             break;
         }

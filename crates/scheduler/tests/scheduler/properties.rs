@@ -35,11 +35,12 @@ struct Ask {
 fn settings() -> impl Strategy<Value = (Config, ModelInfo)> {
     let cap = prop::option::of(select(&[1, 9, 64, 256, 300, 5000][..]));
     let cache = select(&[0, 3000, 9000, 1 << 30, 1 << 30][..]);
-    let config = (select(&[1, 7, 64, 512][..]), 1..7usize, cap, cache).prop_map(
+    let config = (select(&[1, 7, 64, 512][..]), prop_oneof![3 => 1..7usize, 1 => 7..=64usize], cap, cache).prop_map(
         |(prefill_chunk_size, max_sequences, max_kv_size, prefix_cache_bytes)| Config {
             prefill_chunk_size,
             max_sequences,
             max_kv_size,
+            max_model_len: None,
             prefix_cache_bytes,
         },
     );
@@ -62,7 +63,7 @@ prop_compose! {
         topic in 0..3u64,
         length in prop_oneof![1..20usize, 120..260usize, 1..500usize],
         images in prop_oneof![Just(Vec::new()), prop::collection::vec(0..3u8, 1..4)],
-        choices in select(&[1, 1, 1, 3][..]),
+        choices in prop_oneof![20 => Just(1), 9 => Just(3), 1 => Just(70u64)],
         max_tokens in prop::option::weighted(0.9, prop_oneof![0..4usize, 0..300usize]),
         stop_tokens in select(&[0, 1, 30][..]),
         scored in prop::bool::weighted(0.15),
@@ -115,16 +116,18 @@ fn run(config: Config, model: ModelInfo, ops: &[Op]) {
         match op {
             Op::Ask(ask) => {
                 let prompt = Arc::new(build_prompt(ask, &chats));
+                let group = chats.len();
                 for seed in 0..ask.choices {
                     let request = Request {
                         prompt: Arc::clone(&prompt),
                         sampling: Sampling { seed, ..Sampling::default() },
-                        max_tokens: ask.max_tokens,
+                        // A crowd's replies are short, to keep the test quick.
+                        max_tokens: if ask.choices > 3 { Some(8) } else { ask.max_tokens },
                         stop_tokens: (0..ask.stop_tokens).collect(),
                         prompt_logprobs: ask.scored.then_some(0),
                         ..Request::default()
                     };
-                    if let Ok(id) = world.try_add(request) {
+                    if let Ok(id) = world.try_add_to(group, request) {
                         chats.push(Prompt::clone(&prompt));
                         chats[id].tokens.extend(&world.clients[id].expected.tokens);
                     }

@@ -23,7 +23,13 @@ pub const NOT_A_NUMBER: TokenId = 1002;
 pub const ENTRY_BYTES: usize = 10;
 
 pub fn config() -> Config {
-    Config { prefill_chunk_size: 64, max_sequences: 8, max_kv_size: None, prefix_cache_bytes: 1 << 30 }
+    Config {
+        prefill_chunk_size: 64,
+        max_sequences: 8,
+        max_kv_size: None,
+        max_model_len: None,
+        prefix_cache_bytes: 1 << 30,
+    }
 }
 
 pub fn model() -> ModelInfo {
@@ -94,9 +100,13 @@ impl World {
     }
 
     pub fn try_add(&mut self, request: Request) -> Result<usize, EngineError> {
+        self.try_add_to(self.clients.len(), request)
+    }
+
+    pub fn try_add_to(&mut self, group: usize, request: Request) -> Result<usize, EngineError> {
         Limits::new(self.device.config, self.device.model.clone()).check(&request.prompt)?;
-        let expected = reference(&request, &self.device.model, self.device.config.max_kv_size);
-        self.scheduler.add(self.clients.len() as SequenceId, request)?;
+        let expected = reference(&request, &self.device.model, self.device.config);
+        self.scheduler.add(self.clients.len() as SequenceId, group as SequenceId, request)?;
         self.clients.push(Client { expected, ..Client::default() });
         Ok(self.clients.len() - 1)
     }

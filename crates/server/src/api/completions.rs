@@ -1,23 +1,25 @@
 //! `POST /v1/completions`
 
+use std::sync::Arc;
+
 use axum::{extract::State, response::Response};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value};
-use tailrace_prompt::Delta;
 
 use super::{
-    AppState,
-    envelope::{EnvelopeWriter, Spelling, finish_reason},
+    envelope::{EnvelopeWriter, Spelling},
+    logprobs::TextLogprobs,
     openai::{Common, top_logprobs},
     refused,
     respond::respond,
 };
-use crate::{ApiError, Input, RawPrompt, Scored, Update, http::body::JsonBody};
+use crate::{ApiError, Finish, Generator, Input, RawPrompt, Update, app::AppState, body::JsonBody};
 
 #[derive(Deserialize, JsonSchema)]
 pub(super) struct CompletionFields {
     prompt: Prompts,
+    /// The model writes what goes between the prompt and this.
+    suffix: Option<String>,
     /// Score each token, with this many of the likeliest: 0 to 20.
     logprobs: Option<Logprobs>,
     /// Start the reply with the prompt, scored too if `logprobs` is set.
@@ -54,7 +56,14 @@ pub(super) async fn create(State(app): AppState, body: JsonBody) -> Result<Respo
         Some(Logprobs::Flag(true)) => Some(0),
         Some(Logprobs::Count(count)) => Some(top_logprobs("logprobs", count)?),
     };
-    let text = |text| RawPrompt::Text { text, add_special: fields.add_special_tokens.unwrap_or(true) };
+    let suffix: Option<Arc<str>> = fields.suffix.filter(|suffix| !suffix.is_empty()).map(Into::into);
+    if suffix.is_some() && (options.echo || !matches!(fields.prompt, Prompts::Text(_) | Prompts::Texts(_))) {
+        return Err(ApiError::unsupported("suffix", "it goes only with a prompt of text, and no echo"));
+    }
+    let text = |text| match &suffix {
+        None => RawPrompt::Text { text, add_special: fields.add_special_tokens.unwrap_or(true) },
+        Some(suffix) => RawPrompt::Infill { prefix: text, suffix: suffix.clone() },
+    };
     let prompts = match fields.prompt {
         Prompts::Text(prompt) => vec![text(prompt)],
         Prompts::Texts(prompts) => prompts.into_iter().map(text).collect(),
@@ -62,9 +71,9 @@ pub(super) async fn create(State(app): AppState, body: JsonBody) -> Result<Respo
         Prompts::TokenLists(prompts) => prompts.into_iter().map(RawPrompt::Tokens).collect(),
     };
 
-    let generator = app.ready()?;
-    let writer =
-        EnvelopeWriter::new(TextSpelling { scored: options.logprobs.is_some() }, generator.name(), include_usage);
+    let generator = app.loaded().await?;
+    let spelling = TextSpelling { generator: generator.clone(), scored: options.logprobs.is_some() };
+    let writer = EnvelopeWriter::new(spelling, generator.name(), include_usage);
     let started = generator.start(Input::Raw(prompts), options).await;
     respond(&app, started.map_err(|error| error.blaming("prompt", grammar_field))?, writer, stream).await
 }
@@ -77,40 +86,8 @@ pub(super) struct TextChoice {
     finish_reason: Option<&'static str>,
 }
 
-#[derive(Default, Serialize, JsonSchema)]
-struct TextLogprobs {
-    tokens: Vec<String>,
-    token_logprobs: Vec<Option<f64>>,
-    top_logprobs: Vec<Option<Map<String, Value>>>,
-    text_offset: Vec<usize>,
-}
-
-impl From<Vec<Scored>> for TextLogprobs {
-    fn from(scores: Vec<Scored>) -> Self {
-        let mut all = Self::default();
-        for Scored { bytes, logprob, top, offset } in scores {
-            let token = token_text(bytes);
-            // The chosen token is always listed, likeliest or not.
-            let listed = |chosen: f32| {
-                let rivals = top.into_iter().map(|(bytes, logprob)| (token_text(bytes), logprob));
-                rivals.chain([(token.clone(), chosen)]).map(|(token, logprob)| (token, logprob.into())).collect()
-            };
-            all.top_logprobs.push(logprob.map(listed));
-            // Widened like the listed values, because evaluation harnesses compare the two for equality.
-            all.token_logprobs.push(logprob.map(f64::from));
-            all.tokens.push(token);
-            all.text_offset.push(offset);
-        }
-        all
-    }
-}
-
-/// Tokens are keys here, so parts of characters are spelled out as OpenAI does: U+FFFD would make them collide.
-fn token_text(bytes: Vec<u8>) -> String {
-    String::from_utf8(bytes).unwrap_or_else(|error| format!("bytes:{}", error.as_bytes().escape_ascii()))
-}
-
 struct TextSpelling {
+    generator: Generator,
     /// Whether log-probabilities were asked for.
     scored: bool,
 }
@@ -122,16 +99,12 @@ impl Spelling for TextSpelling {
     type Whole = TextChoice;
     type Chunk = TextChoice;
 
-    fn whole(&self, reply: Update) -> TextChoice {
-        let text = reply.deltas.into_iter().filter_map(|delta| match delta {
-            Delta::Content(text) => Some(text),
-            _ => None,
-        });
+    fn whole(&mut self, reply: Update) -> TextChoice {
         TextChoice {
             index: reply.choice,
-            text: text.collect(),
-            logprobs: self.scored.then(|| reply.scores.into()),
-            finish_reason: finish_reason(reply.finish.as_ref()),
+            text: reply.content(),
+            logprobs: self.scored.then(|| TextLogprobs::new(reply.scores, &self.generator)),
+            finish_reason: reply.finish.as_ref().map(Finish::reason),
         }
     }
 
@@ -139,7 +112,7 @@ impl Spelling for TextSpelling {
         None
     }
 
-    fn chunks(&self, update: Update) -> Vec<TextChoice> {
+    fn chunks(&mut self, update: Update) -> Vec<TextChoice> {
         vec![self.whole(update)]
     }
 }

@@ -1,27 +1,29 @@
 //! The reply that Chat Completions and Completions share, around their own kinds of choice.
 
+use std::time::SystemTime;
+
 use axum::response::sse::Event;
 use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::{
-    new_id, now,
+    ids::{new_id, unix_time},
     respond::{Writer, data},
 };
-use crate::{ApiError, Finish, Generation, Update, Usage};
+use crate::{ApiError, Generation, Update, Usage};
 
 /// How one of the two protocols spells a choice.
 pub(super) trait Spelling: Send + 'static {
     const ID_PREFIX: &str;
     const WHOLE_OBJECT: &str;
     const CHUNK_OBJECT: &str;
-    type Whole: Serialize;
+    type Whole: Serialize + Send;
     type Chunk: Serialize;
 
-    fn whole(&self, reply: Update) -> Self::Whole;
+    fn whole(&mut self, reply: Update) -> Self::Whole;
     /// What a choice's stream starts with.
     fn opening(&self, choice: usize) -> Option<Self::Chunk>;
-    fn chunks(&self, update: Update) -> Vec<Self::Chunk>;
+    fn chunks(&mut self, update: Update) -> Vec<Self::Chunk>;
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -78,14 +80,6 @@ impl From<Usage> for CompletionUsage {
     }
 }
 
-pub(super) fn finish_reason(finish: Option<&Finish>) -> Option<&'static str> {
-    finish.map(|finish| match finish {
-        Finish::Stop | Finish::StopString(_) => "stop",
-        Finish::ToolCalls => "tool_calls",
-        Finish::Length => "length",
-    })
-}
-
 pub(super) struct EnvelopeWriter<S> {
     spelling: S,
     id: String,
@@ -96,7 +90,13 @@ pub(super) struct EnvelopeWriter<S> {
 
 impl<S: Spelling> EnvelopeWriter<S> {
     pub fn new(spelling: S, model: &str, include_usage: bool) -> Self {
-        Self { spelling, id: new_id(S::ID_PREFIX), created: now(), model: model.into(), include_usage }
+        Self {
+            spelling,
+            id: new_id(S::ID_PREFIX),
+            created: unix_time(SystemTime::now()),
+            model: model.into(),
+            include_usage,
+        }
     }
 
     fn wrap<C>(&self, object: &'static str, choices: Vec<C>, usage: Option<Usage>) -> Envelope<C> {
@@ -112,7 +112,7 @@ impl<S: Spelling> EnvelopeWriter<S> {
 impl<S: Spelling> Writer for EnvelopeWriter<S> {
     type Whole = Envelope<S::Whole>;
 
-    fn whole(self, replies: Vec<Update>, usage: Usage) -> Self::Whole {
+    fn whole(mut self, replies: Vec<Update>, usage: Usage) -> Self::Whole {
         let choices = replies.into_iter().map(|reply| self.spelling.whole(reply)).collect();
         self.wrap(S::WHOLE_OBJECT, choices, Some(usage))
     }
@@ -122,7 +122,8 @@ impl<S: Spelling> Writer for EnvelopeWriter<S> {
     }
 
     fn update(&mut self, update: Update) -> Vec<Event> {
-        self.events(self.spelling.chunks(update))
+        let chunks = self.spelling.chunks(update);
+        self.events(chunks)
     }
 
     fn close(&mut self, usage: Usage) -> Vec<Event> {

@@ -13,7 +13,7 @@ use serde::{
 use serde_json::{Map, Value};
 use tailrace_prompt::{Detail, ReasoningEffort, Role, Tool};
 
-use crate::{ApiError, pipeline::Content};
+use crate::ApiError;
 
 /// A field that is either a string or something longer. Unlike an untagged enum, it keeps the path of an inner error.
 pub(super) enum TextOr<T> {
@@ -40,6 +40,10 @@ impl<'de, T: Deserialize<'de>> Visitor<'de> for TextOrVisitor<T> {
         Ok(TextOr::Text(text.into()))
     }
 
+    fn visit_string<E: Error>(self, text: String) -> Result<Self::Value, E> {
+        Ok(TextOr::Text(text))
+    }
+
     fn visit_seq<A: SeqAccess<'de>>(self, items: A) -> Result<Self::Value, A::Error> {
         T::deserialize(SeqAccessDeserializer::new(items)).map(TextOr::Other)
     }
@@ -60,19 +64,6 @@ impl<T: JsonSchema> JsonSchema for TextOr<T> {
 
     fn json_schema(generator: &mut SchemaGenerator) -> Schema {
         json_schema!({"anyOf": [{"type": "string"}, generator.subschema_for::<T>()]})
-    }
-}
-
-/// Translates a message's content: nothing, a string, or parts. `part` is given each one's path.
-pub(super) fn content<P>(
-    content: Option<TextOr<Vec<P>>>,
-    field: &str,
-    part: impl Fn(P, String) -> Result<Content, ApiError>,
-) -> Result<Vec<Content>, ApiError> {
-    match content {
-        None => Ok(Vec::new()),
-        Some(TextOr::Text(text)) => Ok(vec![Content::Text(text)]),
-        Some(TextOr::Other(parts)) => indexed(parts, field).map(|(each, path)| part(each, path)).collect(),
     }
 }
 
@@ -113,23 +104,27 @@ pub(super) struct Function {
     pub name: String,
     pub description: Option<String>,
     /// A JSON schema.
+    #[serde(default, deserialize_with = "schema_or_none")]
     pub parameters: Option<Map<String, Value>>,
     /// Whether the arguments are made to fit the schema, even when the call is not forced.
     pub strict: Option<bool>,
 }
 
-impl From<Function> for Tool {
-    fn from(Function { name, description, parameters, strict }: Function) -> Self {
-        Self { name, description, parameters: parameters.map(Value::Object), strict: strict.unwrap_or(false) }
+/// PHP and Lua write an empty object as `[]`.
+pub(super) fn schema_or_none<'de, D: Deserializer<'de>>(
+    deserializer: D,
+) -> Result<Option<Map<String, Value>>, D::Error> {
+    match Value::deserialize(deserializer)? {
+        Value::Object(schema) => Ok(Some(schema)),
+        Value::Null => Ok(None),
+        Value::Array(items) if items.is_empty() => Ok(None),
+        _ => Err(Error::custom("expected a JSON schema, which is an object")),
     }
 }
 
-/// A past call's arguments as JSON text, whether they came as text or as an object.
-pub(super) fn arguments_text(arguments: Option<Value>) -> String {
-    match arguments {
-        None => String::new(),
-        Some(Value::String(text)) => text,
-        Some(value) => value.to_string(),
+impl From<Function> for Tool {
+    fn from(Function { name, description, parameters, strict }: Function) -> Self {
+        Self { name, description, parameters: parameters.map(Value::Object), strict: strict.unwrap_or(false) }
     }
 }
 
@@ -140,6 +135,7 @@ pub(super) enum Speaker {
     Developer,
     User,
     Assistant,
+    #[serde(alias = "function")]
     Tool,
 }
 

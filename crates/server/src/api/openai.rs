@@ -4,14 +4,14 @@ use std::collections::BTreeMap;
 
 use schemars::JsonSchema;
 use serde::Deserialize;
-use tailrace_prompt::Rules;
+use tailrace_prompt::{Rules, TextOptions};
 
 use super::{
     fields::{TextOr, seed, token_limit},
     format::FormatFields,
     refused,
 };
-use crate::{ApiError, Options, http::body::JsonBody};
+use crate::{ApiError, Options, body::JsonBody};
 
 const MAX_TOP_LOGPROBS: usize = 20;
 
@@ -27,6 +27,12 @@ pub(super) struct CommonFields {
     /// Absent or -1, a random one.
     seed: Option<i128>,
     stop: Option<TextOr<Vec<String>>>,
+    /// Whether the text ends after its stop string.
+    include_stop_str_in_output: Option<bool>,
+    /// False keeps special tokens in the text.
+    skip_special_tokens: Option<bool>,
+    /// Nothing but a limit or a grammar ends the reply sooner.
+    min_tokens: Option<usize>,
     stop_token_ids: Option<Vec<u32>>,
     ignore_eos: Option<bool>,
     /// From token id to a number from -100 to 100.
@@ -57,19 +63,24 @@ impl Common {
             Some(limit) => token_limit("max_completion_tokens", Some(limit), least_tokens)?,
             None => token_limit("max_tokens", fields.max_tokens, least_tokens)?,
         };
-        let mut stop = match fields.stop {
+        let stop = match fields.stop {
             None => Vec::new(),
             Some(TextOr::Text(stop)) => vec![stop],
             Some(TextOr::Other(stops)) => stops,
         };
-        stop.retain(|stop| !stop.is_empty());
+        let text = TextOptions {
+            stop,
+            include_stop: fields.include_stop_str_in_output == Some(true),
+            keep_special_tokens: fields.skip_special_tokens == Some(false),
+            min_tokens: fields.min_tokens.unwrap_or(0),
+        };
         let options = Options {
             sampling: body.fields()?,
             seed: seed(fields.seed),
             logit_bias: logit_bias(fields.logit_bias.unwrap_or_default())?,
             choices: fields.n.unwrap_or(1),
             max_tokens,
-            stop,
+            text,
             stop_tokens: fields.stop_token_ids.unwrap_or_default(),
             ignore_eos: fields.ignore_eos.unwrap_or(false),
             rules: Rules { format, ..Rules::default() },

@@ -14,17 +14,27 @@ use super::{
     completions::{CompletionFields, TextChoice},
     envelope::Envelope,
     format::FormatFields,
+    infill::{Infill, InfillFields},
     messages::{MessageOptions, TokenCount, reply::MessageObject, request::MessageFields},
     openai::CommonFields,
-    responses::{reply::ResponseObject, request::ResponseFields},
+    responses::{InputTokens, reply::ResponseObject, request::ResponseFields},
     status::{Healthy, ModelCard, ModelList, Version},
-    tokenize::{Detokenized, TextToTokenize, Tokenized, TokensToDecode},
+    tokenize::{Detokenized, TextToTokenize, Tokenized, TokenizerInfo, TokensToDecode},
 };
 use crate::{SamplingOptions, error::ErrorBody};
 
+static DOCUMENT: LazyLock<Value> = LazyLock::new(build);
+
 pub(super) async fn document() -> Json<&'static Value> {
-    static DOCUMENT: LazyLock<Value> = LazyLock::new(build);
     Json(&DOCUMENT)
+}
+
+/// The route that differs from `path` only in its slashes and its `/v1`.
+pub(crate) fn intended_route(path: &str) -> Option<&'static str> {
+    fn steps(path: &str) -> impl Iterator<Item = &str> {
+        path.split('/').filter(|step| !matches!(*step, "" | "v1"))
+    }
+    DOCUMENT["paths"].as_object()?.keys().find(|route| steps(route).eq(steps(path))).map(String::as_str)
 }
 
 fn build() -> Value {
@@ -56,7 +66,7 @@ fn build() -> Value {
     };
 
     let chat = [of!(ChatFields), of!(ChatOptions), common.clone(), of!(FormatFields)];
-    let completion = [of!(CompletionFields), common, of!(FormatFields)];
+    let completion = [of!(CompletionFields), common.clone(), of!(FormatFields)];
     let message = [of!(MessageFields), of!(MessageOptions)];
     let text_or_chat = json!({"anyOf": [of!(TextToTokenize), of!(ChatFields)]});
     let text = json!({"application/openmetrics-text": {"schema": {"type": "string"}}});
@@ -65,10 +75,16 @@ fn build() -> Value {
             ("/v1/chat/completions", generate("Reply to a chat", &chat, of!(Envelope<ChatChoice>))),
             ("/v1/completions", generate("Continue text or tokens", &completion, of!(Envelope<TextChoice>))),
             ("/v1/responses", generate("OpenAI's Responses API", &[of!(ResponseFields)], of!(ResponseObject))),
+            (
+                "/v1/responses/input_tokens",
+                post("Count an input's tokens", of!(ResponseFields).into(), of!(InputTokens)),
+            ),
             ("/v1/messages", generate("Anthropic's Messages API", &message, of!(MessageObject))),
             ("/v1/messages/count_tokens", post("Count a prompt's tokens", of!(MessageFields).into(), of!(TokenCount))),
             ("/v1/models", get("List the model", of!(ModelList))),
             ("/v1/models/{model}", get("Describe the model", of!(ModelCard))),
+            ("/infill", generate("Write what goes between two texts", &[of!(InfillFields), common], of!(Infill))),
+            ("/tokenizer_info", get("The tokenizer's special tokens and template", of!(TokenizerInfo))),
             ("/tokenize", post("Turn text or a chat into tokens", text_or_chat, of!(Tokenized))),
             ("/detokenize", post("Turn tokens into text", of!(TokensToDecode).into(), of!(Detokenized))),
             ("/health", get("503 unless the model is ready", of!(Healthy))),

@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use crate::{ApiError, http::body::JsonBody};
+use crate::{ApiError, body::JsonBody};
 
 /// A field, and the JSON of the value with which it changes nothing. Null and empty values never change anything.
 pub(super) type Refused = [(&'static str, &'static str)];
@@ -12,19 +12,15 @@ pub(super) const SAMPLERS: &Refused = &[
     ("best_of", "1"),
     ("use_beam_search", "false"),
     ("length_penalty", "1"),
-    ("min_tokens", "0"),
     ("typical_p", "1"),
     ("top_a", "0"),
     ("mirostat", "0"),
     ("xtc_probability", "0"),
     ("dry_multiplier", "0"),
-    ("repeat_penalty", "1"),
     ("bad_words", "null"),
     ("allowed_token_ids", "null"),
     ("prompt_logprobs", "null"),
     ("truncate_prompt_tokens", "null"),
-    ("skip_special_tokens", "true"),
-    ("include_stop_str_in_output", "false"),
     ("regex", "null"),
     ("json_schema", "null"),
 ];
@@ -32,8 +28,6 @@ pub(super) const SAMPLERS: &Refused = &[
 pub(super) const CHAT: &Refused = &[
     ("audio", "null"),
     ("modalities", r#"["text"]"#),
-    ("functions", "null"),
-    ("function_call", r#""none""#),
     ("web_search_options", "null"),
     ("moderation", "null"),
     ("chat_template", "null"),
@@ -41,7 +35,7 @@ pub(super) const CHAT: &Refused = &[
     ("echo", "false"),
 ];
 
-pub(super) const COMPLETIONS: &Refused = &[("suffix", "null"), ("truncation", r#""disabled""#)];
+pub(super) const COMPLETIONS: &Refused = &[("truncation", r#""disabled""#)];
 
 pub(super) const RESPONSES: &Refused = &[("background", "false"), ("top_logprobs", "0"), ("moderation", "null")];
 

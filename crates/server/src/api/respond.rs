@@ -1,21 +1,31 @@
 //! Sends a generation to the client, whole or as server-sent events.
 
-use std::{convert::Infallible, time::Duration};
+use std::{
+    convert::Infallible,
+    io::{BufWriter, Write},
+    time::Duration,
+};
 
 use axum::{
     Json,
+    body::Body,
+    http::header,
     response::{IntoResponse, Response, Sse, sse::Event},
 };
 use futures_util::{StreamExt, stream};
 use serde::Serialize;
 use serde_json::Value;
+use tokio_util::io::{ReaderStream, SyncIoBridge};
 
 use super::format::unenforced_header;
-use crate::{ApiError, Generation, Update, Usage, http::App};
+use crate::{ApiError, Generation, Update, Usage, app::App};
+
+const SMALL_REPLY: usize = 1 << 20;
+const PIECE_BYTES: usize = 64 << 10;
 
 /// One protocol's spelling of a reply. A stream is `open`, any number of `update`, then `close` or `fail`.
 pub(super) trait Writer: Send + 'static {
-    type Whole: Serialize;
+    type Whole: Serialize + Send;
 
     /// Takes one update for each choice.
     fn whole(self, replies: Vec<Update>, usage: Usage) -> Self::Whole;
@@ -35,7 +45,10 @@ pub(super) async fn respond(
     let unenforced = unenforced_header(generation.unenforced());
     if streamed != Some(true) {
         let replies = generation.collect().await?;
-        return Ok((unenforced, Json(writer.whole(replies, generation.usage()))).into_response());
+        let whole = writer.whole(replies, generation.usage());
+        let is_small = generation.held_bytes() <= SMALL_REPLY;
+        let body = if is_small { Json(whole).into_response() } else { in_pieces(whole, generation)? };
+        return Ok((unenforced, body).into_response());
     }
     let interval = app.config.progress_interval;
     let opening = writer.open(&generation);
@@ -47,6 +60,21 @@ pub(super) async fn respond(
     let events = stream::iter([opening]).chain(rest).flat_map(stream::iter).map(Ok::<_, Infallible>);
     // The header stops nginx from holding the stream back.
     Ok((unenforced, [("x-accel-buffering", "no")], Sse::new(events)).into_response())
+}
+
+/// Writes the JSON only as fast as the client reads it. The generation's memory stands for the reply until then.
+fn in_pieces(reply: impl Serialize + Send + 'static, generation: Generation) -> Result<Response, ApiError> {
+    let (reader, writer) = tokio::io::duplex(PIECE_BYTES);
+    let mut writer = BufWriter::with_capacity(PIECE_BYTES, SyncIoBridge::new(writer));
+    let write = move || {
+        // It fails only if the client has left.
+        _ = serde_json::to_writer(&mut writer, &reply).map(|()| writer.flush());
+        drop(generation);
+    };
+    // A thread of its own, because slow readers would use up the runtime's.
+    std::thread::Builder::new().spawn(write).map_err(ApiError::internal)?;
+    let body = Body::from_stream(ReaderStream::with_capacity(reader, PIECE_BYTES));
+    Ok(([(header::CONTENT_TYPE, "application/json")], body).into_response())
 }
 
 /// The next events, and whether more will follow.

@@ -1,11 +1,12 @@
-//! `POST /tokenize` and `POST /detokenize`
+//! `POST /tokenize`, `POST /detokenize` and `GET /tokenizer_info`
 
 use axum::{Json, extract::State};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
 
-use super::{AppState, chat::request::ChatFields};
-use crate::{ApiError, http::body::JsonBody};
+use super::chat::request::ChatFields;
+use crate::{ApiError, app::AppState, body::JsonBody};
 
 #[derive(Deserialize, JsonSchema)]
 pub(super) struct TextToTokenize {
@@ -22,15 +23,18 @@ pub(super) struct Tokenized {
 }
 
 pub(super) async fn tokenize(State(app): AppState, body: JsonBody) -> Result<Json<Tokenized>, ApiError> {
-    let generator = app.ready()?;
+    let generator = app.loaded().await?;
     let tokens = if body.get("messages").is_some() {
-        generator.tokenize_chat(body.fields::<ChatFields>()?.into_input()?).await?
+        let (input, _) = body.fields::<ChatFields>()?.translate()?;
+        let _share = body.into_share();
+        generator.tokenize_chat(input).await.map_err(|error| error.blaming("messages", "tools"))?
     } else {
         let TextToTokenize { prompt, add_special_tokens } = body.fields()?;
-        let (add_special, limit) = (add_special_tokens.unwrap_or(true), generator.tokenize_limit()?);
-        generator.with_processor(move |processor| Ok(processor.encode(&prompt, add_special, Some(limit))?)).await?
+        let _share = body.into_share();
+        let tokens = generator.tokenize_text(prompt, add_special_tokens.unwrap_or(true)).await;
+        tokens.map_err(|error| error.blaming("prompt", "prompt"))?
     };
-    Ok(Json(Tokenized { count: tokens.len(), tokens, max_model_len: generator.info()?.context_length }))
+    Ok(Json(Tokenized { count: tokens.len(), tokens, max_model_len: generator.limits()?.max_model_len() }))
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -47,10 +51,24 @@ pub(super) struct Detokenized {
 
 pub(super) async fn detokenize(State(app): AppState, body: JsonBody) -> Result<Json<Detokenized>, ApiError> {
     let TokensToDecode { tokens, skip_special_tokens } = body.fields()?;
-    let decoding = app.ready()?.with_processor(move |processor| {
-        processor
-            .decode(&tokens, skip_special_tokens.unwrap_or(false))
-            .map_err(|error| ApiError::invalid("tokens", error))
-    });
-    Ok(Json(Detokenized { prompt: decoding.await? }))
+    let text = app.loaded().await?.detokenize(tokens, skip_special_tokens.unwrap_or(false)).await;
+    Ok(Json(Detokenized { prompt: text.map_err(|error| ApiError::invalid("tokens", error))? }))
+}
+
+/// As vLLM gives it, and lm-eval reads it.
+#[derive(Serialize, JsonSchema)]
+pub(super) struct TokenizerInfo {
+    /// `eos_token`, `bos_token`, `pad_token` and any others that the checkpoint names.
+    #[serde(flatten)]
+    tokens: Map<String, Value>,
+    chat_template: Option<String>,
+    model_max_length: usize,
+}
+
+pub(super) async fn info(State(app): AppState) -> Result<Json<TokenizerInfo>, ApiError> {
+    let generator = app.loaded().await?;
+    let mut tokens = Map::from_iter(["bos_token", "eos_token", "pad_token"].map(|name| (name.into(), Value::Null)));
+    tokens.extend(generator.processor().named_tokens().clone());
+    let chat_template = generator.processor().chat_template().map(Into::into);
+    Ok(Json(TokenizerInfo { tokens, chat_template, model_max_length: generator.limits()?.max_model_len() }))
 }

@@ -13,9 +13,10 @@ const FIELD: &str = "tool_choice";
 #[derive(Deserialize, JsonSchema)]
 #[serde(expecting = "an object")]
 pub(super) struct ToolSelection {
-    /// `function` or `allowed_tools`.
+    /// `function`, `custom` or `allowed_tools`.
     r#type: Option<String>,
     name: Option<String>,
+    #[serde(alias = "custom")]
     function: Option<Box<ToolSelection>>,
     /// `auto` or `required`.
     mode: Option<String>,
@@ -41,7 +42,9 @@ pub(super) fn resolve(
         Some(TextOr::Other(selection)) => selection,
     };
     match selection.r#type.as_deref().unwrap_or("function") {
-        "function" => Ok(ToolChoice::Named(known_as(required(selection.function_name(), FIELD, "function.name")?))),
+        "function" | "custom" => {
+            Ok(ToolChoice::Named(known_as(required(selection.function_name(), FIELD, "function.name")?)))
+        }
         "allowed_tools" => {
             let subset = selection.allowed_tools.as_deref().unwrap_or(&selection);
             let listed = required(subset.tools.as_ref(), FIELD, "tools")?.iter();
@@ -53,7 +56,7 @@ pub(super) fn resolve(
             }
             mode(subset.mode.as_deref().unwrap_or("auto"))
         }
-        other => Err(unsupported_type(FIELD, other, "function or allowed_tools")),
+        other => Err(unsupported_type(FIELD, other, "function, custom or allowed_tools")),
     }
 }
 

@@ -12,7 +12,7 @@ use subtle::ConstantTimeEq;
 use tower_http::cors::{AllowHeaders, AllowOrigin, CorsLayer};
 use url::{Host, Url};
 
-use crate::{ApiError, api, http::App};
+use crate::{ApiError, api, app::App};
 
 pub(super) async fn admit(State(app): State<Arc<App>>, request: Request, next: Next) -> Result<Response, ApiError> {
     let path = request.uri().path();

@@ -1,14 +1,10 @@
 //! The server's life: routes, the layers around them, loading and shutdown.
 
-pub(crate) mod body;
 mod connections;
 mod guard;
 mod observe;
 
-use std::{
-    sync::{Arc, OnceLock},
-    time::Duration,
-};
+use std::{sync::Arc, time::Duration};
 
 use axum::{
     Router,
@@ -16,36 +12,18 @@ use axum::{
     middleware::from_fn_with_state,
 };
 use tokio::net::TcpListener;
+use tower_http::decompression::RequestDecompressionLayer;
 
-use crate::{ApiError, Generator, ServerConfig, api, blocking::BlockingPool, metrics};
+use crate::{ApiError, Generator, ServerConfig, api, app::App};
 
 /// How long clients get to hear why the engine has stopped.
 const LAST_WORD: Duration = Duration::from_secs(1);
-const PARSER_THREADS: usize = 2;
-
-/// What every handler shares.
-pub(crate) struct App {
-    pub config: ServerConfig,
-    /// Empty until the checkpoint has been downloaded and opened.
-    pub generator: OnceLock<Generator>,
-    pub responses: metrics::Responses,
-    pub started: u64,
-    bodies: body::BodyBudget,
-    parsers: BlockingPool,
-}
-
-impl App {
-    /// Fails unless the model is ready.
-    pub fn ready(&self) -> Result<&Generator, ApiError> {
-        let generator = self.generator.get().ok_or_else(|| ApiError::unavailable("the model is still loading"))?;
-        generator.info().map(|_| generator)
-    }
-}
 
 /// Serves until `shutdown` resolves, then lets running requests finish, up to the drain timeout.
 ///
-/// It answers from the start: with 503 until `load` has resolved and its engine is ready. `load` shares a task with
-/// the listener, so it must not block. If the load fails or the engine dies, the reason is returned.
+/// It listens from the start. Until `load` has resolved and its engine is ready, `/health` gives 503 and requests wait.
+/// `load` shares a task with the listener, so it must not block. If the load fails or the engine dies, the reason is
+/// returned.
 pub async fn serve(
     listener: TcpListener,
     config: ServerConfig,
@@ -58,14 +36,7 @@ pub async fn serve(
     {
         tracing::warn!("listening on {address} with no API key: anyone who can reach it can use the model");
     }
-    let app = Arc::new(App {
-        bodies: body::BodyBudget::new(config.max_body_bytes),
-        config,
-        generator: OnceLock::new(),
-        responses: metrics::Responses::default(),
-        started: api::now(),
-        parsers: BlockingPool::new(PARSER_THREADS),
-    });
+    let app = Arc::new(App::new(config));
 
     let mut outcome = Ok(());
     let stop = async {
@@ -75,6 +46,7 @@ pub async fn serve(
         }
     };
     let mut draining = connections::accept_until(listener, router(&app), app.config.client_timeout, stop).await;
+    _ = app.load_ended.set(Err("the server stopped before the model had loaded; its log says why".into()));
     if !draining.wait(app.config.drain_timeout).await {
         tracing::warn!("the drain timeout has passed; failing the requests that are still running");
         if let Some(engine) = app.generator.get().map(|generator| generator.engine().clone()) {
@@ -92,6 +64,10 @@ async fn run_model(app: &App, load: impl Future<Output = Result<Generator, Strin
         Ok(generator) => app.generator.get_or_init(|| generator),
         Err(reason) => return reason,
     };
+    generator.warn_of_limits();
+    if generator.engine().ready().await.is_ok() {
+        _ = app.load_ended.set(Ok(()));
+    }
     let reason = generator.engine().dead().await;
     tokio::time::sleep(LAST_WORD).await;
     reason
@@ -101,6 +77,8 @@ fn router(app: &Arc<App>) -> Router {
     let mut router = api::routes()
         .fallback(not_found)
         .method_not_allowed_fallback(wrong_method)
+        // An unknown encoding passes through, to be refused with a reason.
+        .layer(RequestDecompressionLayer::new().pass_through_unaccepted(true))
         .layer(from_fn_with_state(app.clone(), guard::admit))
         .layer(from_fn_with_state(app.clone(), observe::observe));
     if !app.config.cors_origins.is_empty() {
@@ -110,7 +88,11 @@ fn router(app: &Arc<App>) -> Router {
 }
 
 async fn not_found(uri: Uri) -> ApiError {
-    let message = format!("there is no route {}; /openapi.json lists them", uri.path());
+    let path = uri.path();
+    let message = match api::intended_route(path) {
+        Some(route) => format!("there is no route {path}; did you mean {route}? Check the client's base URL"),
+        None => format!("there is no route {path}; /openapi.json lists them"),
+    };
     ApiError::new(StatusCode::NOT_FOUND, "not_found", message)
 }
 

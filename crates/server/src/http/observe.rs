@@ -1,33 +1,44 @@
-//! The outermost layer: a request id, a log line and a count for every request.
+//! The outermost layer: a request id, log lines and a count for every request.
 
 use std::sync::Arc;
 
 use axum::{
     Json,
+    body::HttpBody,
     extract::{MatchedPath, Request, State},
-    http::{HeaderValue, Method, header},
+    http::{HeaderValue, Method, StatusCode, header},
     middleware::Next,
     response::{IntoResponse, Response},
 };
 use tracing::Instrument;
 
-use crate::{ApiError, api, http::App};
+use crate::{ApiError, api, app::App};
+
+const MAX_LOGGED_CHARS: usize = 200;
 
 pub(super) async fn observe(State(app): State<Arc<App>>, request: Request, next: Next) -> Response {
     let id = request_id(&request);
     // The pattern and not the path, which is the client's own text and has no end of values.
     let route = request.extensions().get::<MatchedPath>().map_or("unmatched", MatchedPath::as_str).to_owned();
     let polled = request.method() == Method::GET;
+    let path = request.uri().path().chars().take(MAX_LOGGED_CHARS).collect::<String>();
+    let is_anthropic = path.contains("/messages") || request.headers().contains_key("anthropic-version");
     let span = tracing::info_span!("request", id, route);
+    if !polled {
+        span.in_scope(|| tracing::info!(bytes = request.body().size_hint().exact(), "received"));
+    }
     let mut response = next.run(request).instrument(span.clone()).await;
 
     let status = response.status().as_u16();
     let error = response.extensions_mut().remove::<ApiError>();
     span.in_scope(|| match &error {
-        Some(error) if !polled => tracing::info!(status, code = error.code, "refused"),
+        Some(error) if error.status == StatusCode::NOT_FOUND => {
+            tracing::info!(status, code = error.code, path, "refused")
+        }
+        Some(error) if !polled => tracing::info!(status, code = error.code, param = error.param, "refused"),
         _ => tracing::debug!(status, "answered"),
     });
-    if let Some(error) = error.filter(|_| route.starts_with("/v1/messages")) {
+    if let Some(error) = error.filter(|_| is_anthropic) {
         response.headers_mut().remove(header::CONTENT_LENGTH);
         *response.body_mut() = Json(error.anthropic_body()).into_response().into_body();
     }

@@ -5,14 +5,29 @@ use std::sync::Arc;
 use tailrace_prompt::{Delta, Dropped, Processor, Reader};
 use tailrace_types::{EngineError, Event, FinishReason, Logprobs, Prompt, Request, Sampled, TokenId};
 
-use super::{Finish, Scored, Update, Usage};
+use super::reply::{Finish, Scored, Update, Usage};
 
 /// JSON has no minus infinity. This is what OpenAI sends for it.
 const LEAST_LOGPROB: f32 = -9999.0;
 
+/// What the choices of one prompt have in common.
+#[derive(Clone)]
+pub(super) struct ChoiceSetup {
+    pub reader: Reader,
+    /// The text to start the reply with.
+    pub echo: Option<Arc<str>>,
+    pub dropped: Dropped,
+    /// Whether the token that ends the reply has a log-probability too. Evaluation harnesses count on that.
+    pub scores_stop_token: bool,
+    /// Whether a stop token that the request named is part of the text.
+    pub include_stop: bool,
+}
+
 pub(super) struct Choice {
     reader: Reader,
     stop_tokens: Vec<TokenId>,
+    scores_stop_token: bool,
+    include_stop: bool,
     /// Taken when the prompt has been read.
     echo: Option<Echo>,
     /// Characters so far, by the tokens' own lengths.
@@ -26,19 +41,22 @@ pub(super) struct Choice {
 }
 
 struct Echo {
-    text: String,
+    text: Arc<str>,
     prompt: Arc<Prompt>,
     /// `None` if they were not asked for.
     logprobs: Option<Vec<Logprobs>>,
 }
 
 impl Choice {
-    pub fn new(request: &Request, reader: Reader, echo: Option<String>, dropped: Dropped, owns_prompt: bool) -> Self {
+    pub fn new(request: &Request, setup: ChoiceSetup, owns_prompt: bool) -> Self {
+        let ChoiceSetup { reader, echo, dropped, scores_stop_token, include_stop } = setup;
         let prompt_tokens = request.prompt.tokens.len();
         let logprobs = request.prompt_logprobs.map(|_| Vec::new());
         Self {
             reader,
             stop_tokens: request.stop_tokens.clone(),
+            scores_stop_token,
+            include_stop,
             echo: echo.map(|text| Echo { text, prompt: request.prompt.clone(), logprobs }),
             offset: 0,
             usage: tailrace_types::Usage { prompt_tokens, ..Default::default() },
@@ -100,16 +118,16 @@ impl Choice {
             update.scores.iter_mut().for_each(|scored| scored.offset = scored.offset.saturating_sub(added));
         }
         self.offset = length;
-        update.deltas.push(Delta::Content(text));
+        update.deltas.push(Delta::Content(text.to_string()));
     }
 
     fn push(&mut self, Sampled { token, logprobs }: Sampled, processor: &Processor, update: &mut Update) {
         let stops = self.stop_tokens.contains(&token);
         // The reader hides the model's own stop tokens, but knows nothing of the request's.
-        if !stops || processor.stop_tokens().contains(&token) {
+        if !stops || self.include_stop || processor.stop_tokens().contains(&token) {
             update.deltas.extend(self.reader.push(token));
         }
-        if !stops && logprobs.is_some() {
+        if (!stops || self.scores_stop_token) && logprobs.is_some() {
             update.scores.push(self.score(token, logprobs, processor));
         }
     }
@@ -125,12 +143,11 @@ impl Choice {
     }
 
     fn score(&mut self, token: TokenId, logprobs: Option<Logprobs>, processor: &Processor) -> Scored {
-        let bytes = processor.token_bytes(token).to_vec();
         let offset = self.offset;
-        self.offset += bytes.iter().filter(|&&byte| byte & 0xc0 != 0x80).count();
-        let rivals = logprobs.iter().flat_map(|logprobs| &logprobs.top);
-        let top =
-            rivals.map(|&(id, logprob)| (processor.token_bytes(id).to_vec(), logprob.max(LEAST_LOGPROB))).collect();
-        Scored { bytes, logprob: logprobs.map(|logprobs| logprobs.chosen.max(LEAST_LOGPROB)), top, offset }
+        self.offset += processor.token_bytes(token).iter().filter(|&&byte| byte & 0xc0 != 0x80).count();
+        let logprob = logprobs.as_ref().map(|logprobs| logprobs.chosen.max(LEAST_LOGPROB));
+        let mut top = logprobs.map(|logprobs| logprobs.top).unwrap_or_default();
+        top.iter_mut().for_each(|(_, logprob)| *logprob = logprob.max(LEAST_LOGPROB));
+        Scored { token, logprob, top, offset }
     }
 }

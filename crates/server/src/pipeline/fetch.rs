@@ -14,6 +14,11 @@ use reqwest::{
 use tokio::sync::OnceCell;
 use url::{Host, Url};
 
+use crate::{
+    ApiError,
+    budget::{Budget, Share},
+};
+
 const MAX_REDIRECTS: usize = 5;
 
 #[derive(Debug, thiserror::Error)]
@@ -30,6 +35,8 @@ pub(crate) enum FetchError {
     TooSlow(Duration),
     #[error("the download failed: {0}")]
     Failed(String),
+    #[error(transparent)]
+    NoRoom(#[from] ApiError),
 }
 
 impl From<reqwest::Error> for FetchError {
@@ -51,17 +58,18 @@ pub(crate) struct Fetcher {
     rule: AddressRule,
     max_bytes: usize,
     timeout: Duration,
+    budget: Budget,
     /// Made on first use, because it reads the system's certificate store.
     client: OnceCell<Client>,
 }
 
 impl Fetcher {
-    pub fn new(allow_private: bool, max_bytes: usize, timeout: Duration) -> Self {
+    pub fn new(allow_private: bool, max_bytes: usize, timeout: Duration, budget: Budget) -> Self {
         let rule = AddressRule(if allow_private { |_| true } else { is_public });
-        Self { rule, max_bytes, timeout, client: OnceCell::new() }
+        Self { rule, max_bytes, timeout, budget, client: OnceCell::new() }
     }
 
-    pub async fn fetch(&self, url: &str) -> Result<Vec<u8>, FetchError> {
+    pub async fn fetch(&self, url: &str) -> Result<(Vec<u8>, Share), FetchError> {
         let url = Url::parse(url).map_err(|_| FetchError::NotHttp)?;
         self.rule.check(&url)?;
         let client = self.client.get_or_try_init(|| self.build_client()).await?;
@@ -69,19 +77,21 @@ impl Fetcher {
         download.await.map_err(|_| FetchError::TooSlow(self.timeout))?
     }
 
-    async fn download(&self, client: &Client, url: Url) -> Result<Vec<u8>, FetchError> {
+    async fn download(&self, client: &Client, url: Url) -> Result<(Vec<u8>, Share), FetchError> {
         let mut response = client.get(url).send().await?.error_for_status()?;
         if response.content_length().is_some_and(|length| length > self.max_bytes as u64) {
             return Err(FetchError::TooLarge(self.max_bytes));
         }
         let mut bytes = Vec::new();
+        let mut share = self.budget.empty_share();
         while let Some(chunk) = response.chunk().await? {
             if bytes.len() + chunk.len() > self.max_bytes {
                 return Err(FetchError::TooLarge(self.max_bytes));
             }
+            share.grow(chunk.len())?;
             bytes.extend_from_slice(&chunk);
         }
-        Ok(bytes)
+        Ok((bytes, share))
     }
 
     async fn build_client(&self) -> Result<Client, FetchError> {
@@ -199,7 +209,10 @@ mod tests {
             let reply = format!("HTTP/1.1 302 Found\r\nLocation: http://[::ffff:7f00:1]:{}/\r\n\r\n", address.port());
             socket.write_all(reply.as_bytes()).await.unwrap();
         });
-        let fetcher = Fetcher { rule: AddressRule(|ip| ip.is_ipv4()), ..Fetcher::new(false, 100, Duration::MAX) };
+        let fetcher = Fetcher {
+            rule: AddressRule(|ip| ip.is_ipv4()),
+            ..Fetcher::new(false, 100, Duration::MAX, Budget::new(100))
+        };
         let result = fetcher.fetch(&format!("http://{address}/")).await;
         assert!(matches!(result, Err(FetchError::PrivateAddress)), "{result:?}");
     }

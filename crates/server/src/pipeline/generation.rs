@@ -11,22 +11,30 @@ use tailrace_engine::EventStream;
 use tailrace_prompt::Unenforced;
 use tailrace_types::{EngineError, Event};
 
-use super::{Model, Update, Usage, choice::Choice};
-use crate::ApiError;
+use super::{
+    choice::Choice,
+    model::ServedModel,
+    prepare::PreparedBatch,
+    reply::{Update, Usage},
+    request_log::RequestLog,
+};
+use crate::{ApiError, budget::Share};
 
 /// The updates of all of a request's choices, interleaved. Dropping it cancels them.
 pub struct Generation {
-    model: Arc<Model>,
-    sequences: Vec<Sequence>,
-    /// The sequence to poll first, so that none starves the others.
+    model: Arc<ServedModel>,
+    choices: Vec<RunningChoice>,
+    /// The choice to poll first, so that none starves the others.
     turn: usize,
     unenforced: Unenforced,
-    arrived: Instant,
+    /// For the prompts' tokens, and for the reply if it is collected.
+    memory: Share,
+    _tiles: Option<Share>,
     failed: bool,
-    span: tracing::Span,
+    log: RequestLog,
 }
 
-struct Sequence {
+struct RunningChoice {
     choice: Choice,
     /// `None` once the choice has ended.
     events: Option<EventStream>,
@@ -35,55 +43,63 @@ struct Sequence {
 
 impl Generation {
     pub(super) fn new(
-        model: Arc<Model>,
-        choices: Vec<Choice>,
+        model: Arc<ServedModel>,
+        batch: PreparedBatch,
         streams: Vec<EventStream>,
-        unenforced: Unenforced,
-        arrived: Instant,
+        tiles: Option<Share>,
+        mut log: RequestLog,
     ) -> Self {
-        let sequence = |(choice, events)| Sequence { choice, events: Some(events), last_token: None };
-        let sequences = choices.into_iter().zip(streams).map(sequence).collect();
-        Self { model, sequences, turn: 0, unenforced, arrived, failed: false, span: tracing::Span::current() }
+        let PreparedBatch { choices, unenforced, memory, notes, .. } = batch;
+        log.notes = notes;
+        let running = |(choice, events)| RunningChoice { choice, events: Some(events), last_token: None };
+        let choices = choices.into_iter().zip(streams).map(running).collect();
+        Self { model, choices, turn: 0, unenforced, memory, _tiles: tiles, failed: false, log }
     }
 
     /// `None` when every choice has finished, and after an error. Dropping the future loses nothing.
     pub async fn next(&mut self) -> Option<Result<Update, ApiError>> {
         loop {
             let (index, event) = poll_fn(|context| self.poll_event(context)).await?;
-            if matches!(event, Event::Token(..)) {
-                self.time_token(index);
-            }
-            let sequence = &mut self.sequences[index];
-            match sequence.choice.read(event, &self.model.processor) {
+            self.time(index, &event);
+            let running = &mut self.choices[index];
+            match running.choice.read(event, &self.model.processor) {
                 Ok(update) if update.is_empty() => {}
                 Ok(update) => {
-                    if update.finish.is_some() {
-                        sequence.events = None;
+                    if let Some(finish) = &update.finish {
+                        running.events = None;
+                        self.log.choice_ended(finish.reason());
                     }
                     return Some(Ok(Update { choice: index, ..update }));
                 }
-                Err(error) => {
-                    self.failed = true;
-                    self.sequences.iter_mut().for_each(|sequence| sequence.events = None);
-                    return Some(Err(error.into()));
-                }
+                Err(error) => return Some(Err(self.fail(error.into()))),
             }
         }
     }
 
-    /// Reads to the end, and returns one update for each choice.
+    /// Reads to the end, and returns one update for each choice. They count as this generation's memory.
     pub async fn collect(&mut self) -> Result<Vec<Update>, ApiError> {
         let mut replies: Vec<_> = (0..self.choices()).map(|choice| Update { choice, ..Update::default() }).collect();
         while let Some(update) = self.next().await.transpose()? {
+            self.memory.grow(update.bytes()).map_err(|error| self.fail(error))?;
             replies[update.choice].append(update);
         }
         Ok(replies)
     }
 
+    fn fail(&mut self, error: ApiError) -> ApiError {
+        self.failed = true;
+        self.choices.iter_mut().for_each(|running| running.events = None);
+        error
+    }
+
+    pub(crate) fn held_bytes(&self) -> usize {
+        self.memory.bytes()
+    }
+
     /// As of the last update.
     pub fn usage(&self) -> Usage {
         let mut usage = Usage::default();
-        self.sequences.iter().for_each(|sequence| sequence.choice.add_usage_to(&mut usage));
+        self.choices.iter().for_each(|running| running.choice.add_usage_to(&mut usage));
         usage
     }
 
@@ -93,20 +109,20 @@ impl Generation {
     }
 
     pub(crate) fn choices(&self) -> usize {
-        self.sequences.len()
+        self.choices.len()
     }
 
     /// How many prompt tokens have been read, and how many there are.
     pub(crate) fn progress(&self) -> (usize, usize) {
-        let each = self.sequences.iter().map(|sequence| sequence.choice.progress);
+        let each = self.choices.iter().map(|running| running.choice.progress);
         each.fold((0, 0), |(read, all), (computed, total)| (read + computed, all + total))
     }
 
     fn poll_event(&mut self, context: &mut Context<'_>) -> Poll<Option<(usize, Event)>> {
-        let count = self.sequences.len();
+        let count = self.choices.len();
         let mut result = Poll::Ready(None);
         for index in (self.turn..count).chain(0..self.turn) {
-            let Some(events) = &mut self.sequences[index].events else { continue };
+            let Some(events) = &mut self.choices[index].events else { continue };
             if let Poll::Ready(event) = events.poll_recv(context) {
                 self.turn = (index + 1) % count;
                 let vanished = || Event::Failed(EngineError::Unavailable("the worker has stopped".into()));
@@ -117,28 +133,34 @@ impl Generation {
         result
     }
 
-    fn time_token(&mut self, index: usize) {
-        let (sequence, latencies, now) = (&mut self.sequences[index], &self.model.latencies, Instant::now());
-        if let Some(last) = sequence.last_token.replace(now) {
-            return latencies.token_gap.observe((now - last).as_secs_f64());
-        }
-        latencies.first_token.observe((now - self.arrived).as_secs_f64());
-        if let Some(waited) = sequence.events.as_ref().and_then(EventStream::queue_time) {
-            latencies.queue.observe(waited.as_secs_f64());
+    fn time(&mut self, index: usize, event: &Event) {
+        let running = &mut self.choices[index];
+        let queue_time = running.events.as_ref().and_then(EventStream::queue_time);
+        self.log.queue_time = self.log.queue_time.or(queue_time);
+        match *event {
+            Event::Progress { computed, total } => self.log.progress(computed, total),
+            Event::Token(..) => {
+                let now = Instant::now();
+                let latencies = &self.model.latencies;
+                self.log.token(now, running.last_token.is_none());
+                if let Some(last) = running.last_token.replace(now) {
+                    return latencies.token_gap.observe((now - last).as_secs_f64());
+                }
+                latencies.first_token.observe((now - self.log.arrived).as_secs_f64());
+                queue_time.inspect(|waited| latencies.queue.observe(waited.as_secs_f64()));
+            }
+            _ => {}
         }
     }
 }
 
 impl Drop for Generation {
     fn drop(&mut self) {
-        let outcome = match self.sequences.iter().any(|sequence| sequence.events.is_some()) {
+        let outcome = match self.choices.iter().any(|running| running.events.is_some()) {
             true => "cancelled",
             false if self.failed => "failed",
             false => "finished",
         };
-        let Usage { prompt_tokens, cached_tokens, trimmed_tokens, completion_tokens, .. } = self.usage();
-        let ms = self.arrived.elapsed().as_millis() as u64;
-        let _entered = self.span.enter();
-        tracing::info!(prompt_tokens, cached_tokens, trimmed_tokens, completion_tokens, ms, "generation {outcome}");
+        self.log.end(outcome, self.usage());
     }
 }

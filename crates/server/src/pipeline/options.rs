@@ -4,7 +4,7 @@ use std::ops::RangeInclusive;
 
 use schemars::JsonSchema;
 use serde::Deserialize;
-use tailrace_prompt::Rules;
+use tailrace_prompt::{Rules, TextOptions};
 use tailrace_types::{Sampling, TokenId};
 
 use crate::ApiError;
@@ -29,6 +29,8 @@ pub struct SamplingOptions {
     pub frequency_penalty: Option<f32>,
     /// 0.01 to 10. One is off.
     pub repetition_penalty: Option<f32>,
+    /// llama.cpp's name for `repetition_penalty`, which wins over it.
+    pub repeat_penalty: Option<f32>,
 }
 
 impl SamplingOptions {
@@ -39,6 +41,7 @@ impl SamplingOptions {
         check_range("presence_penalty", self.presence_penalty, -2.0..=2.0)?;
         check_range("frequency_penalty", self.frequency_penalty, -2.0..=2.0)?;
         check_range("repetition_penalty", self.repetition_penalty, 0.01..=10.0)?;
+        check_range("repeat_penalty", self.repeat_penalty, 0.01..=10.0)?;
         match self.top_k {
             Some(top_k @ ..-1) => Err(ApiError::invalid("top_k", format!("must be -1 or more, not {top_k}"))),
             _ => Ok(()),
@@ -53,7 +56,7 @@ impl SamplingOptions {
             min_p: self.min_p.unwrap_or(defaults.min_p),
             presence_penalty: self.presence_penalty.unwrap_or(defaults.presence_penalty),
             frequency_penalty: self.frequency_penalty.unwrap_or(defaults.frequency_penalty),
-            repetition_penalty: self.repetition_penalty.unwrap_or(defaults.repetition_penalty),
+            repetition_penalty: self.repetition_penalty.or(self.repeat_penalty).unwrap_or(defaults.repetition_penalty),
             ..defaults
         }
     }
@@ -69,7 +72,7 @@ pub struct Options {
     /// How many replies each prompt gets.
     pub choices: usize,
     pub max_tokens: Option<usize>,
-    pub stop: Vec<String>,
+    pub text: TextOptions,
     /// Besides the model's own.
     pub stop_tokens: Vec<TokenId>,
     pub ignore_eos: bool,
@@ -90,7 +93,7 @@ impl Default for Options {
             logit_bias: Vec::new(),
             choices: 1,
             max_tokens: None,
-            stop: Vec::new(),
+            text: TextOptions::default(),
             stop_tokens: Vec::new(),
             ignore_eos: false,
             logprobs: None,
@@ -107,13 +110,18 @@ impl Options {
         check_tokens("stop_token_ids", self.stop_tokens.iter().copied(), vocab_size)?;
         check_tokens("logit_bias", self.logit_bias.iter().map(|&(token, _)| token), vocab_size)?;
         self.logit_bias.iter().try_for_each(|&(_, bias)| check_range("logit_bias", Some(bias), -100.0..=100.0))?;
-        if self.stop.len() + self.stop_tokens.len() > MAX_STOP_STRINGS
-            || self.stop.iter().any(|stop| stop.len() > MAX_STOP_BYTES)
+        if self.text.stop.len() + self.stop_tokens.len() > MAX_STOP_STRINGS
+            || self.text.stop.iter().any(|stop| stop.len() > MAX_STOP_BYTES)
         {
             let problem = format!("the limit is {MAX_STOP_STRINGS} strings or ids, of {MAX_STOP_BYTES} bytes each");
             return Err(ApiError::invalid("stop", problem));
         }
-        Ok(())
+        match self.max_tokens {
+            Some(most) if self.text.min_tokens > most => {
+                Err(ApiError::invalid("min_tokens", format!("must not be more than the limit of {most} tokens")))
+            }
+            _ => Ok(()),
+        }
     }
 
     /// Choices get seeds far apart, so that neighbouring seeds share none of them.

@@ -1,51 +1,91 @@
 //! The CPU work before a request is queued: template, tokens, images and grammar.
 
-use std::sync::Arc;
+use std::sync::{Arc, atomic::AtomicBool};
 
-use axum::http::StatusCode;
-use tailrace_prompt::{Chat, Dropped, Limit, Prepared, PromptError, ReplyShape, ToolChoice, Unenforced};
-use tailrace_types::{Constraint, Prompt, Request, Sampling};
+use tailrace_prompt::{Chat, Dropped, Limit, Prepared, PromptError, ReplyShape, Unenforced};
+use tailrace_types::{Constraint, Prompt, Request, Sampling, TokenId};
 
-use super::{Input, Model, Options, RawPrompt, choice::Choice, options::check_tokens};
-use crate::ApiError;
+use super::{
+    choice::{Choice, ChoiceSetup},
+    input::{Input, RawPrompt},
+    min_tokens::MinTokens,
+    model::ServedModel,
+    options::{Options, check_tokens},
+};
+use crate::{ApiError, budget::Share};
+
+/// One request and one reader for each choice of each prompt, in the order of the choices' indexes.
+pub(super) struct PreparedBatch {
+    pub requests: Vec<Request>,
+    pub choices: Vec<Choice>,
+    pub unenforced: Unenforced,
+    pub memory: Share,
+    /// How many attachments became notes.
+    pub notes: usize,
+}
 
 /// A prompt, with the text to repeat if it is echoed.
-type Echoed = (Prepared, Option<String>);
+type Echoed = (Prepared, Option<Arc<str>>);
 
-impl Model {
-    /// One request and one reader for each choice of each prompt, in the order of the choices' indexes.
-    pub(super) fn prepare(
-        &self,
-        input: Input,
-        options: &Options,
-    ) -> Result<(Vec<Request>, Vec<Choice>, Unenforced), ApiError> {
+impl ServedModel {
+    pub fn prepare(&self, input: Input, options: &Options, cancelled: &AtomicBool) -> Result<PreparedBatch, ApiError> {
+        let longest = Some(self.limits()?.max_prompt_tokens()).filter(|&tokens| tokens < usize::MAX);
+        let limit = Limit { tokens: longest, truncate: options.truncate, cancelled: Some(cancelled) };
         let is_chat = matches!(input, Input::Chat(_));
-        let prompts = match input {
-            Input::Chat(input) => {
-                let chat = Chat { hide_tools: options.rules.tool_choice == ToolChoice::None, ..input.into_chat()? };
-                vec![(self.prepare_chat(&chat, options)?, None)]
-            }
-            Input::Raw(prompts) => {
-                prompts.into_iter().map(|prompt| self.prepare_raw(prompt, options.echo)).collect::<Result<_, _>>()?
-            }
+        let mut stop_tokens = options.stop_tokens.clone();
+        let mut memory = self.requests.empty_share();
+        let mut prompts = Vec::new();
+        let mut add = |prompt: Echoed| {
+            memory.grow(held_bytes(&prompt, options))?;
+            prompts.push(prompt);
+            Ok::<_, ApiError>(())
         };
+        let mut notes = 0;
+        match input {
+            Input::Chat(mut input) => {
+                input.follow(&options.rules.tool_choice);
+                let prepared = input.without_bad_images(|chat| self.prepare_chat(chat, options, limit))?;
+                add((prepared.map_err(|error| self.explain(error))?, None))?;
+                notes = input.notes;
+            }
+            Input::Raw(raw) => {
+                if !options.ignore_eos && raw.iter().any(|prompt| matches!(prompt, RawPrompt::Infill { .. })) {
+                    stop_tokens.extend(self.processor.infill_stop_tokens());
+                }
+                raw.into_iter().try_for_each(|prompt| add(self.prepare_raw(prompt, options.echo, limit)?))?;
+            }
+        }
+
         // Raw prompts all have the same shape, so one grammar and one reader serve a whole batch.
         let shape = &prompts[0].0.reply;
         let grammar = self.processor.constraint(shape, &options.rules)?;
         let reader = match is_chat {
-            true => self.processor.chat_reader(shape, &options.rules, &options.stop),
-            false => self.processor.text_reader(&options.stop),
+            true => self.processor.chat_reader(shape, &options.rules, &options.text),
+            false => self.processor.text_reader(&options.text),
         };
-        let mut stop_tokens = options.stop_tokens.clone();
         // A grammar that has ended allows nothing but a stop token.
         if !options.ignore_eos || grammar.is_some() {
             stop_tokens.extend(self.processor.stop_tokens());
         }
+        let vocab_size = self.limits()?.model().vocab_size;
+        let constraint = || -> Option<Box<dyn Constraint>> {
+            let inner = grammar.clone().map(|grammar| Box::new(grammar) as Box<dyn Constraint>);
+            match options.text.min_tokens {
+                0 => inner,
+                remaining => {
+                    Some(Box::new(MinTokens { remaining, stop_tokens: stop_tokens.clone(), vocab_size, inner }))
+                }
+            }
+        };
         let sampling = options.sampling.over(self.config.sampling.over(self.processor.sampling_defaults().clone()));
 
-        let (mut requests, mut choices) = (Vec::new(), Vec::new());
+        let mut requests = Vec::new();
+        let mut choices = Vec::new();
         for (Prepared { prompt, dropped, .. }, echo) in prompts {
             let prompt = Arc::new(prompt);
+            let include_stop = options.text.include_stop;
+            let setup =
+                ChoiceSetup { reader: reader.clone(), echo, dropped, scores_stop_token: !is_chat, include_stop };
             for index in 0..options.choices {
                 let request = Request {
                     prompt: prompt.clone(),
@@ -57,65 +97,55 @@ impl Model {
                     max_tokens: options.max_tokens,
                     stop_tokens: stop_tokens.clone(),
                     logprobs: options.logprobs,
-                    prompt_logprobs: options.logprobs.filter(|_| echo.is_some()),
-                    constraint: grammar.clone().map(|grammar| Box::new(grammar) as Box<dyn Constraint>),
+                    prompt_logprobs: options.logprobs.filter(|_| setup.echo.is_some()),
+                    constraint: constraint(),
                 };
-                choices.push(Choice::new(&request, reader.clone(), echo.clone(), dropped, index == 0));
+                choices.push(Choice::new(&request, setup.clone(), index == 0));
                 requests.push(request);
             }
         }
-        Ok((requests, choices, grammar.map(|grammar| grammar.unenforced().clone()).unwrap_or_default()))
+        let unenforced = grammar.map(|grammar| grammar.unenforced().clone()).unwrap_or_default();
+        Ok(PreparedBatch { requests, choices, unenforced, memory, notes })
     }
 
-    fn prepare_chat(&self, chat: &Chat, options: &Options) -> Result<Prepared, ApiError> {
-        let prepared = match self.engine.max_prompt_tokens() {
-            Some(longest) if options.truncate && longest < usize::MAX => {
-                let truncated = |tokens| self.processor.prepare(chat, Limit { tokens: Some(tokens), truncate: true });
-                // Leave room for the reply, unless the last turn needs that room itself.
-                let room = options.max_tokens.unwrap_or(longest / 8).min(longest / 4);
-                match truncated(longest - room) {
-                    Err(error) if error.is_too_long() => truncated(longest),
-                    prepared => prepared,
-                }
+    /// Truncation leaves room for the reply, unless the last turn needs that room itself.
+    fn prepare_chat(&self, chat: &Chat, options: &Options, limit: Limit<'_>) -> Result<Prepared, PromptError> {
+        if let Some(longest) = limit.tokens.filter(|_| limit.truncate) {
+            let room = options.max_tokens.unwrap_or(longest / 8).min(longest / 4);
+            match self.processor.prepare(chat, Limit { tokens: Some(longest - room), ..limit }) {
+                Err(error) if error.is_too_long() => {}
+                prepared => return prepared,
             }
-            _ => self.processor.prepare(chat, Limit { tokens: self.context(), truncate: false }),
-        };
-        prepared.map_err(|error| self.explain(error))
+        }
+        self.processor.prepare(chat, limit)
     }
 
-    fn prepare_raw(&self, prompt: RawPrompt, echo: bool) -> Result<Echoed, ApiError> {
+    fn prepare_raw(&self, prompt: RawPrompt, echo: bool, limit: Limit<'_>) -> Result<Echoed, ApiError> {
         let (tokens, echoed) = match prompt {
             RawPrompt::Text { text, add_special } => {
-                let tokens = self.processor.encode(&text, add_special, self.context());
+                let tokens = self.processor.encode(&text, add_special, limit);
                 (tokens.map_err(|error| self.explain(error))?, echo.then_some(text))
             }
             RawPrompt::Tokens(tokens) => {
-                check_tokens("prompt", tokens.iter().copied(), self.info()?.vocab_size)?;
+                check_tokens("prompt", tokens.iter().copied(), self.limits()?.model().vocab_size)?;
                 let text = echo.then(|| self.processor.decode(&tokens, false)).transpose()?;
                 (tokens, text)
+            }
+            RawPrompt::Infill { prefix, suffix } => {
+                let tokens =
+                    self.processor.encode_infill(&prefix, &suffix, limit).map_err(|error| self.explain(error))?;
+                let untrained = || ApiError::unsupported("suffix", "this model has no fill-in-the-middle tokens");
+                (tokens.ok_or_else(untrained)?, None)
             }
         };
         let prepared =
             Prepared { prompt: Prompt::from(tokens), dropped: Dropped::default(), reply: ReplyShape::default() };
-        Ok((prepared, echoed))
+        Ok((prepared, echoed.map(Into::into)))
     }
+}
 
-    /// Where tokenising may give up. Shorter prompts are left to the engine, which can also say what memory they need.
-    fn context(&self) -> Option<usize> {
-        let bounded = self.engine.max_prompt_tokens()? < usize::MAX;
-        self.engine.info().map(|info| info.context_length).filter(|_| bounded)
-    }
-
-    fn explain(&self, error: PromptError) -> ApiError {
-        match error {
-            PromptError::TooLong { tokens, limit, exact } if Some(limit) == self.context() => {
-                let at_least = if exact { "" } else { "at least " };
-                let message = format!(
-                    "the prompt has {at_least}{tokens} tokens, but the model's context holds {limit} tokens, reply included"
-                );
-                ApiError::new(StatusCode::BAD_REQUEST, "context_length_exceeded", message)
-            }
-            error => error.into(),
-        }
-    }
+/// The scheduler copies the tokens and the bias for each choice.
+fn held_bytes((prepared, echo): &Echoed, options: &Options) -> usize {
+    let each = prepared.prompt.tokens.len() * size_of::<TokenId>() + size_of_val(options.logit_bias.as_slice());
+    each * (options.choices + 1) + echo.as_ref().map_or(0, |text| text.len())
 }

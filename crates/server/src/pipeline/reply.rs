@@ -1,6 +1,7 @@
 //! What comes out of the pipeline.
 
 use tailrace_prompt::Delta;
+use tailrace_types::TokenId;
 
 /// The next stretch of one choice's reply. A whole reply is its updates joined.
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -19,6 +20,24 @@ impl Update {
         self.deltas.is_empty() && self.scores.is_empty() && self.finish.is_none()
     }
 
+    /// Its text, without reasoning or calls.
+    pub(crate) fn content(&self) -> String {
+        self.deltas
+            .iter()
+            .filter_map(|delta| if let Delta::Content(text) = delta { Some(&**text) } else { None })
+            .collect()
+    }
+
+    /// What it adds to a reply that is being collected, with the slack of growing buffers.
+    pub(super) fn bytes(&self) -> usize {
+        let text = |delta: &Delta| match delta {
+            Delta::Content(text) | Delta::Reasoning(text) | Delta::Arguments { text, .. } => 2 * text.len(),
+            Delta::ToolCall { name, .. } => 2 * size_of::<Delta>() + name.len(),
+        };
+        let scored = |scored: &Scored| 2 * size_of::<Scored>() + size_of_val(scored.top.as_slice());
+        self.deltas.iter().map(text).chain(self.scores.iter().map(scored)).sum()
+    }
+
     /// Joins text onto text of the same kind, so that each run of content and each call's arguments is one delta.
     pub(super) fn append(&mut self, next: Self) {
         for delta in next.deltas {
@@ -33,7 +52,11 @@ impl Update {
                 (_, delta) => self.deltas.push(delta),
             }
         }
-        self.scores.extend(next.scores);
+        if self.scores.is_empty() {
+            self.scores = next.scores;
+        } else {
+            self.scores.extend(next.scores);
+        }
         self.finish = next.finish;
     }
 }
@@ -49,15 +72,25 @@ pub enum Finish {
     Length,
 }
 
+impl Finish {
+    /// As OpenAI names it.
+    pub(crate) fn reason(&self) -> &'static str {
+        match self {
+            Self::Stop | Self::StopString(_) => "stop",
+            Self::ToolCalls => "tool_calls",
+            Self::Length => "length",
+        }
+    }
+}
+
 /// A token with its log-probability.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Scored {
-    /// They may be part of a character.
-    pub bytes: Vec<u8>,
+    pub token: TokenId,
     /// `None` for the first token of an echoed prompt.
     pub logprob: Option<f32>,
-    /// The likeliest tokens' bytes, likeliest first.
-    pub top: Vec<(Vec<u8>, f32)>,
+    /// Likeliest first.
+    pub top: Vec<(TokenId, f32)>,
     /// Where the token starts in the reply, in characters.
     pub offset: usize,
 }

@@ -1,9 +1,15 @@
 use std::collections::HashSet;
 
+use async_compression::tokio::bufread::{BrotliEncoder, GzipEncoder, ZlibEncoder, ZstdEncoder};
 use reqwest::Method;
 use serde_json::{Value, json};
+use tailrace_engine::testing::Next;
+use tokio::io::{AsyncRead, AsyncReadExt};
 
-use crate::harness::{CHAT, CONTEXT, Reply, Setup, hi, joined, merged};
+use crate::{
+    checkpoint::END,
+    harness::{CHAT, CONTEXT, Reply, Setup, hi, joined, merged},
+};
 
 #[tokio::test]
 async fn a_whole_reply_names_the_real_model_and_counts_tokens() {
@@ -195,4 +201,58 @@ async fn cached_and_trimmed_tokens_reach_usage_and_metrics() {
     let trimmed = usage["prompt_tokens_details"]["trimmed_tokens"].as_f64().unwrap();
     assert!(trimmed >= (2 * CONTEXT - 512 - 64) as f64, "{usage}");
     server.until_metric("tailrace_trimmed_tokens_total", trimmed).await;
+}
+
+#[tokio::test]
+async fn an_empty_list_is_an_absent_option() {
+    let server = Setup::saying("ok").start().await;
+    let tool = json!({"type": "function", "function": {"name": "f", "parameters": []}});
+    let fields = json!({"logit_bias": [], "response_format": [], "chat_template_kwargs": [], "temperature": [],
+        "tool_choice": [], "stream_options": {"include_usage": []}, "structured_outputs": {"json": []}, "tools": [tool]});
+    assert_eq!(server.chat(fields).await.content(), "ok");
+}
+
+#[tokio::test]
+async fn other_servers_options_are_honoured() {
+    let server = Setup::saying("ab END cd").start().await;
+    for (fields, text) in [
+        (json!({"stop": "END", "include_stop_str_in_output": true}), "ab END"),
+        (json!({"stop_token_ids": [b'E'], "include_stop_str_in_output": true}), "ab E"),
+        (json!({"stop": " ", "min_tokens": 3}), "ab END"),
+        // Denied its end token, the script takes the lowest id.
+        (json!({"min_tokens": 11}), "ab END cd\0\0"),
+        (json!({"min_tokens": 11, "guided_choice": ["ab"]}), "ab"),
+    ] {
+        assert_eq!(server.chat(fields.clone()).await.content(), text, "{fields}");
+    }
+    server.chat(json!({"repeat_penalty": 1.25})).await.json();
+    assert_eq!(server.take_samplings().last().unwrap().repetition_penalty, 1.25);
+
+    let markup = Setup::scripted(|draw| Next::Token([97, 260, END][draw.generated.len()])).start().await;
+    assert_eq!(markup.chat(json!({})).await.content(), "a");
+    assert_eq!(markup.chat(json!({"skip_special_tokens": false})).await.content(), "a<global-img>");
+}
+
+#[tokio::test]
+async fn a_compressed_body_is_decoded_and_then_limited() {
+    let server = Setup::saying("ok").with(|setup| setup.server.max_body_bytes = 1000).start().await;
+    let send = async |encoding: &str, body| {
+        Reply::to(server.request(Method::POST, CHAT).header("content-encoding", encoding).body(body)).await
+    };
+    for (padding, status) in [(0, 200), (1000, 413)] {
+        let text = hi(json!({"user": "a".repeat(padding)})).to_string();
+        let encoders: [(_, Box<dyn AsyncRead + Unpin>); 4] = [
+            ("gzip", Box::new(GzipEncoder::new(text.as_bytes()))),
+            ("deflate", Box::new(ZlibEncoder::new(text.as_bytes()))),
+            ("br", Box::new(BrotliEncoder::new(text.as_bytes()))),
+            ("zstd", Box::new(ZstdEncoder::new(text.as_bytes()))),
+        ];
+        for (encoding, mut encoder) in encoders {
+            let mut body = Vec::new();
+            encoder.read_to_end(&mut body).await.unwrap();
+            assert_eq!(send(encoding, body).await.status, status, "{encoding}");
+        }
+    }
+    assert_eq!(send("gzip", b"{}".into()).await.error(400)["code"], "incomplete_body");
+    assert_eq!(send("compress", b"\x1f\x9d".into()).await.error(415)["code"], "unsupported_encoding");
 }

@@ -5,7 +5,16 @@ use std::fs;
 use serde_json::{Map, Value, json};
 use tailrace_prompt::Processor;
 
-const MARKERS: [&str; 5] = ["<|start|>", "<|end|>", "<image>", "<fake_token_around_image>", "<global-img>"];
+const MARKERS: [&str; 8] = [
+    "<|start|>",
+    "<|end|>",
+    "<image>",
+    "<fake_token_around_image>",
+    "<global-img>",
+    "<fim_prefix>",
+    "<fim_suffix>",
+    "<fim_middle>",
+];
 pub const END: u32 = 257;
 pub const VOCABULARY: usize = 256 + MARKERS.len();
 

@@ -119,13 +119,19 @@ async fn logs_have_request_ids_and_no_prompts() {
     let log = tempfile::NamedTempFile::new().unwrap();
     let subscriber = tracing_subscriber::fmt().with_max_level(tracing::Level::DEBUG).with_writer(log.reopen().unwrap());
     tracing::subscriber::set_global_default(subscriber.with_ansi(false).finish()).unwrap();
-    let server = Setup::saying("confidential reply").start().await;
+    let setup = Setup::saying("confidential reply").with(|setup| setup.engine.prefill_chunk_size = 20);
+    let server = setup.with(|setup| setup.generator.progress_interval = Duration::ZERO).start().await;
+    Reply::to(server.request(Method::GET, "/v1/absent?confidential").header("x-request-id", "logged-7")).await;
     for role in ["user", "confidential role"] {
         let body = json!({"messages": [{"role": role, "content": "confidential prompt"}]});
         Reply::to(server.request(Method::POST, CHAT).header("x-request-id", "logged-7").body(body.to_string())).await;
     }
     let text = std::fs::read_to_string(log.path()).unwrap();
     let own: String = text.lines().filter(|line| line.contains("logged-7")).collect();
-    assert!(own.contains("generation finished") && own.contains("code=\"invalid_value\""), "{own}");
+    let expected = r#"received;prefill computed=20 total=37;generation finished;queue_ms=;first_token_ms=;
+        tokens_per_second=;finish_reason="stop";code="invalid_value" param="messages[0].role";path="/v1/absent""#;
+    for words in expected.split(';') {
+        assert!(own.contains(words.trim()), "{words} is not in {own}");
+    }
     assert!(!text.contains("confidential"));
 }

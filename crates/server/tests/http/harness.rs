@@ -70,6 +70,7 @@ impl Setup {
             max_image_bytes: 1000,
             image_timeout: Duration::from_secs(60),
             allow_private_image_urls: false,
+            progress_interval: Duration::from_secs(60),
             prepare_threads: 2,
         };
         Self { server, generator, engine: testing::config(), runner, loaded: None, seen }

@@ -104,7 +104,7 @@ async fn an_image_that_cannot_be_had_says_why() {
 async fn too_many_images_or_a_text_model_fetch_nothing() {
     let (host, connections) = image_host().await;
     let url = format!("http://{host}/pixel");
-    for (takes_images, count, cause) in [(true, 5, "the limit is 4"), (false, 1, "takes no images")] {
+    for (takes_images, count, cause) in [(true, 5, "max_images is 4"), (false, 1, "takes no images")] {
         let setup = Setup::saying("ok").with(|setup| setup.generator.allow_private_image_urls = true);
         let server = setup.with(|setup| setup.runner.info.takes_images = takes_images).start().await;
         let error = server.chat(showing(&vec![url.as_str(); count])).await.error(400);

@@ -7,7 +7,11 @@ use tailrace_engine::{
     StepError,
     testing::{Gate, Next},
 };
-use tokio::{io::AsyncWriteExt, net::TcpStream, sync::oneshot};
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::TcpStream,
+    sync::oneshot,
+};
 
 use crate::harness::{CHAT, Reply, Server, Setup, eventually, hi, joined, say};
 
@@ -38,15 +42,39 @@ async fn send_and_hold(server: &Server, fields: Value) -> TcpStream {
 }
 
 #[tokio::test]
-async fn it_answers_503_until_the_model_has_loaded() {
+async fn requests_wait_for_the_load_while_health_fails() {
     let (finish_loading, loaded) = oneshot::channel();
     let server = Setup::saying("ok").with(|setup| setup.loaded = Some(loaded)).start().await;
     assert_eq!(server.get("/health").await.error(503)["message"], "the model is still loading");
-    server.chat(json!({})).await.error(503);
     assert_eq!(server.metric(RUNNING).await, 0.0);
-    finish_loading.send(()).unwrap();
-    server.until_healthy().await;
-    assert_eq!(server.chat(json!({})).await.content(), "ok");
+    let load = async {
+        tokio::time::sleep(Duration::from_millis(100)).await;
+        server.get("/health").await.error(503);
+        finish_loading.send(()).unwrap();
+    };
+    let (reply, models, ()) = tokio::join!(server.chat(json!({})), server.get("/v1/models"), load);
+    assert_eq!(reply.content(), "ok");
+    assert_eq!(models.json()["data"][0]["id"], "tiny/bytes");
+}
+
+#[tokio::test]
+async fn a_request_that_waits_for_a_load_that_fails_is_told() {
+    let (fail_loading, loaded) = oneshot::channel();
+    let server = Setup::saying("ok").with(|setup| setup.loaded = Some(loaded)).start().await;
+    let mut socket = send_and_hold(&server, json!({})).await;
+    server.get("/health").await.error(503);
+    drop(fail_loading);
+    let mut reply = String::new();
+    socket.read_to_string(&mut reply).await.unwrap();
+    assert!(reply.starts_with("HTTP/1.1 503") && reply.contains("before the model had loaded"), "{reply}");
+}
+
+#[tokio::test]
+async fn many_choices_neither_fill_the_queue_nor_keep_another_request_waiting() {
+    let server = endless().start().await;
+    let _many = send_and_hold(&server, json!({"n": 256})).await;
+    server.until_metric(RUNNING, 8.0).await;
+    assert_eq!(server.chat(json!({"max_tokens": 1})).await.content(), "a");
 }
 
 #[tokio::test]

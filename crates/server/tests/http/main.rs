@@ -6,6 +6,7 @@ mod completions;
 mod fuzz;
 mod guards;
 mod harness;
+mod history;
 mod images;
 mod lifecycle;
 mod messages;

@@ -39,7 +39,8 @@ async fn a_bad_field_is_named_before_anything_is_queued() {
         (json!({"truncation": "middle"}), "truncation"),
         (json!({"modalities": ["text", "audio"]}), "modalities"),
         (json!({"best_of": 3}), "best_of"),
-        (json!({"functions": [{"name": "f"}]}), "functions"),
+        (json!({"min_tokens": 3, "max_tokens": 2}), "min_tokens"),
+        (json!({"repeat_penalty": 0}), "repeat_penalty"),
         (json!({"response_format": {"type": "yaml"}}), "response_format.type"),
         (json!({"response_format": {"type": "json_schema"}}), "response_format.json_schema.schema"),
         (json!({"response_format": {"type": "json_object"}, "guided_regex": "a"}), "guided_regex"),
@@ -60,16 +61,59 @@ async fn an_overlong_prompt_is_refused_with_both_counts_and_no_stream() {
         let error = server.chat(fields).await.error(400);
         assert_eq!(error["code"], "context_length_exceeded");
         let message = error["message"].as_str().unwrap();
-        assert!(message.contains(&format!("{} tokens", length + 18)) && message.contains("holds 1024"), "{message}");
+        let start = "This model's maximum context length is 1024 tokens. However, the prompt has";
+        assert!(message.starts_with(&format!("{start} {} tokens.", length + 18)), "{message}");
     }
 }
 
 #[tokio::test]
-async fn a_prompt_too_big_for_memory_is_told_what_it_needs() {
+async fn memory_that_binds_first_looks_like_a_shorter_context() {
     let server = Setup::saying("ok").with(|setup| setup.runner.info.state_budget = 512 * 1024).start().await;
-    let error = server.chat(json!({"messages": [{"role": "user", "content": "a".repeat(900)}]})).await.error(400);
-    assert_eq!(error["code"], "memory_limit_exceeded");
-    assert!(error["message"].as_str().unwrap().contains("MiB"));
+    assert_eq!(server.get("/v1/models").await.json()["data"][0]["max_model_len"], 512);
+    for length in [900, 2000] {
+        let text = "a".repeat(length - 18);
+        let body = json!({"messages": [{"role": "user", "content": text}], "input": text});
+        let openai =
+            format!("This model's maximum context length is 512 tokens. However, the prompt has {length} tokens.");
+        let anthropic = format!("prompt is too long: {length} tokens > 512 maximum.");
+        for (path, start) in [(CHAT, &openai), ("/v1/responses", &openai), ("/v1/messages", &anthropic)] {
+            let error = server.post(path, body.clone()).await.error(400);
+            let message = error["message"].as_str().unwrap();
+            assert_eq!(error["code"], "context_length_exceeded");
+            assert!(message.starts_with(start) && message.contains("--memory-limit"), "{message}");
+        }
+    }
+}
+
+#[tokio::test]
+async fn max_model_len_caps_the_prompt_and_the_reply() {
+    let server = Setup::saying("ok").with(|setup| setup.engine.max_model_len = Some(100)).start().await;
+    assert_eq!(server.get("/v1/models").await.json()["data"][0]["max_model_len"], 100);
+    assert_eq!(server.chat(json!({"ignore_eos": true})).await.json()["usage"]["total_tokens"], 100);
+    let error = server.post("/v1/completions", json!({"prompt": vec![1; 100]})).await.error(400);
+    assert!(error["message"].as_str().unwrap().contains("maximum context length is 100 tokens"), "{error}");
+}
+
+#[tokio::test]
+async fn a_token_that_the_model_lacks_is_refused_before_the_queue() {
+    let server = Setup::saying("ok").with(|setup| setup.runner.info.vocab_size -= 1).start().await;
+    let error = server.post("/v1/completions", json!({"prompt": "a<fim_middle>"})).await.error(400);
+    assert!(error["message"].as_str().unwrap().contains("token id 263"), "{error}");
+    assert_eq!(server.metric("tailrace_prompt_tokens_total").await, 0.0);
+}
+
+#[tokio::test]
+async fn a_wrong_base_url_is_told_the_right_path() {
+    let server = Setup::saying("ok").start().await;
+    for (path, route) in [
+        ("/chat/completions", CHAT),
+        ("/v1/v1/messages", "/v1/messages"),
+        ("//v1/models/", "/v1/models"),
+        ("/v1/health", "/health"),
+    ] {
+        let error = server.post(path, json!({})).await.error(404);
+        assert!(error["message"].as_str().unwrap().contains(&format!("did you mean {route}?")), "{error}");
+    }
 }
 
 #[tokio::test]

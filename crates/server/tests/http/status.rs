@@ -8,6 +8,16 @@ async fn the_server_describes_itself() {
     let server = Setup::saying("").start().await;
     let model = server.get("/v1/models").await.json()["data"][0].take();
     assert_eq!((&model["id"], &model["max_model_len"]), (&json!("tiny/bytes"), &json!(1024)));
+    assert_eq!(
+        json!([model["type"], model["display_name"], model["max_input_tokens"]]),
+        json!(["model", "tiny/bytes", 1024])
+    );
+    assert_eq!(server.get("/v1/models").await.json()["has_more"], false);
+    let info = server.get("/tokenizer_info").await.json();
+    assert_eq!(info["eos_token"], "<|end|>");
+    assert!(info["chat_template"].as_str().unwrap().contains("add_generation_prompt"));
+    let count = server.post("/v1/responses/input_tokens", json!({"input": "Hi"})).await.json();
+    assert_eq!(count, json!({"object": "response.input_tokens", "input_tokens": 20}));
     assert_eq!(server.get("/v1/models/tiny/bytes").await.json(), model);
     assert_eq!(
         server.get("/version").await.json(),
@@ -58,10 +68,12 @@ async fn the_openapi_document_lists_real_routes_and_resolves() {
         assert!(document.pointer(reference.split('"').next().unwrap()).is_some(), "{reference:.60}");
     }
     let paths = document["paths"].as_object().unwrap();
-    assert_eq!(paths.len(), 12);
+    assert_eq!(paths.len(), 15);
     for (path, item) in paths {
         let method = if item["get"] == Value::Null { Method::POST } else { Method::GET };
-        let body = hi(json!({"input": "a", "prompt": (path == "/v1/completions").then_some("a"), "tokens": [1]}));
+        let body = hi(
+            json!({"input": "a", "prompt": (path == "/v1/completions").then_some("a"), "tokens": [1], "input_prefix": "a"}),
+        );
         assert_eq!(Reply::to(server.request(method, path).body(body.to_string())).await.status, 200, "{path}");
     }
 }

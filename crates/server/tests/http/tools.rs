@@ -143,3 +143,65 @@ async fn a_schema_that_cannot_be_enforced_is_refused() {
         assert!(error["message"].as_str().unwrap().contains(cause), "{error}");
     }
 }
+
+#[tokio::test]
+async fn a_forced_call_cut_inside_its_marker_has_no_content() {
+    let server = Setup::saying("<tool_call>").start().await;
+    let choice =
+        server.chat(with_tools(json!({"tool_choice": "required", "max_tokens": 6}))).await.json()["choices"][0].take();
+    assert_eq!(json!([choice["message"]["content"], choice["finish_reason"]]), json!(["", "length"]));
+}
+
+#[tokio::test]
+async fn the_older_functions_are_answered_in_their_own_form() {
+    let server = Setup::saying(AGENT).start().await;
+    let messages = json!([{"role": "user", "content": "Hi"},
+        {"role": "assistant", "content": "On it.", "reasoning_content": "Hm.", "function_call": {"name": "add", "arguments": "{\"a\": 1}"}},
+        {"role": "function", "name": "add", "content": "2"}]);
+    let fields = json!({"messages": messages, "functions": [{"name": "add", "parameters": schema()}], "function_call": {"name": "add"}});
+    let choice = server.chat(fields.clone()).await.json()["choices"][0].take();
+    assert!(server.last_prompt().contains(HISTORY));
+    let call = &choice["message"]["function_call"];
+    assert_eq!(
+        json!([call["name"], parsed(&call["arguments"]), choice["finish_reason"]]),
+        json!(["add", {"a": 1}, "function_call"])
+    );
+    assert_eq!(choice["message"]["tool_calls"], Value::Null);
+    let events = server.chat(merged(fields, json!({"stream": true}))).await.events();
+    assert_eq!(joined(&events, "/choices/0/delta/function_call/arguments"), call["arguments"]);
+}
+
+#[tokio::test]
+async fn a_custom_tool_is_a_function_of_one_string() {
+    let call = "<tool_call>\n{\"name\": \"patch\", \"arguments\": {\"input\": \"a\\nb\"}}\n</tool_call>";
+    let server = Setup::saying(call).start().await;
+    let mut fields = json!({"tools": [{"type": "custom", "custom": {"name": "patch"}}]});
+    let message = server.chat(fields.clone()).await.json()["choices"][0]["message"].take();
+    let custom = json!({"name": "patch", "input": "a\nb"});
+    assert_eq!(
+        json!([message["tool_calls"][0]["type"], message["tool_calls"][0]["custom"]]),
+        json!(["custom", custom])
+    );
+    fields["messages"] = json!([{"role": "user", "content": "Hi"}, message]);
+    let events = server.chat(merged(fields, json!({"stream": true}))).await.events();
+    assert_eq!(joined(&events, "/choices/0/delta/tool_calls/0/custom/input"), "a\nb");
+    assert!(server.last_prompt().contains(call));
+
+    let patch = json!({"type": "custom", "name": "patch", "format": {"type": "grammar", "syntax": "lark", "definition": "start: X"}});
+    let added = json!({"type": "additional_tools", "role": "developer", "tools": [{"type": "namespace", "name": "ns", "tools": [patch]}]});
+    let mut body = json!({"input": [added, {"role": "user", "content": "Hi"}]});
+    let item = server.post("/v1/responses", body.clone()).await.json()["output"][0].take();
+    assert!(server.last_prompt().contains("ns__patch") && server.last_prompt().contains("start: X"));
+    assert_eq!(
+        json!([item["type"], item["namespace"], item["name"], item["input"]]),
+        json!(["custom_tool_call", "ns", "patch", "a\nb"])
+    );
+    let output = json!({"type": "custom_tool_call_output", "call_id": item["call_id"], "output": [{"type": "input_text", "text": "done"}]});
+    body["input"].as_array_mut().unwrap().extend([item, output]);
+    let reply = server.post("/v1/responses", merged(body, json!({"stream": true}))).await;
+    assert!(reply.event_names().contains(&"response.custom_tool_call_input.done"));
+    assert_eq!(joined(&reply.events(), "/delta"), "a\nb");
+    assert!(
+        server.last_prompt().contains(&format!("{}<|end|><|start|>tool\ndone", call.replace("patch", "ns__patch")))
+    );
+}

@@ -34,7 +34,7 @@ impl Check {
         let baseline =
             |model, scenario| anyhow::Ok(Baseline { way: (model, scenario), run: inputs.run(model, scenario, None)? });
 
-        let tested = Model { prefix_cache_size: 0, max_kv_size: None, ..self.model.clone() };
+        let tested = Model { prefix_cache_size: 0, max_kv_size: None, max_model_len: None, ..self.model.clone() };
         let (rival_name, rival) = match (tested.device()?, tested.ops) {
             (Device::Metal, _) => ("Metal against the CPU", Model { device: DeviceChoice::Cpu, ..tested.clone() }),
             (_, OpsChoice::Tuned) => {

@@ -154,9 +154,7 @@ fn picture(processor: &Processor, colour: [u8; 3]) -> Result<Prompt> {
     pixels.write_to(&mut file, image::ImageFormat::Png)?;
     let image = Part::Image(Image { bytes: file.into_inner().into(), detail: Detail::Low });
     let message = Message { content: vec![image, Part::Text("What is this?".into())], ..Message::default() };
-    Ok(processor
-        .prepare(&Chat { messages: vec![message], ..Chat::default() }, Limit { tokens: None, truncate: false })?
-        .prompt)
+    Ok(processor.prepare(&Chat { messages: vec![message], ..Chat::default() }, Limit::default())?.prompt)
 }
 
 /// Allows exactly these tokens, in order.

@@ -1,16 +1,15 @@
 //! The choices of a chat completion, whole and in chunks.
 
+use std::collections::HashSet;
+
 use schemars::JsonSchema;
 use serde::Serialize;
 use serde_json::{Value, json};
 use tailrace_prompt::Delta;
 
 use crate::{
-    Scored, Update,
-    api::{
-        envelope::{Spelling, finish_reason},
-        new_id,
-    },
+    Finish, Generator, Update,
+    api::{custom_tools::CustomCalls, envelope::Spelling, ids::new_id, logprobs::ChatLogprobs},
 };
 
 #[derive(Serialize, JsonSchema)]
@@ -38,13 +37,23 @@ struct AssistantMessage {
     reasoning_content: String,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     tool_calls: Vec<Call>,
+    /// In place of `tool_calls`, for a request with `functions`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    function_call: Option<CalledFunction>,
 }
 
 #[derive(Serialize, JsonSchema)]
 struct Call {
     id: String,
-    r#type: &'static str,
-    function: CalledFunction,
+    #[serde(flatten)]
+    kind: CallKind,
+}
+
+#[derive(Serialize, JsonSchema)]
+#[serde(tag = "type", rename_all = "snake_case")]
+enum CallKind {
+    Function { function: CalledFunction },
+    Custom { custom: CalledCustomTool },
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -54,38 +63,26 @@ struct CalledFunction {
 }
 
 #[derive(Serialize, JsonSchema)]
-struct ChatLogprobs {
-    content: Vec<TokenLogprob>,
+struct CalledCustomTool {
+    name: String,
+    input: String,
 }
 
-#[derive(Serialize, JsonSchema)]
-struct TokenLogprob {
-    token: String,
-    logprob: Option<f32>,
-    bytes: Vec<u8>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    top_logprobs: Option<Vec<TokenLogprob>>,
-}
-
-impl TokenLogprob {
-    fn new(bytes: Vec<u8>, logprob: Option<f32>, top_logprobs: Option<Vec<Self>>) -> Self {
-        Self { token: String::from_utf8_lossy(&bytes).into(), logprob, bytes, top_logprobs }
-    }
-}
-
-impl From<Vec<Scored>> for ChatLogprobs {
-    fn from(scores: Vec<Scored>) -> Self {
-        let token = |Scored { bytes, logprob, top, .. }| {
-            let top = top.into_iter().map(|(bytes, logprob)| TokenLogprob::new(bytes, Some(logprob), None));
-            TokenLogprob::new(bytes, logprob, Some(top.collect()))
-        };
-        Self { content: scores.into_iter().map(token).collect() }
-    }
+/// How the request wants its calls spelled.
+#[derive(Default)]
+pub(in crate::api) struct CallStyle {
+    /// It used `functions`, which came before `tools`.
+    pub legacy: bool,
+    pub custom: CustomCalls,
+    /// The choice and the index of each custom call that a stream has begun.
+    begun: HashSet<(usize, usize)>,
 }
 
 pub(super) struct ChatSpelling {
+    pub generator: Generator,
     /// Whether log-probabilities were asked for.
     pub scored: bool,
+    pub calls: CallStyle,
 }
 
 impl Spelling for ChatSpelling {
@@ -95,25 +92,27 @@ impl Spelling for ChatSpelling {
     type Whole = ChatChoice;
     type Chunk = ChunkChoice;
 
-    fn whole(&self, reply: Update) -> ChatChoice {
-        let (mut content, mut reasoning_content, mut tool_calls) = (String::new(), String::new(), Vec::<Call>::new());
+    fn whole(&mut self, reply: Update) -> ChatChoice {
+        let reply = self.calls.custom.unwrap(reply);
+        let mut content = String::new();
+        let mut reasoning_content = String::new();
+        let mut functions = Vec::new();
         for delta in reply.deltas {
             match delta {
                 Delta::Content(text) => content += &text,
                 Delta::Reasoning(text) => reasoning_content += &text,
-                Delta::ToolCall { name, .. } => {
-                    let function = CalledFunction { name, arguments: String::new() };
-                    tool_calls.push(Call { id: new_id("call_"), r#type: "function", function });
-                }
-                Delta::Arguments { index, text } => tool_calls[index].function.arguments += &text,
+                Delta::ToolCall { name, .. } => functions.push(CalledFunction { name, arguments: String::new() }),
+                Delta::Arguments { index, text } => functions[index].arguments += &text,
             }
         }
-        let content = (!content.is_empty() || tool_calls.is_empty()).then_some(content);
+        let content = (!content.is_empty() || functions.is_empty()).then_some(content);
+        let function_call = functions.pop_if(|_| self.calls.legacy);
+        let tool_calls = functions.into_iter().map(|function| self.calls.call(function)).collect();
         ChatChoice {
             index: reply.choice,
-            message: AssistantMessage { role: "assistant", content, reasoning_content, tool_calls },
-            logprobs: self.scored.then(|| reply.scores.into()),
-            finish_reason: finish_reason(reply.finish.as_ref()),
+            message: AssistantMessage { role: "assistant", content, reasoning_content, tool_calls, function_call },
+            logprobs: self.scored.then(|| ChatLogprobs::new(reply.scores, &self.generator)),
+            finish_reason: self.calls.finish_reason(reply.finish.as_ref()),
         }
     }
 
@@ -126,25 +125,48 @@ impl Spelling for ChatSpelling {
         })
     }
 
-    fn chunks(&self, update: Update) -> Vec<ChunkChoice> {
-        let chunk = |delta, finish_reason| ChunkChoice { index: update.choice, delta, logprobs: None, finish_reason };
-        let mut chunks: Vec<_> = update.deltas.into_iter().map(|delta| chunk(spell(delta), None)).collect();
-        if update.finish.is_some() || chunks.is_empty() {
-            chunks.push(chunk(json!({}), finish_reason(update.finish.as_ref())));
+    fn chunks(&mut self, update: Update) -> Vec<ChunkChoice> {
+        let Update { choice, deltas, scores, finish } = self.calls.custom.unwrap(update);
+        let chunk = |delta, finish_reason| ChunkChoice { index: choice, delta, logprobs: None, finish_reason };
+        let mut chunks: Vec<_> = deltas.into_iter().map(|delta| chunk(self.calls.delta(choice, delta), None)).collect();
+        if finish.is_some() || chunks.is_empty() {
+            chunks.push(chunk(json!({}), self.calls.finish_reason(finish.as_ref())));
         }
-        chunks[0].logprobs = (!update.scores.is_empty()).then(|| update.scores.into());
+        chunks[0].logprobs = (!scores.is_empty()).then(|| ChatLogprobs::new(scores, &self.generator));
         chunks
     }
 }
 
-fn spell(delta: Delta) -> Value {
-    match delta {
-        Delta::Content(text) => json!({"content": text}),
-        Delta::Reasoning(text) => json!({"reasoning_content": text}),
-        Delta::ToolCall { index, name } => {
-            let function = json!({"name": name, "arguments": ""});
-            json!({"tool_calls": [{"index": index, "id": new_id("call_"), "type": "function", "function": function}]})
+impl CallStyle {
+    fn call(&self, function: CalledFunction) -> Call {
+        let kind = match self.custom.names.contains(&function.name) {
+            true => CallKind::Custom { custom: CalledCustomTool { name: function.name, input: function.arguments } },
+            false => CallKind::Function { function },
+        };
+        Call { id: new_id("call_"), kind }
+    }
+
+    fn delta(&mut self, choice: usize, delta: Delta) -> Value {
+        let (index, mut call) = match delta {
+            Delta::Content(text) => return json!({"content": text}),
+            Delta::Reasoning(text) => return json!({"reasoning_content": text}),
+            Delta::ToolCall { index, name } => {
+                self.begun.extend(self.custom.names.contains(&name).then_some((choice, index)));
+                (index, json!(self.call(CalledFunction { name, arguments: String::new() })))
+            }
+            Delta::Arguments { index, text } if self.begun.contains(&(choice, index)) => {
+                (index, json!({"custom": {"input": text}}))
+            }
+            Delta::Arguments { index, text } => (index, json!({"function": {"arguments": text}})),
+        };
+        if self.legacy {
+            return json!({"function_call": call["function"]});
         }
-        Delta::Arguments { index, text } => json!({"tool_calls": [{"index": index, "function": {"arguments": text}}]}),
+        call["index"] = index.into();
+        json!({"tool_calls": [call]})
+    }
+
+    fn finish_reason(&self, finish: Option<&Finish>) -> Option<&'static str> {
+        finish.map(|finish| if self.legacy && *finish == Finish::ToolCalls { "function_call" } else { finish.reason() })
     }
 }

@@ -5,12 +5,15 @@ use serde::Deserialize;
 use serde_json::{Map, Value};
 use tailrace_prompt::{Chat, Ending, Message, Role, Tool, ToolCall};
 
+use super::reply::CallStyle;
 use crate::{
     ApiError, ChatInput,
     api::{
+        custom_tools,
         fields::{
             self, Effort, Function, ImageDetail, Speaker, TextOr, Truncation, indexed, required, unsupported_type,
         },
+        history,
         tool_choice::ToolSelection,
     },
     pipeline::{Content, ImageSource},
@@ -21,6 +24,8 @@ use crate::{
 pub(in crate::api) struct ChatFields {
     messages: Vec<ChatMessage>,
     tools: Option<Vec<ChatTool>>,
+    /// The older form of `tools`. The reply then has `function_call`.
+    functions: Option<Vec<Function>>,
     reasoning_effort: Option<Effort>,
     /// Extra variables for the chat template.
     chat_template_kwargs: Option<Map<String, Value>>,
@@ -35,6 +40,8 @@ pub(in crate::api) struct ChatOptions {
     /// 0 to 20.
     pub top_logprobs: Option<usize>,
     pub tool_choice: Option<TextOr<ToolSelection>>,
+    /// The older form of `tool_choice`.
+    pub function_call: Option<TextOr<ToolSelection>>,
     pub parallel_tool_calls: Option<bool>,
     /// Reasoning is closed after this many tokens.
     #[serde(alias = "thinking_token_budget")]
@@ -51,18 +58,30 @@ struct ChatMessage {
     reasoning_content: Option<String>,
     /// Another name for `reasoning_content`.
     reasoning: Option<String>,
+    refusal: Option<String>,
     tool_calls: Option<Vec<PastCall>>,
+    function_call: Option<PastFunction>,
     tool_call_id: Option<String>,
 }
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(expecting = "an object")]
 struct ChatPart {
-    /// `text`, `image_url` or `refusal`.
+    /// `text`, `image_url`, `refusal`, `thinking` or `file`.
     r#type: String,
     text: Option<String>,
     refusal: Option<String>,
     image_url: Option<TextOr<ImageUrl>>,
+    /// Text, or a list of text parts.
+    thinking: Option<TextOr<Vec<ChatPart>>>,
+    file: Option<File>,
+}
+
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(expecting = "an object")]
+struct File {
+    filename: Option<String>,
+    file_data: Option<String>,
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -77,6 +96,7 @@ struct ImageUrl {
 #[serde(expecting = "an object")]
 struct PastCall {
     id: Option<String>,
+    #[serde(alias = "custom")]
     function: PastFunction,
 }
 
@@ -85,18 +105,29 @@ struct PastCall {
 struct PastFunction {
     name: String,
     arguments: Option<Value>,
+    /// A custom tool's text.
+    input: Option<String>,
 }
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(expecting = "an object")]
 struct ChatTool {
-    /// `function`.
+    /// `function` or `custom`.
     r#type: Option<String>,
     function: Option<Function>,
+    custom: Option<CustomTool>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(expecting = "an object")]
+struct CustomTool {
+    name: String,
+    description: Option<String>,
+    format: Option<Value>,
 }
 
 impl ChatFields {
-    pub fn into_input(self) -> Result<ChatInput, ApiError> {
+    pub fn translate(self) -> Result<(ChatInput, CallStyle), ApiError> {
         if self.messages.is_empty() {
             return Err(ApiError::invalid("messages", "expected at least one message"));
         }
@@ -108,10 +139,14 @@ impl ChatFields {
             (_, Some(false)) => Ending::Closed,
             _ => Ending::NewTurn,
         };
-        let tools = indexed(self.tools.unwrap_or_default(), "tools");
+        let mut calls = CallStyle::default();
+        calls.legacy = self.tools.is_none() && self.functions.is_some();
+        let tools =
+            indexed(self.tools.unwrap_or_default(), "tools").map(|(tool, path)| tool.into_tool(&path, &mut calls));
+        let functions = self.functions.into_iter().flatten().map(|function| Ok(function.into()));
         let mut input = ChatInput::from(Chat {
             messages: Vec::new(),
-            tools: tools.map(|(tool, path)| tool.into_tool(&path)).collect::<Result<_, _>>()?,
+            tools: tools.chain(functions).collect::<Result<_, _>>()?,
             hide_tools: false,
             template_kwargs: self.chat_template_kwargs.unwrap_or_default(),
             reasoning_effort: self.reasoning_effort.map(Into::into),
@@ -120,7 +155,7 @@ impl ChatFields {
         for (message, path) in indexed(self.messages, "messages") {
             message.add_to(&mut input, &path)?;
         }
-        Ok(input)
+        Ok((input, calls))
     }
 }
 
@@ -130,28 +165,40 @@ impl ChatMessage {
         if !matches!(role, Role::Assistant | Role::Tool) {
             required(self.content.as_ref(), path, "content")?;
         }
-        let call = |PastCall { id, function }| ToolCall {
-            id: id.unwrap_or_default(),
-            name: function.name,
-            arguments: fields::arguments_text(function.arguments),
-        };
+        let mut content = self.content.or(self.refusal.map(TextOr::Text));
+        let mut reasoning = self.reasoning_content.or(self.reasoning);
+        if let Some(TextOr::Other(parts)) = &mut content {
+            let thoughts = parts.extract_if(.., |part| matches!(part.r#type.as_str(), "thinking" | "reasoning"));
+            let thoughts: Vec<_> = thoughts.map(ChatPart::into_thought).collect();
+            reasoning = reasoning.or((!thoughts.is_empty()).then(|| thoughts.join("\n")));
+        }
+        // The older form has no ids, and pairs a call with its result by name.
+        let legacy_call = self.function_call.map(|function| PastCall { id: Some(function.name.clone()), function });
         let message = Message {
             role,
             content: Vec::new(),
+            tool_call_id: self.tool_call_id.or_else(|| self.name.clone().filter(|_| role == Role::Tool)),
             name: self.name,
-            reasoning: self.reasoning_content.or(self.reasoning),
-            tool_calls: self.tool_calls.into_iter().flatten().map(call).collect(),
-            tool_call_id: self.tool_call_id,
+            reasoning,
+            tool_calls: self.tool_calls.into_iter().flatten().chain(legacy_call).map(Into::into).collect(),
         };
-        input.push(message, fields::content(self.content, &format!("{path}.content"), ChatPart::into_content)?);
+        input.push(message, history::content(content, &format!("{path}.content"), ChatPart::into_content)?);
         Ok(())
+    }
+}
+
+impl From<PastCall> for ToolCall {
+    fn from(PastCall { id, function }: PastCall) -> Self {
+        let custom = function.input.as_deref().map(custom_tools::arguments);
+        let arguments = custom.unwrap_or_else(|| history::arguments_text(function.arguments));
+        Self { id: id.unwrap_or_default(), name: function.name, arguments }
     }
 }
 
 impl ChatPart {
     fn into_content(self, path: String) -> Result<Content, ApiError> {
         match self.r#type.as_str() {
-            "text" => required(self.text, &path, "text").map(Content::Text),
+            "text" | "input_text" | "output_text" => required(self.text, &path, "text").map(Content::Text),
             "refusal" => required(self.refusal, &path, "refusal").map(Content::Text),
             "image_url" => {
                 let (url, detail) = match required(self.image_url, &path, "image_url")? {
@@ -161,16 +208,33 @@ impl ChatPart {
                 let field = format!("{path}.image_url.url");
                 Ok(Content::Image { source: ImageSource::Url(url), detail: fields::detail(detail), field })
             }
-            other => Err(unsupported_type(&path, other, "text or image_url")),
+            "file" => {
+                let File { filename, file_data } = self.file.unwrap_or_default();
+                Ok(history::file(filename, file_data, &path))
+            }
+            other => Ok(history::unreadable(other, &path)),
+        }
+    }
+
+    fn into_thought(self) -> String {
+        match self.thinking {
+            None => self.text.unwrap_or_default(),
+            Some(TextOr::Text(text)) => text,
+            Some(TextOr::Other(parts)) => parts.into_iter().map(Self::into_thought).collect::<Vec<_>>().join("\n"),
         }
     }
 }
 
 impl ChatTool {
-    fn into_tool(self, path: &str) -> Result<Tool, ApiError> {
+    fn into_tool(self, path: &str, calls: &mut CallStyle) -> Result<Tool, ApiError> {
         match self.r#type.as_deref() {
             None | Some("function") => required(self.function, path, "function").map(Into::into),
-            Some(other) => Err(unsupported_type(path, other, "function")),
+            Some("custom") => {
+                let CustomTool { name, description, format } = required(self.custom, path, "custom")?;
+                calls.custom.names.insert(name.clone());
+                Ok(custom_tools::as_function(name, description, format.as_ref()))
+            }
+            Some(other) => Err(unsupported_type(path, other, "function or custom")),
         }
     }
 }

@@ -1,20 +1,21 @@
 //! Anthropic's `POST /v1/messages` and `POST /v1/messages/count_tokens`
 
+mod blocks;
 pub(super) mod reply;
 pub(super) mod request;
+mod tools;
 
 use axum::{Json, extract::State, response::Response};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use tailrace_prompt::Format;
+use tailrace_prompt::{Format, TextOptions};
 
 use super::{
-    AppState,
     fields::{Truncation, seed, token_limit},
     refused,
     respond::respond,
 };
-use crate::{ApiError, Input, Options, http::body::JsonBody};
+use crate::{ApiError, Input, Options, app::AppState, body::JsonBody};
 use reply::MessageWriter;
 use request::MessageFields;
 
@@ -29,6 +30,9 @@ pub(super) struct MessageOptions {
 
 pub(super) async fn create(State(app): AppState, body: JsonBody) -> Result<Response, ApiError> {
     refused::check(&body, refused::MESSAGES)?;
+    if body.get("thread").is_some_and(|thread| thread["type"] == "continue") {
+        return Err(ApiError::unsupported("thread", "this server stores nothing; send the whole conversation"));
+    }
     let (input, rules) = body.fields::<MessageFields>()?.translate()?;
     let fields: MessageOptions = body.fields()?;
     let grammar_field = if rules.format == Format::Text { "tools" } else { "output_config.format" };
@@ -36,14 +40,14 @@ pub(super) async fn create(State(app): AppState, body: JsonBody) -> Result<Respo
         sampling: body.fields()?,
         seed: seed(fields.seed),
         max_tokens: token_limit("max_tokens", fields.max_tokens, 0)?,
-        stop: fields.stop_sequences.into_iter().flatten().filter(|stop| !stop.is_empty()).collect(),
+        text: TextOptions { stop: fields.stop_sequences.unwrap_or_default(), ..TextOptions::default() },
         truncate: fields.truncation == Some(Truncation::Auto),
         rules,
         ..Options::default()
     };
     let _share = body.into_share();
 
-    let generator = app.ready()?;
+    let generator = app.loaded().await?;
     let started = generator.start(Input::Chat(input), options).await;
     let generation = started.map_err(|error| error.blaming("messages", grammar_field))?;
     respond(&app, generation, MessageWriter::new(generator.name()), fields.stream).await
@@ -55,6 +59,9 @@ pub(super) struct TokenCount {
 }
 
 pub(super) async fn count_tokens(State(app): AppState, body: JsonBody) -> Result<Json<TokenCount>, ApiError> {
-    let (input, _) = body.fields::<MessageFields>()?.translate()?;
-    Ok(Json(TokenCount { input_tokens: app.ready()?.tokenize_chat(input).await?.len() }))
+    let (mut input, rules) = body.fields::<MessageFields>()?.translate()?;
+    input.follow(&rules.tool_choice);
+    let _share = body.into_share();
+    let tokens = app.loaded().await?.tokenize_chat(input).await;
+    Ok(Json(TokenCount { input_tokens: tokens.map_err(|error| error.blaming("messages", "tools"))?.len() }))
 }

@@ -9,7 +9,7 @@ use tailrace_prompt::Delta;
 use crate::{
     ApiError, Finish, Generation, Update, Usage,
     api::{
-        new_id,
+        ids::new_id,
         respond::{Writer, named},
     },
 };

@@ -1,55 +1,50 @@
-//! `POST /v1/responses`, with nothing stored between requests.
+//! `POST /v1/responses` and `POST /v1/responses/input_tokens`, with nothing stored between requests.
 
+mod items;
 pub(super) mod reply;
 pub(super) mod request;
 mod tools;
 
-use axum::{extract::State, response::Response};
+use axum::{Json, extract::State, response::Response};
+use schemars::JsonSchema;
+use serde::Serialize;
 use serde_json::Value;
-use tailrace_prompt::{Format, Rules};
+use tailrace_prompt::Format;
 
-use super::{
-    AppState,
-    fields::{Truncation, token_limit},
-    refused,
-    respond::respond,
-    tool_choice,
-};
-use crate::{ApiError, Input, Options, http::body::JsonBody};
+use super::{refused, respond::respond};
+use crate::{ApiError, Input, app::AppState, body::JsonBody};
+use items::NOTHING_IS_STORED;
 use reply::ResponseWriter;
-use request::{NOTHING_IS_STORED, ResponseFields};
-use tools::Namespaces;
+use request::ResponseFields;
 
 pub(super) async fn create(State(app): AppState, body: JsonBody) -> Result<Response, ApiError> {
     check_refused(&body)?;
     let fields: ResponseFields = body.fields()?;
-    let mut input = request::conversation(fields.instructions, fields.input)?;
-    let mut namespaces = Namespaces::default();
-    input.chat.tools = namespaces.flatten(fields.tools.unwrap_or_default())?;
-    input.chat.reasoning_effort = fields.reasoning.and_then(|reasoning| reasoning.effort).map(Into::into);
-    input.chat.template_kwargs = fields.chat_template_kwargs.unwrap_or_default();
+    let stream = fields.stream;
+    let (input, mut options, names) = fields.translate()?;
+    options.sampling = body.fields()?;
+    let grammar_field = if options.rules.format == Format::Text { "tools" } else { "text.format" };
 
-    let rules = Rules {
-        format: fields.text.map(request::TextOptions::into_format).transpose()?.unwrap_or_default(),
-        tool_choice: tool_choice::resolve(fields.tool_choice, &mut input.chat.tools, |name| namespaces.known_as(name))?,
-        single_tool_call: fields.parallel_tool_calls == Some(false),
-        thinking_budget: token_limit("thinking_budget", fields.thinking_budget, 0)?,
-    };
-    let grammar_field = if rules.format == Format::Text { "tools" } else { "text.format" };
-    let options = Options {
-        sampling: body.fields()?,
-        seed: super::fields::seed(fields.seed),
-        max_tokens: token_limit("max_output_tokens", fields.max_output_tokens, 1)?,
-        truncate: fields.truncation == Some(Truncation::Auto),
-        rules,
-        ..Options::default()
-    };
-
-    let generator = app.ready()?;
-    let writer = ResponseWriter::new(generator.name(), &body, namespaces);
+    let generator = app.loaded().await?;
+    let writer = ResponseWriter::new(generator.name(), &body, names);
     let _share = body.into_share();
     let started = generator.start(Input::Chat(input), options).await;
-    respond(&app, started.map_err(|error| error.blaming("input", grammar_field))?, writer, fields.stream).await
+    respond(&app, started.map_err(|error| error.blaming("input", grammar_field))?, writer, stream).await
+}
+
+#[derive(Serialize, JsonSchema)]
+pub(super) struct InputTokens {
+    object: &'static str,
+    input_tokens: usize,
+}
+
+pub(super) async fn count_tokens(State(app): AppState, body: JsonBody) -> Result<Json<InputTokens>, ApiError> {
+    check_refused(&body)?;
+    let (mut input, options, _) = body.fields::<ResponseFields>()?.translate()?;
+    let _share = body.into_share();
+    input.follow(&options.rules.tool_choice);
+    let tokens = app.loaded().await?.tokenize_chat(input).await.map_err(|error| error.blaming("input", "tools"))?;
+    Ok(Json(InputTokens { object: "response.input_tokens", input_tokens: tokens.len() }))
 }
 
 fn check_refused(body: &JsonBody) -> Result<(), ApiError> {

@@ -1,20 +1,22 @@
 //! Builds a response item by item, and tells each step as a numbered event.
 
+use std::time::SystemTime;
+
 use axum::response::sse::Event;
 use schemars::JsonSchema;
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 use tailrace_prompt::Delta;
 
-use super::tools::Namespaces;
+use super::tools::ToolNames;
 use crate::{
     ApiError, Finish, Generation, Update, Usage,
     api::{
         envelope::{PromptDetails, ReasoningDetails},
-        new_id, now,
+        ids::{new_id, unix_time},
         respond::{Writer, named},
     },
-    http::body::JsonBody,
+    body::JsonBody,
 };
 
 #[derive(Serialize, JsonSchema)]
@@ -61,6 +63,13 @@ enum ItemKind {
         namespace: Option<String>,
         arguments: String,
     },
+    CustomToolCall {
+        call_id: String,
+        name: String,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        namespace: Option<String>,
+        input: String,
+    },
 }
 
 impl ItemKind {
@@ -73,6 +82,7 @@ impl ItemKind {
             }
             Self::Reasoning { .. } => ("rs_", "reasoning_text", Some(json!({"type": "reasoning_text", "text": text}))),
             Self::FunctionCall { .. } => ("fc_", "function_call_arguments", None),
+            Self::CustomToolCall { .. } => ("ctc_", "custom_tool_call_input", None),
         }
     }
 }
@@ -96,7 +106,7 @@ struct InputDetails {
 
 pub(super) struct ResponseWriter {
     response: ResponseObject,
-    namespaces: Namespaces,
+    names: ToolNames,
     /// The item being written, which joins `output` when it ends, and its text so far.
     open: Option<(OutputItem, String)>,
     events: Vec<Event>,
@@ -104,7 +114,7 @@ pub(super) struct ResponseWriter {
 }
 
 impl ResponseWriter {
-    pub fn new(model: &str, request: &JsonBody, namespaces: Namespaces) -> Self {
+    pub fn new(model: &str, request: &JsonBody, names: ToolNames) -> Self {
         let defaults = [
             ("instructions", Value::Null),
             ("max_output_tokens", Value::Null),
@@ -122,7 +132,7 @@ impl ResponseWriter {
         let response = ResponseObject {
             id: new_id("resp_"),
             object: "response",
-            created_at: now(),
+            created_at: unix_time(SystemTime::now()),
             model: model.into(),
             status: "in_progress",
             output: Vec::new(),
@@ -132,7 +142,7 @@ impl ResponseWriter {
             store: false,
             settings: defaults.into_iter().map(setting).collect(),
         };
-        Self { response, namespaces, open: None, events: Vec::new(), sequence_number: 0 }
+        Self { response, names, open: None, events: Vec::new(), sequence_number: 0 }
     }
 
     fn emit(&mut self, kind: &str, mut event: Value) {
@@ -150,7 +160,7 @@ impl ResponseWriter {
     fn emit_within(&mut self, item: &OutputItem, kind: &str, mut event: Value) {
         event["item_id"] = item.id.as_str().into();
         event["output_index"] = self.response.output.len().into();
-        if !matches!(item.kind, ItemKind::FunctionCall { .. }) {
+        if matches!(item.kind, ItemKind::Message { .. } | ItemKind::Reasoning { .. }) {
             event["content_index"] = 0.into();
         }
         if kind.starts_with("output_text") {
@@ -189,6 +199,10 @@ impl ResponseWriter {
                 *arguments = text;
                 json!({"name": name, "arguments": arguments})
             }
+            ItemKind::CustomToolCall { input, .. } => {
+                *input = text;
+                json!({"input": input})
+            }
         };
         self.emit_within(&item, &format!("{stem}.done"), done);
         if let Some(part) = part {
@@ -207,9 +221,13 @@ impl ResponseWriter {
             (Delta::Content(_), _) => self.begin_item(ItemKind::Message { role: "assistant", content: Vec::new() }),
             (Delta::Reasoning(_), _) => self.begin_item(ItemKind::Reasoning { summary: [], content: Vec::new() }),
             (Delta::ToolCall { name, .. }, _) => {
-                let (namespace, name) = self.namespaces.split(name.clone());
+                let is_custom = self.names.custom.names.contains(name);
+                let (namespace, name) = self.names.split(name.clone());
                 let call_id = new_id("call_");
-                self.begin_item(ItemKind::FunctionCall { call_id, name, namespace, arguments: String::new() });
+                self.begin_item(match is_custom {
+                    true => ItemKind::CustomToolCall { call_id, name, namespace, input: String::new() },
+                    false => ItemKind::FunctionCall { call_id, name, namespace, arguments: String::new() },
+                });
             }
         }
         if let Delta::Content(text) | Delta::Reasoning(text) | Delta::Arguments { text, .. } = delta {
@@ -235,7 +253,14 @@ impl Writer for ResponseWriter {
         std::mem::take(&mut self.events)
     }
 
-    fn update(&mut self, update: Update) -> Vec<Event> {
+    fn update(&mut self, mut update: Update) -> Vec<Event> {
+        // A tool's description may name it without its namespace, and the model then does the same.
+        for delta in &mut update.deltas {
+            if let Delta::ToolCall { name, .. } = delta {
+                *name = self.names.known_as(name);
+            }
+        }
+        let update = self.names.custom.unwrap(update);
         update.deltas.into_iter().for_each(|delta| self.add(delta));
         if let Some(finish) = update.finish {
             let cut_short = finish == Finish::Length;
