@@ -1,69 +1,105 @@
 //! Writes a request's rules as a grammar, in llguidance's dialect of Lark.
 
+use std::collections::HashMap;
+
+use llguidance::api::{GrammarWithLexer, TopLevelGrammar};
 use serde_json::{Value, json};
 use tailrace_types::TokenId;
 
+use super::{
+    compiler::{Compiler, check_open},
+    gbnf,
+    lark::{self, one_of, quoted},
+    refusal::{cannot_enforce, invalid},
+    regex_cost::parsing_steps,
+    schema::{Context, Origin, ROOT, Schema},
+    unenforced::Unenforced,
+    xml,
+};
 use crate::{
     Format, PromptError, Rules, Tool, ToolChoice,
-    reply::{NAME, Toolbox, ends_name, is_free_text},
+    reply::{NAME, Toolbox, ends_name},
 };
-
-const MAX_BYTES: usize = 256 * 1024;
-/// One space, or one indented line break. With more, a model can pad for ever.
-const JSON_WHITESPACE: &str = r"\x20|\n[\x20\t]{0,32}";
-/// The keywords of an arguments schema that say nothing beyond its parameters, one at a time.
-const XML_KEYWORDS: &str =
-    "type properties required additionalProperties $defs definitions $schema $id $comment title description examples";
 
 pub(super) struct Grammar<'a> {
     markers: &'a [(String, TokenId)],
+    context: Context<'a>,
     rules: Vec<String>,
+    /// The name of each rule by its definition, so that tools with the same schema share one.
+    names: HashMap<String, String>,
+    /// The client's own grammar, which is kept apart so that its names cannot clash with these.
+    client: Option<GrammarWithLexer>,
 }
 
 impl<'a> Grammar<'a> {
     pub fn write(
-        markers: &'a [(String, TokenId)],
+        compiler: &'a Compiler,
         toolbox: Option<&Toolbox>,
         rules: &Rules,
-    ) -> Result<String, PromptError> {
-        check_sizes(toolbox, &rules.format)?;
-        let mut grammar = Self { markers, rules: Vec::new() };
+    ) -> Result<(TopLevelGrammar, Unenforced), PromptError> {
+        let context = Context::new(compiler);
+        let mut grammar =
+            Self { markers: &compiler.markers, context, rules: Vec::new(), names: HashMap::new(), client: None };
         let start = match toolbox {
             Some(toolbox) if rules.tool_choice != ToolChoice::None => grammar.with_tools(toolbox, rules)?,
-            Some(toolbox) if rules.format == Format::Text => grammar.without_calls(toolbox),
+            Some(toolbox) if rules.format == Format::Text => grammar.without_calls(toolbox)?,
             _ => grammar.format(&rules.format)?,
         };
-        Ok(format!("start: {start}\nTEXT: /(?s:.*)/\n{}\n", grammar.rules.join("\n")))
+        let lark = format!("start: {start}\nTEXT: /(?s:.*)/\n{}\n{}\n", xml::RULES, grammar.rules.join("\n"));
+        let mut whole = TopLevelGrammar::from_lark(lark);
+        whole.grammars.extend(grammar.client);
+        Ok((whole, grammar.context.unenforced))
     }
 
     /// Defines a rule and gives its name.
     fn rule(&mut self, attributes: &str, body: &str) -> String {
-        let name = format!("r{}", self.rules.len());
-        self.rules.push(format!("{name}{attributes}: {body}"));
-        name
+        let named = self.names.entry(format!("{attributes}: {body}")).or_insert_with_key(|definition| {
+            let name = format!("r{}", self.rules.len());
+            self.rules.push(format!("{name}{definition}"));
+            name
+        });
+        named.clone()
     }
 
     fn format(&mut self, format: &Format) -> Result<String, PromptError> {
-        Ok(match format {
-            Format::Text => "TEXT".into(),
-            Format::JsonObject => self.json(&json!({"type": "object"}))?,
-            Format::JsonSchema { schema, .. } => self.json(schema)?,
-            // The `d` keeps `\d` to ASCII digits, which is what a client will parse.
-            Format::Regex(regex) => format!("/{}/", llguidance::regex_to_lark(unanchored(regex), "d")),
-            Format::Grammar(_) => return Err(invalid("this server cannot honour a grammar")),
-            Format::Choice(choices) if choices.is_empty() => return Err(invalid("the list of choices is empty")),
-            Format::Choice(choices) => one_of(choices.iter().map(|choice| quoted(choice))),
-        })
+        match format {
+            Format::Text => Ok("TEXT".into()),
+            Format::JsonObject => self.any_object(),
+            Format::JsonSchema { schema, strict } => self.json(schema, Origin { tool: None, strict: *strict }),
+            Format::Regex(regex) => {
+                self.context.budget.admit("the pattern", regex.len())?;
+                // The `d` keeps `\d` to ASCII digits, which is what a client will parse.
+                let regex = llguidance::regex_to_lark(unanchored(regex), "d");
+                self.context.budget.spend(parsing_steps(&regex).map_err(cannot_enforce)?)?;
+                Ok(if regex.is_empty() { quoted("") } else { format!("/{regex}/") })
+            }
+            Format::Choice(choices) if choices.is_empty() => Err(invalid("the list of choices is empty")),
+            Format::Choice(choices) => {
+                self.context
+                    .budget
+                    .admit("the list of choices", choices.iter().map(|choice| choice.len() + 1).sum())?;
+                // One token, since the parser would need an item for each choice.
+                self.rules.push(format!("CHOICE: {}", one_of(choices.iter().map(|choice| quoted(choice)))));
+                Ok("CHOICE".into())
+            }
+            Format::Grammar(source) => {
+                self.context.budget.admit("the grammar", source.len())?;
+                let translated = gbnf::is_gbnf(source).then(|| gbnf::to_lark(source)).transpose()?;
+                let lark = lark::checked(translated.as_ref().unwrap_or(source), &mut self.context)?;
+                self.client =
+                    Some(GrammarWithLexer { name: Some("client".into()), ..GrammarWithLexer::from_lark(lark) });
+                Ok("@client".into())
+            }
+        }
     }
 
-    fn json(&mut self, schema: &Value) -> Result<String, PromptError> {
-        let mut schema = match schema {
-            Value::Bool(true) => json!({}),
-            Value::Object(_) => schema.clone(),
-            _ => return Err(invalid("a JSON schema must be an object")),
-        };
-        schema["x-guidance"] = json!({"whitespace_pattern": JSON_WHITESPACE});
-        Ok(self.rule("", &format!("%json {schema}")))
+    fn json(&mut self, schema: &Value, origin: Origin) -> Result<String, PromptError> {
+        let body = Schema::read(schema, origin, &mut self.context)?.to_lark(ROOT, &mut self.context.budget)?;
+        Ok(self.rule("", &body))
+    }
+
+    fn any_object(&mut self) -> Result<String, PromptError> {
+        self.json(&json!({"type": "object"}), Origin { tool: None, strict: true })
     }
 
     fn with_tools(&mut self, toolbox: &Toolbox, rules: &Rules) -> Result<String, PromptError> {
@@ -89,7 +125,7 @@ impl<'a> Grammar<'a> {
     }
 
     /// Text never holds a marker's own token. This also bars spelling one out, and a call that needs no marker.
-    fn without_calls(&mut self, toolbox: &Toolbox) -> String {
+    fn without_calls(&mut self, toolbox: &Toolbox) -> Result<String, PromptError> {
         let syntax = toolbox.syntax;
         // Barred only at its last character, a model writes the rest of the call around the gap.
         let stems =
@@ -97,10 +133,11 @@ impl<'a> Grammar<'a> {
         let mut calls = vec![format!("TEXT {} TEXT", one_of(stems))];
         if syntax.bare {
             let names = one_of(toolbox.tools.iter().map(|tool| quoted(&quoted(&tool.name))));
+            self.context.budget.spend(names.len())?;
             calls.push(format!(r#"/\s*\{{\s*"name"\s*:\s*/ {names} TEXT"#));
         }
         self.rules.push(format!("PROSE: TEXT & ~{}", one_of(calls.into_iter())));
-        "PROSE?".into()
+        Ok("PROSE?".into())
     }
 
     /// Everything after the opener.
@@ -115,44 +152,32 @@ impl<'a> Grammar<'a> {
                     tool.name
                 )));
             }
-            let enforced = tool.strict || rules.tool_choice != ToolChoice::Auto;
-            let schema = if enforced { arguments_schema(tool)? } else { json!({"type": "object"}) };
-            let arguments = if toolbox.syntax.xml { self.xml(&schema)? } else { self.json(&schema)? };
+            let arguments =
+                self.arguments(tool, toolbox.syntax.xml, tool.strict || rules.tool_choice != ToolChoice::Auto)?;
+            self.context.budget.spend(tool.name.len())?;
             let head = self.literal(&spelling.head.replace(NAME, &tool.name));
             options.push(format!("{head} {arguments} {}", self.literal(spelling.tail)));
         }
+        check_open(options.len())?;
         let call = self.rule("", &options.join(" | "));
         let between = spelling.between.filter(|_| !rules.single_tool_call && named.is_none());
         let more = between.map(|between| format!("({} {call})*", self.literal(between))).unwrap_or_default();
         Ok(self.rule("", &format!("{} {call} {more} {}", self.literal(spelling.first), self.literal(spelling.last))))
     }
 
-    /// Parameters in the schema's order. A string with limits is written as JSON, which the parser reads back.
-    fn xml(&mut self, schema: &Value) -> Result<String, PromptError> {
-        const END: &str = r#""\n</parameter>\n""#;
-        let mut keywords = schema.as_object().into_iter().flat_map(|schema| schema.keys());
-        if let Some(keyword) = keywords.find(|keyword| XML_KEYWORDS.split(' ').all(|known| known != *keyword)) {
-            return Err(invalid(format!("this model's tool format cannot enforce `{keyword}` on a tool's parameters")));
+    fn arguments(&mut self, tool: &Tool, is_xml: bool, is_enforced: bool) -> Result<String, PromptError> {
+        let no_parameters = json!({"properties": {}});
+        let parameters = tool.parameters.as_ref().unwrap_or(&no_parameters);
+        match (is_enforced, is_xml) {
+            (false, false) => self.any_object(),
+            (false, true) => Ok(self.rule("", xml::ANY_PARAMETERS)),
+            (true, false) => self.json(parameters, tool.into()),
+            (true, true) => {
+                let schema = Schema::read(parameters, tool.into(), &mut self.context)?;
+                let body = xml::parameters(tool, &schema, &mut self.context)?;
+                Ok(self.rule("", &body))
+            }
         }
-        // The parser ends a value at the first closing tag, so the grammar must too.
-        let text = self.rule("[lazy]", r#"TEXT "</parameter>""#) + r#" "\n""#;
-        let Some(properties) = schema["properties"].as_object() else {
-            return Ok(format!(r#"("<parameter=" /[\w.-]+/ ">\n" {text})*"#));
-        };
-        let mut parameters = Vec::new();
-        for (name, property) in properties {
-            let words =
-                property["enum"].as_array().and_then(|all| all.iter().map(Value::as_str).collect::<Option<Vec<_>>>());
-            let value = match words.filter(|words| !words.is_empty()) {
-                Some(words) => format!("{} {END}", one_of(words.into_iter().map(quoted))),
-                None if is_free_text(property) => text.clone(),
-                None => format!("{} {END}", self.json(&with_definitions(property, schema))?),
-            };
-            let required = schema["required"].as_array().is_some_and(|names| names.iter().any(|other| other == name));
-            let tag = quoted(&format!("<parameter={name}>\n"));
-            parameters.push(format!("({tag} {value}){}", if required { "" } else { "?" }));
-        }
-        Ok(parameters.join(" "))
     }
 
     fn marker(&self, text: &str) -> Option<String> {
@@ -174,58 +199,8 @@ impl<'a> Grammar<'a> {
     }
 }
 
-/// Refuses by size what would take long to compile.
-fn check_sizes(toolbox: Option<&Toolbox>, format: &Format) -> Result<(), PromptError> {
-    let bytes = match format {
-        Format::Text | Format::JsonObject => 0,
-        Format::JsonSchema { schema, .. } => schema.to_string().len(),
-        Format::Regex(text) | Format::Grammar(text) => text.len(),
-        Format::Choice(choices) => choices.iter().map(|choice| choice.len() + 1).sum(),
-    };
-    let schemas = toolbox.iter().flat_map(|toolbox| toolbox.tools.iter()).filter_map(|tool| tool.parameters.as_ref());
-    match schemas.map(|schema| schema.to_string().len()).fold(bytes, usize::max) {
-        bytes if bytes > MAX_BYTES => Err(invalid(format!("a schema has {bytes} bytes, but the limit is {MAX_BYTES}"))),
-        _ => Ok(()),
-    }
-}
-
-/// Arguments are always an object, and hold only the parameters that are listed unless the schema says otherwise.
-fn arguments_schema(tool: &Tool) -> Result<Value, PromptError> {
-    let mut schema = tool.parameters.clone().unwrap_or_else(|| json!({"properties": {}}));
-    let keywords = schema.as_object_mut();
-    let keywords =
-        keywords.ok_or_else(|| invalid(format!("the parameters of `{}` are not a JSON schema", tool.name)))?;
-    keywords.insert("type".into(), "object".into());
-    if keywords.contains_key("properties") && !keywords.contains_key("allOf") {
-        keywords.entry("additionalProperties").or_insert(false.into());
-    }
-    Ok(schema)
-}
-
-fn with_definitions(property: &Value, root: &Value) -> Value {
-    let mut property = property.clone();
-    for keyword in ["$defs", "definitions"] {
-        if let (Some(keywords), Some(definitions)) = (property.as_object_mut(), root.get(keyword)) {
-            keywords.insert(keyword.into(), definitions.clone());
-        }
-    }
-    property
-}
-
 /// The whole reply must match, so anchors at its ends say nothing.
 fn unanchored(regex: &str) -> &str {
     let regex = regex.strip_prefix('^').unwrap_or(regex);
     regex.strip_suffix('$').filter(|rest| (rest.len() - rest.trim_end_matches('\\').len()) % 2 == 0).unwrap_or(regex)
-}
-
-fn quoted(text: &str) -> String {
-    Value::from(text).to_string()
-}
-
-fn one_of(options: impl Iterator<Item = String>) -> String {
-    format!("({})", options.collect::<Vec<_>>().join(" | "))
-}
-
-pub(super) fn invalid(message: impl Into<String>) -> PromptError {
-    PromptError::Grammar(message.into())
 }

@@ -1,17 +1,26 @@
 //! Limits what the model may write: a grammar for the answer, which starts once the reasoning has ended.
 
+mod budget;
 mod compiler;
+mod gbnf;
 mod grammar;
+mod lark;
+mod matcher;
+mod refusal;
+mod regex_cost;
+mod schema;
 mod unenforced;
+mod xml;
 
 use std::sync::Arc;
 
-use llguidance::Matcher;
 use tailrace_types::{Constraint, TokenId};
 
 use crate::{Format, Processor, PromptError, ReplyShape, Rules, ToolChoice, reply::Thinking, text::Vocabulary};
 pub(crate) use compiler::Compiler;
-use grammar::{Grammar, invalid};
+use grammar::Grammar;
+use matcher::BoundedMatcher;
+use refusal::invalid;
 pub use unenforced::Unenforced;
 
 /// A request's [`Constraint`]. Clone it for each of `n` choices: the clones share the compiled grammar.
@@ -19,11 +28,11 @@ pub use unenforced::Unenforced;
 pub struct GrammarConstraint {
     phase: Phase,
     /// `None` leaves the answer free.
-    answer: Option<Matcher>,
+    answer: Option<BoundedMatcher>,
     vocabulary: Arc<Vocabulary>,
     stop_tokens: Arc<[TokenId]>,
     thought: Option<Thought>,
-    unenforced: Unenforced,
+    unenforced: Arc<Unenforced>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -79,12 +88,13 @@ impl Processor {
         let thinking = reply.thinking.filter(|thinking| thinking.trained);
         let budget = thinking.and_then(|thinking| thinking.budget).or(rules.thinking_budget);
         let vocabulary = &self.tokenizer.vocabulary;
-        let answer = if forced || strict || barred || rules.format != Format::Text {
+        let (answer, unenforced) = if forced || strict || barred || rules.format != Format::Text {
             let compiler = self.compiler.get_or_init(|| Compiler::new(vocabulary, &self.stop_tokens));
             let compiler = compiler.as_ref().map_err(Clone::clone)?;
-            Some(compiler.compile(Grammar::write(&compiler.markers, reply.tools.as_ref(), rules)?)?)
+            let (answer, unenforced) = compiler.compile(|| Grammar::write(compiler, reply.tools.as_ref(), rules))?;
+            (Some(answer), unenforced)
         } else if thinking.is_some() && budget.is_some() {
-            None
+            (None, Unenforced::default())
         } else {
             return Ok(None);
         };
@@ -100,7 +110,7 @@ impl Processor {
             vocabulary: vocabulary.clone(),
             stop_tokens: self.stop_tokens.clone(),
             thought,
-            unenforced: Unenforced::default(),
+            unenforced: unenforced.into(),
         }))
     }
 
@@ -143,7 +153,7 @@ impl Constraint for GrammarConstraint {
             _ => &[],
         };
         let Some(answer) = &mut self.answer else { return Ok(None) };
-        let mut mask = answer.compute_mask_or_eos().map_err(|error| error.to_string())?;
+        let mut mask = answer.mask().map_err(gave_up)?;
         also.iter().for_each(|&token| mask.allow_token(token));
         Ok(Some(mask.as_slice()[..words].to_vec()))
     }
@@ -166,7 +176,7 @@ impl Constraint for GrammarConstraint {
             }
             _ => {
                 if let Some(answer) = &mut self.answer {
-                    answer.consume_token(token).map_err(|error| error.to_string())?;
+                    answer.accept(token).map_err(gave_up)?;
                 }
                 Phase::Answer
             }
@@ -215,6 +225,10 @@ impl Thought {
             Phase::Reasoning
         }
     }
+}
+
+fn gave_up(reason: String) -> String {
+    format!("the requested format could not be enforced to the end of the reply: {reason}")
 }
 
 fn toggled(mut mask: Vec<u32>, tokens: &[TokenId]) -> Vec<u32> {

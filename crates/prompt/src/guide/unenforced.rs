@@ -1,24 +1,45 @@
 //! The keywords of a request's schemas that its grammar leaves out.
 
+use std::collections::BTreeSet;
+
+use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
+
 /// Proxies commonly allow 4 KiB for all of a reply's headers.
 const MAX_SUMMARY_BYTES: usize = 2000;
+const MAX_NAME_BYTES: usize = 64;
+const ESCAPED: &AsciiSet = &CONTROLS.add(b' ').add(b',').add(b'%').add(b'#').add(b'"');
 
-/// Each entry is printable ASCII with no comma.
+/// Each entry is the tool's name, if it is a tool's, then `#` and a JSON pointer to the keyword.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub struct Unenforced(Vec<String>);
+pub struct Unenforced(BTreeSet<String>);
 
 impl Unenforced {
-    /// The entries that fit in a header, then a count of the rest. `None` when everything is enforced.
+    pub(super) fn add(&mut self, tool: Option<&str>, pointer: &str) {
+        let tool = shortened(tool.unwrap_or_default());
+        self.0.insert(format!("{}#{}", utf8_percent_encode(&tool, ESCAPED), utf8_percent_encode(pointer, ESCAPED)));
+    }
+
+    /// In printable ASCII: the entries that fit in a header, then a count of the rest. `None` if there are none.
     pub fn summary(&self) -> Option<String> {
+        // If some must be left out, every keyword is still named once.
+        let mut keywords = BTreeSet::new();
+        let (first, repeated): (Vec<_>, Vec<_>) =
+            self.0.iter().partition(|&entry| keywords.insert(entry.rsplit('/').next()));
         let mut bytes = 0;
         let fits = |entry: &&String| {
             bytes += entry.len() + 2;
             bytes <= MAX_SUMMARY_BYTES
         };
-        let mut entries: Vec<_> = self.0.iter().take_while(fits).cloned().collect();
+        let mut entries: Vec<_> = first.into_iter().chain(repeated).take_while(fits).cloned().collect();
         if entries.len() < self.0.len() {
             entries.push(format!("and {} more", self.0.len() - entries.len()));
         }
         (!entries.is_empty()).then(|| entries.join(", "))
     }
+}
+
+/// A name that the client chose may be of any length.
+pub(super) fn shortened(name: &str) -> String {
+    let kept = &name[..name.floor_char_boundary(MAX_NAME_BYTES)];
+    if kept.len() < name.len() { format!("{kept}...") } else { name.into() }
 }

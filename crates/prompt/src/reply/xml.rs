@@ -84,7 +84,9 @@ impl XmlArguments {
 /// Whether the schema takes any string and nothing else.
 pub(crate) fn is_free_text(schema: &Value) -> bool {
     let limits = ["enum", "const", "pattern", "format", "minLength", "maxLength", "allOf", "anyOf", "oneOf", "$ref"];
-    schema["type"] == "string" && limits.iter().all(|keyword| schema.get(keyword).is_none())
+    schema["type"] == "string"
+        && schema["nullable"] != true
+        && limits.iter().all(|keyword| schema.get(keyword).is_none())
 }
 
 /// The value that `text` spells, if the schema takes one of its type, and otherwise the text itself.
@@ -107,6 +109,9 @@ fn takes(schema: &Value, value: &Value) -> bool {
         Value::Array(_) => name == "array",
         Value::Object(_) => name == "object",
     };
+    if value.is_null() && schema["nullable"] == true {
+        return true;
+    }
     if let Some(options) = schema["enum"].as_array() {
         return options.contains(value);
     }

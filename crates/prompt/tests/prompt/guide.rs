@@ -1,25 +1,13 @@
 //! Constraints, driven by a model that picks at random among the tokens that it is allowed.
 
-use proptest::prelude::*;
 use serde_json::{Value, json};
-use tailrace_prompt::{
-    Chat, Format, GrammarConstraint, Processor, ReasoningEffort, ReplyShape, Role, Rules, Tool, ToolChoice,
-};
+use tailrace_prompt::{Chat, Format, Processor, ReasoningEffort, Rules, Tool, ToolChoice};
 use tailrace_types::{Constraint, TokenId};
 
-use crate::support::{Reply, TEMPLATE, chat, encode, prepare, seeded, tool, with_format, with_template};
-
-/// Every spelling: the hint picks between a family's two.
-const FORMATS: [(&str, &str); 8] = [
-    ("hermes", ""),
-    ("qwen-xml", ""),
-    ("llama3", ""),
-    ("mistral", ""),
-    ("mistral", "[ARGS]"),
-    ("deepseek", ""),
-    ("deepseek", "```json"),
-    ("granite", ""),
-];
+use crate::{
+    constrained::{Case, FORMATS, hello, strictly},
+    support::{TEMPLATE, encode, prepare, tool, with_format, with_template},
+};
 
 fn schema() -> Value {
     json!({
@@ -42,63 +30,6 @@ fn fits_schema(value: &Value) -> bool {
         && value
             .get("days")
             .is_none_or(|days| days.as_array().is_some_and(|days| days.len() <= 2 && days.iter().all(is_day)))
-}
-
-struct Case {
-    processor: Processor,
-    reply: ReplyShape,
-    rules: Rules,
-    guide: GrammarConstraint,
-}
-
-impl Case {
-    fn new(processor: Processor, chat: &Chat, rules: Rules) -> Self {
-        let reply = prepare(&processor, chat).reply;
-        let guide = processor.constraint(&reply, &rules).unwrap().unwrap();
-        Self { processor, reply, rules, guide }
-    }
-
-    fn format(format: Format) -> Self {
-        Self::new(with_template(TEMPLATE), &hello(), Rules { format, thinking_budget: Some(3), ..Rules::default() })
-    }
-
-    fn allowed(&self, guide: &mut GrammarConstraint) -> Vec<TokenId> {
-        let mask = guide.allowed().unwrap();
-        let all = 0..self.processor.vocab_size() as TokenId;
-        all.filter(|&id| mask.as_ref().is_none_or(|mask| mask[id as usize / 32] >> (id % 32) & 1 == 1)).collect()
-    }
-
-    fn generate(&self, mut pick: impl FnMut(&[TokenId]) -> TokenId) -> Reply {
-        let (mut guide, mut tokens) = (self.guide.clone(), Vec::new());
-        while tokens.last().is_none_or(|token| !self.processor.stop_tokens().contains(token)) {
-            assert!(tokens.len() < 3000, "{:?}", self.processor.decode(&tokens, false));
-            let token = pick(&self.allowed(&mut guide));
-            guide.accept(token).unwrap();
-            tokens.push(token);
-        }
-        Reply::read(&mut self.processor.chat_reader(&self.reply, &self.rules, &Default::default()), &tokens)
-    }
-
-    fn check_random_replies(&self, check: impl Fn(&Reply) -> bool) {
-        proptest!(seeded(8), |(mut rng in Just(()).prop_perturb(|(), rng| rng))| {
-            let reply = self.generate(|allowed| allowed[rng.next_u32() as usize % allowed.len()]);
-            prop_assert!(check(&reply), "{reply:?}");
-        });
-    }
-
-    fn permits(&self, text: &str) -> bool {
-        let mut guide = self.guide.clone();
-        let mut tokens = encode(&self.processor, text).into_iter();
-        tokens.all(|token| self.allowed(&mut guide).contains(&token) && guide.accept(token).is_ok())
-    }
-}
-
-fn strictly(schema: Value) -> Format {
-    Format::JsonSchema { schema, strict: true }
-}
-
-fn hello() -> Chat {
-    chat(&[(Role::User, "hello")])
 }
 
 fn with_tools(strict: bool) -> Chat {
@@ -230,7 +161,7 @@ fn what_cannot_be_enforced_is_named() {
     };
     for (format, named) in [
         (strictly(json!({"type": "array", "uniqueItems": true})), "uniqueItems"),
-        (strictly(json!({"properties": {"a": {"not": {}}}})), "not"),
+        (strictly(json!({"properties": {"a": {"not": {"const": 1}}}})), "not"),
         (strictly(json!({"$ref": "#/$defs/absent"})), "absent"),
         (strictly(json!({"type": "integer", "minimum": 2, "maximum": 1})), "minimum"),
         (strictly(json!("object")), "must be an object"),

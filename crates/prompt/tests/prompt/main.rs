@@ -1,8 +1,12 @@
 mod checkpoint;
+mod constrained;
+mod grammar_limits;
+mod grammars;
 mod guide;
 mod images;
 mod prepare;
 mod reader;
+mod schemas;
 mod support;
 mod transformers;
 mod turns;
