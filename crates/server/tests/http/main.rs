@@ -12,5 +12,6 @@ mod lifecycle;
 mod messages;
 mod refusals;
 mod responses;
+mod schemas;
 mod status;
 mod tools;
