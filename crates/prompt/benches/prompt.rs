@@ -43,12 +43,13 @@ fn main() -> Result<(), Box<dyn Error>> {
         ..Rules::default()
     };
     timed("index the vocabulary and compile a schema", || processor.constraint(&prepared.reply, &rules))?;
-    let guide = timed("compile it again", || processor.constraint(&prepared.reply, &rules))?.ok_or("no guide")?;
-    let mut guide = timed("clone the guide", || guide.clone());
+    let constraint =
+        timed("compile it again", || processor.constraint(&prepared.reply, &rules))?.ok_or("no constraint")?;
+    let mut constraint = timed("clone the constraint", || constraint.clone());
     let answer: serde_json::Value = (0..50).map(|id| json!({"id": id, "note": sentence})).collect();
     let tokens = processor.encode(&answer.to_string(), false, None)?;
     let what = format!("mask and accept {} tokens", tokens.len());
-    timed(&what, || tokens.iter().try_for_each(|&token| guide.allowed().and_then(|_| guide.accept(token))))?;
+    timed(&what, || tokens.iter().try_for_each(|&token| constraint.allowed().and_then(|_| constraint.accept(token))))?;
     let mut reader = processor.chat_reader(&prepared.reply, &rules, &Default::default());
     timed("read them", || tokens.iter().map(|&token| reader.push(token).len()).sum::<usize>());
     Ok(())

@@ -7,7 +7,7 @@ mod boundaries;
 mod chat;
 mod checkpoint;
 mod error;
-mod guide;
+mod grammar;
 mod images;
 mod infill;
 mod job;
@@ -21,7 +21,7 @@ mod truncation;
 
 pub use chat::{Chat, Detail, Ending, Image, Message, Part, ReasoningEffort, Role, Tool, ToolCall};
 pub use error::{LoadError, PromptError};
-pub use guide::{GrammarConstraint, Unenforced};
+pub use grammar::{GrammarConstraint, Unenforced};
 pub use images::{decode_base64, parse_data_url};
 pub use limit::Limit;
 pub use prepare::{ImageMemory, Prepared};

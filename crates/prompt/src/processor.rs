@@ -11,7 +11,7 @@ use tailrace_types::{Sampling, TokenId};
 use crate::{
     Chat, Limit, LoadError, PromptError, ToolFormat,
     checkpoint::Checkpoint,
-    guide::Compiler,
+    grammar::Compiler,
     images::Vision,
     reply::reads_call,
     template::{PROBE, Template},

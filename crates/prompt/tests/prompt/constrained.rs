@@ -23,7 +23,7 @@ pub struct Case {
     pub processor: Processor,
     reply: ReplyShape,
     rules: Rules,
-    pub guide: GrammarConstraint,
+    pub constraint: GrammarConstraint,
 }
 
 impl Case {
@@ -33,8 +33,8 @@ impl Case {
 
     pub fn try_new(processor: Processor, chat: &Chat, rules: Rules) -> Result<Self, String> {
         let reply = prepare(&processor, chat).reply;
-        let guide = processor.constraint(&reply, &rules).map_err(|error| error.to_string())?.unwrap();
-        Ok(Self { processor, reply, rules, guide })
+        let constraint = processor.constraint(&reply, &rules).map_err(|error| error.to_string())?.unwrap();
+        Ok(Self { processor, reply, rules, constraint })
     }
 
     pub fn try_format(format: Format) -> Result<Self, String> {
@@ -49,7 +49,7 @@ impl Case {
     }
 
     pub fn unenforced(&self) -> String {
-        self.guide.unenforced().summary().unwrap_or_default()
+        self.constraint.unenforced().summary().unwrap_or_default()
     }
 
     /// Whether `text` can be a whole reply.
@@ -66,18 +66,18 @@ impl Case {
         Self::new(with_template(TEMPLATE), &hello(), Rules { format, thinking_budget: Some(3), ..Rules::default() })
     }
 
-    pub fn allowed(&self, guide: &mut GrammarConstraint) -> Vec<TokenId> {
-        let mask = guide.allowed().unwrap();
+    pub fn allowed(&self, constraint: &mut GrammarConstraint) -> Vec<TokenId> {
+        let mask = constraint.allowed().unwrap();
         let all = 0..self.processor.vocab_size() as TokenId;
         all.filter(|&id| mask.as_ref().is_none_or(|mask| mask[id as usize / 32] >> (id % 32) & 1 == 1)).collect()
     }
 
     pub fn generate(&self, mut pick: impl FnMut(&[TokenId]) -> TokenId) -> Reply {
-        let (mut guide, mut tokens) = (self.guide.clone(), Vec::new());
+        let (mut constraint, mut tokens) = (self.constraint.clone(), Vec::new());
         while tokens.last().is_none_or(|token| !self.processor.stop_tokens().contains(token)) {
             assert!(tokens.len() < 3000, "{:?}", self.processor.decode(&tokens, false));
-            let token = pick(&self.allowed(&mut guide));
-            guide.accept(token).unwrap();
+            let token = pick(&self.allowed(&mut constraint));
+            constraint.accept(token).unwrap();
             tokens.push(token);
         }
         Reply::read(&mut self.processor.chat_reader(&self.reply, &self.rules, &Default::default()), &tokens)
@@ -91,9 +91,9 @@ impl Case {
     }
 
     pub fn permits(&self, text: &str) -> bool {
-        let mut guide = self.guide.clone();
+        let mut constraint = self.constraint.clone();
         let mut tokens = encode(&self.processor, text).into_iter();
-        tokens.all(|token| self.allowed(&mut guide).contains(&token) && guide.accept(token).is_ok())
+        tokens.all(|token| self.allowed(&mut constraint).contains(&token) && constraint.accept(token).is_ok())
     }
 }
 

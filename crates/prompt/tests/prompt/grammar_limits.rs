@@ -90,7 +90,7 @@ fn tools_share_one_budget() {
 fn a_grammar_that_slows_down_ends_its_own_reply() {
     let case = Case::try_format(Format::Grammar("start: e\ne: e e | e e e | \"a\"".into())).unwrap();
     let token = encode(&case.processor, "a")[0];
-    let mut guide = case.guide.clone();
-    let failure = (0..5000).find_map(|_| guide.allowed().and_then(|_| guide.accept(token)).err());
+    let mut constraint = case.constraint.clone();
+    let failure = (0..5000).find_map(|_| constraint.allowed().and_then(|_| constraint.accept(token)).err());
     assert!(failure.as_ref().is_some_and(|message| message.contains("less ambiguous")), "{failure:?}");
 }

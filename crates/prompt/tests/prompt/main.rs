@@ -1,8 +1,8 @@
 mod checkpoint;
 mod constrained;
+mod constraints;
 mod grammar_limits;
 mod grammars;
-mod guide;
 mod images;
 mod prepare;
 mod reader;

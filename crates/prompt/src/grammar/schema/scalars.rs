@@ -12,7 +12,7 @@ use super::{
     shape::Leaf,
     types::{LARGEST_EXACT, Types},
 };
-use crate::{PromptError, guide::compiler::Verdict};
+use crate::{PromptError, grammar::compiler::Verdict};
 
 /// Any other format is an annotation.
 const FORMATS: [&str; 10] =

@@ -6,7 +6,7 @@ use serde_json::{Map, json};
 use super::context::Context;
 use crate::{
     PromptError,
-    guide::{
+    grammar::{
         compiler::Verdict,
         regex_cost::{is_tractable, parsing_steps},
     },

@@ -3,13 +3,13 @@
 mod budget;
 mod compiler;
 mod gbnf;
-mod grammar;
 mod lark;
 mod matcher;
 mod refusal;
 mod regex_cost;
 mod schema;
 mod unenforced;
+mod writer;
 mod xml;
 
 use std::sync::Arc;
@@ -18,10 +18,10 @@ use tailrace_types::{Constraint, TokenId};
 
 use crate::{Format, Processor, PromptError, ReplyShape, Rules, ToolChoice, reply::Thinking, text::Vocabulary};
 pub(crate) use compiler::Compiler;
-use grammar::Grammar;
 use matcher::BoundedMatcher;
 use refusal::invalid;
 pub use unenforced::Unenforced;
+use writer::GrammarWriter;
 
 /// A request's [`Constraint`]. Clone it for each of `n` choices: the clones share the compiled grammar.
 #[derive(Clone)]
@@ -91,7 +91,8 @@ impl Processor {
         let (answer, unenforced) = if forced || strict || barred || rules.format != Format::Text {
             let compiler = self.compiler.get_or_init(|| Compiler::new(vocabulary, &self.stop_tokens));
             let compiler = compiler.as_ref().map_err(Clone::clone)?;
-            let (answer, unenforced) = compiler.compile(|| Grammar::write(compiler, reply.tools.as_ref(), rules))?;
+            let (answer, unenforced) =
+                compiler.compile(|| GrammarWriter::write(compiler, reply.tools.as_ref(), rules))?;
             (Some(answer), unenforced)
         } else if thinking.is_some() && budget.is_some() {
             (None, Unenforced::default())

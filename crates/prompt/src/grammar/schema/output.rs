@@ -7,7 +7,7 @@ use serde_json::{Map, Value, json};
 use super::shape::{ANY, Leaf, NodeId, Schema, Shape, ShapeId};
 use crate::{
     PromptError,
-    guide::{budget::Budget, compiler::check_open},
+    grammar::{budget::Budget, compiler::check_open},
 };
 
 /// One space, or one indented line break. With more, a model can pad for ever.

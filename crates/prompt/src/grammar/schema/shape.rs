@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde_json::{Map, Value};
 
 use super::keywords::Kind;
-use crate::{PromptError, guide::budget::Budget};
+use crate::{PromptError, grammar::budget::Budget};
 
 pub type NodeId = usize;
 pub type ShapeId = usize;

@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     PromptError,
-    guide::{refusal::invalid, unenforced::shortened},
+    grammar::{refusal::invalid, unenforced::shortened},
 };
 
 /// A longer pointer loses its start.

@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use crate::{
     PromptError, Tool,
-    guide::{
+    grammar::{
         budget::Budget,
         compiler::{Compiler, Verdict},
         refusal::invalid,

@@ -94,12 +94,12 @@ fn strict_tools_leave_text_free_until_a_call_opens() {
     assert!(llama.permits("Text {.<|end|>") && !llama.permits(r#"{"name": "h"#));
     assert!(llama.permits(&format!("{}<|end|>", call.replace("arguments", "parameters"))));
 
-    let mut guide = hermes.guide.clone();
+    let mut constraint = hermes.constraint.clone();
     ["So <tool", "_call>"]
         .iter()
         .flat_map(|text| encode(&hermes.processor, text))
-        .for_each(|token| guide.accept(token).unwrap());
-    assert_eq!(hermes.allowed(&mut guide), encode(&hermes.processor, "\n"));
+        .for_each(|token| constraint.accept(token).unwrap());
+    assert_eq!(hermes.allowed(&mut constraint), encode(&hermes.processor, "\n"));
 }
 
 #[test]

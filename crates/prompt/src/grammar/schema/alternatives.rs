@@ -9,7 +9,7 @@ use super::{
     document::{Address, Document, Target},
     keywords::{allows_all, effective, get, has_limits},
 };
-use crate::{PromptError, guide::refusal::invalid};
+use crate::{PromptError, grammar::refusal::invalid};
 
 /// One way to satisfy some schemas.
 #[derive(Clone, Default)]

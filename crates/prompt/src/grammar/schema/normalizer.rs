@@ -16,12 +16,12 @@ use super::{
     shape::{ANY, ROOT, Schema, Shape, ShapeId},
     types::Types,
 };
-use crate::{PromptError, guide::refusal::invalid};
+use crate::{PromptError, grammar::refusal::invalid};
 
 /// llguidance may copy a shape for each constant array or object that must have it.
 const STEPS_PER_STRUCTURED_BYTE: usize = 200;
 
-struct Reader<'a, 'b, 'c> {
+struct Normalizer<'a, 'b, 'c> {
     document: &'b Document<'a>,
     context: &'b mut Context<'c>,
     schema: Schema,
@@ -37,7 +37,7 @@ impl Schema {
     pub fn read(source: &Value, origin: Origin, context: &mut Context) -> Result<Self, PromptError> {
         context.budget.admit(&origin.to_string(), source.to_string().len())?;
         let document = Document::new(source, origin);
-        let mut reader = Reader {
+        let mut normalizer = Normalizer {
             document: &document,
             context,
             schema: Schema { nodes: vec![vec![ANY], Vec::new()], shapes: vec![Shape::Any] },
@@ -46,12 +46,12 @@ impl Schema {
             leaves: HashMap::new(),
             branches: Vec::new(),
         };
-        while let Some(sources) = reader.children.sources.get(reader.schema.nodes.len()).cloned() {
-            let is_arguments = origin.tool.is_some() && reader.schema.nodes.len() == ROOT;
-            let shapes = reader.read_node(&sources, is_arguments)?;
-            reader.schema.nodes.push(shapes);
+        while let Some(sources) = normalizer.children.sources.get(normalizer.schema.nodes.len()).cloned() {
+            let is_arguments = origin.tool.is_some() && normalizer.schema.nodes.len() == ROOT;
+            let shapes = normalizer.read_node(&sources, is_arguments)?;
+            normalizer.schema.nodes.push(shapes);
         }
-        let Reader { mut schema, branches, .. } = reader;
+        let Normalizer { mut schema, branches, .. } = normalizer;
         schema.prune(&mut context.budget)?;
         if !schema.is_possible(ROOT) {
             return Err(invalid(match origin.tool {
@@ -69,7 +69,7 @@ impl Schema {
     }
 }
 
-impl<'a> Reader<'a, '_, '_> {
+impl<'a> Normalizer<'a, '_, '_> {
     fn read_node(&mut self, sources: &[&'a Value], is_arguments: bool) -> Result<Vec<ShapeId>, PromptError> {
         let mut found = Vec::new();
         for Alternative { parts, branches, is_null } in expand(sources, self.document, self.context)? {

@@ -21,7 +21,7 @@ use crate::{
     reply::{NAME, Toolbox, ends_name},
 };
 
-pub(super) struct Grammar<'a> {
+pub(super) struct GrammarWriter<'a> {
     markers: &'a [(String, TokenId)],
     context: Context<'a>,
     rules: Vec<String>,
@@ -31,24 +31,24 @@ pub(super) struct Grammar<'a> {
     client: Option<GrammarWithLexer>,
 }
 
-impl<'a> Grammar<'a> {
+impl<'a> GrammarWriter<'a> {
     pub fn write(
         compiler: &'a Compiler,
         toolbox: Option<&Toolbox>,
         rules: &Rules,
     ) -> Result<(TopLevelGrammar, Unenforced), PromptError> {
         let context = Context::new(compiler);
-        let mut grammar =
+        let mut writer =
             Self { markers: &compiler.markers, context, rules: Vec::new(), names: HashMap::new(), client: None };
         let start = match toolbox {
-            Some(toolbox) if rules.tool_choice != ToolChoice::None => grammar.with_tools(toolbox, rules)?,
-            Some(toolbox) if rules.format == Format::Text => grammar.without_calls(toolbox)?,
-            _ => grammar.format(&rules.format)?,
+            Some(toolbox) if rules.tool_choice != ToolChoice::None => writer.with_tools(toolbox, rules)?,
+            Some(toolbox) if rules.format == Format::Text => writer.without_calls(toolbox)?,
+            _ => writer.format(&rules.format)?,
         };
-        let lark = format!("start: {start}\nTEXT: /(?s:.*)/\n{}\n{}\n", xml::RULES, grammar.rules.join("\n"));
+        let lark = format!("start: {start}\nTEXT: /(?s:.*)/\n{}\n{}\n", xml::RULES, writer.rules.join("\n"));
         let mut whole = TopLevelGrammar::from_lark(lark);
-        whole.grammars.extend(grammar.client);
-        Ok((whole, grammar.context.unenforced))
+        whole.grammars.extend(writer.client);
+        Ok((whole, writer.context.unenforced))
     }
 
     /// Defines a rule and gives its name.
