@@ -1,6 +1,7 @@
 mod checkpoint;
 mod constrained;
 mod constraints;
+mod grammar_fuzz;
 mod grammar_limits;
 mod grammars;
 mod images;
