@@ -6,6 +6,7 @@
 mod boundaries;
 mod chat;
 mod checkpoint;
+mod constrain;
 mod error;
 mod grammar;
 mod images;

@@ -37,7 +37,7 @@ impl Processor {
             Err(error) if error.is_too_long() && limit.truncate => truncate(&job, limit)?,
             whole => (whole?, Dropped::default()),
         };
-        let reply = ReplyShape::new(job.template, chat, &rendered.text);
+        let reply = job.template.reply_shape(chat, &rendered.text);
         Ok(Prepared { prompt: with_images(&job, &rendered, limit)?, dropped, reply })
     }
 

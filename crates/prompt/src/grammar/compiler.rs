@@ -42,7 +42,7 @@ pub(super) enum Verdict {
 }
 
 impl Compiler {
-    pub(super) fn new(vocabulary: &Vocabulary, stop_tokens: &[TokenId]) -> Result<Self, PromptError> {
+    pub fn new(vocabulary: &Vocabulary, stop_tokens: &[TokenId]) -> Result<Self, PromptError> {
         let &eos = stop_tokens
             .first()
             .ok_or_else(|| invalid("the checkpoint names no end-of-turn token, so a constrained reply cannot end"))?;
@@ -63,7 +63,7 @@ impl Compiler {
 
     /// Runs `write` and compiles its grammar, on a thread whose stack holds the longest chain of references.
     /// The first mask is computed here, as it is often the slowest and shows a grammar that nothing can satisfy.
-    pub(super) fn compile<T: Send>(
+    pub fn compile<T: Send>(
         &self,
         write: impl FnOnce() -> Result<(TopLevelGrammar, T), PromptError> + Send,
     ) -> Result<(BoundedMatcher, T), PromptError> {

@@ -28,7 +28,7 @@ const MAX_LEXER_FUEL: u64 = 20_000_000;
 
 /// Clones share the lexer, and so they share one allowance.
 #[derive(Clone)]
-pub(super) struct BoundedMatcher {
+pub(crate) struct BoundedMatcher {
     matcher: Matcher,
     allowance: Arc<Mutex<Allowance>>,
     timer: Timer,
@@ -42,7 +42,7 @@ struct Allowance {
 }
 
 impl BoundedMatcher {
-    pub fn new(matcher: Matcher, timer: Timer) -> Self {
+    pub(super) fn new(matcher: Matcher, timer: Timer) -> Self {
         Self { matcher: matcher.into_cancellable(), allowance: Arc::default(), timer }
     }
 

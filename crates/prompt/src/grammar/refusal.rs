@@ -13,7 +13,7 @@ const SIGNS_OF_AMBIGUITY: [&str; 2] = ["Too many items", "Current row has"];
 const SIGNS_OF_SIZE: [&str; 8] =
     ["too big", "too large", "fuel", "limits.", "stack level", "too many expressions", "too many states", "panic:"];
 
-pub(super) fn invalid(message: impl Into<String>) -> PromptError {
+pub(crate) fn invalid(message: impl Into<String>) -> PromptError {
     PromptError::Grammar(message.into())
 }
 

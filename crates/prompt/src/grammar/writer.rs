@@ -21,7 +21,7 @@ use crate::{
     reply::{NAME, Toolbox, ends_name},
 };
 
-pub(super) struct GrammarWriter<'a> {
+pub(crate) struct GrammarWriter<'a> {
     markers: &'a [(String, TokenId)],
     context: Context<'a>,
     rules: Vec<String>,

@@ -3,7 +3,7 @@
 use serde_json::{Map, Value};
 
 use super::{
-    scan::{Match, Nesting, match_words},
+    scan::{Match, Nesting, Progress, match_words},
     shape::Toolbox,
     xml::XmlArguments,
 };
@@ -12,14 +12,6 @@ use super::{
 const JSON_HEADS: [&str; 2] = [r#"{ "name" : " NAME " , "arguments" :"#, r#"{ "name" : " NAME " , "parameters" :"#];
 /// Text that has not become a head by this length is not one.
 const MAX_HEAD: usize = 512;
-
-pub(super) enum Progress {
-    More,
-    /// The call is whole. The text is what was read past its end.
-    Done(String),
-    /// It is no call, or a malformed one. The text is what could not be placed in it.
-    Broken(String),
-}
 
 #[derive(Debug, Clone)]
 enum Stage {

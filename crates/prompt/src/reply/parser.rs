@@ -4,8 +4,8 @@ use std::{collections::VecDeque, mem::take};
 
 use super::{
     Delta,
-    call::{Call, Progress},
-    scan::{Match, Seeker, match_any},
+    call::Call,
+    scan::{Match, Progress, Seeker, match_any},
     shape::{Thinking, Toolbox},
 };
 

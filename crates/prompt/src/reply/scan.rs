@@ -2,6 +2,15 @@
 
 use super::syntax::{NAME, ends_name};
 
+/// How far a tool call has come.
+pub(super) enum Progress {
+    More,
+    /// The call is whole. The text is what was read past its end.
+    Done(String),
+    /// It is no call, or a malformed one. The text is what could not be placed in it.
+    Broken(String),
+}
+
 /// Looks for markers, holding back only what could be the start of one.
 #[derive(Debug, Clone, Default)]
 pub(super) struct Seeker {

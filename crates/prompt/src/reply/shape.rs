@@ -5,7 +5,7 @@ use std::sync::Arc;
 use serde_json::Value;
 
 use super::syntax::Syntax;
-use crate::{Chat, Ending, Part, ReasoningEffort, Tool, template::Template};
+use crate::Tool;
 
 /// What the reply must look like. The default leaves it free, but for `strict` tools.
 #[derive(Debug, Clone, Default)]
@@ -74,32 +74,6 @@ pub(crate) struct Thinking {
 }
 
 impl ReplyShape {
-    pub(crate) fn new(template: &Template, chat: &Chat, prompt: &str) -> Self {
-        let tools = (!chat.tools.is_empty()).then(|| Toolbox {
-            tools: chat.tools.as_slice().into(),
-            syntax: template.syntax,
-            offered: template.takes_tools,
-        });
-        let (open, close) =
-            if template.mentions("[THINK]") { ("[THINK]", "[/THINK]") } else { ("<think>", "</think>") };
-        let new_turn = chat.ending != Ending::Continue;
-        let (begun, possible) = if new_turn {
-            (prompt.trim_end().ends_with(open), !prompt.trim_end().ends_with(close))
-        } else {
-            let text: String =
-                chat.messages.last().iter().flat_map(|last| &last.content).filter_map(Part::text).collect();
-            (text.rfind(open) > text.rfind(close), false)
-        };
-        let thinking = (begun || possible).then(|| Thinking {
-            open,
-            close,
-            begun,
-            trained: begun || template.mentions(open) || template.mentions(close),
-            budget: (begun && chat.reasoning_effort == Some(ReasoningEffort::None)).then_some(0),
-        });
-        Self { tools, thinking, new_turn }
-    }
-
     /// The tools that the reply may call.
     pub(crate) fn callable(&self, rules: &Rules) -> Option<&Toolbox> {
         self.tools.as_ref().filter(|_| rules.tool_choice != ToolChoice::None)

@@ -3,8 +3,7 @@
 use serde_json::Value;
 
 use super::{
-    call::Progress,
-    scan::{Match, Seeker, match_words},
+    scan::{Match, Progress, Seeker, match_words},
     syntax::NAME,
 };
 
@@ -61,7 +60,8 @@ impl XmlArguments {
         match (match_words(&self.tag, ["<parameter=", NAME, ">"]), match_words(&self.tag, ["</function>"])) {
             (Match::Whole(name), _) => {
                 let is_text = is_free_text(&self.properties[name]);
-                let (comma, quote) = (if self.count > 0 { ", " } else { "" }, if is_text { "\"" } else { "" });
+                let comma = if self.count > 0 { ", " } else { "" };
+                let quote = if is_text { "\"" } else { "" };
                 out.push_str(&format!("{comma}{}: {quote}", Value::from(name)));
                 self.value = Some(OpenValue { name: name.to_owned(), is_text, ..OpenValue::default() });
                 self.count += 1;

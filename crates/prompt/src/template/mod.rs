@@ -4,6 +4,7 @@ mod caps;
 mod jinja;
 mod messages;
 mod python;
+mod reply_shape;
 mod turns;
 
 use serde_json::{Map, Value, json};

@@ -73,7 +73,8 @@ impl Case {
     }
 
     pub fn generate(&self, mut pick: impl FnMut(&[TokenId]) -> TokenId) -> Reply {
-        let (mut constraint, mut tokens) = (self.constraint.clone(), Vec::new());
+        let mut constraint = self.constraint.clone();
+        let mut tokens = Vec::new();
         while tokens.last().is_none_or(|token| !self.processor.stop_tokens().contains(token)) {
             assert!(tokens.len() < 3000, "{:?}", self.processor.decode(&tokens, false));
             let token = pick(&self.allowed(&mut constraint));

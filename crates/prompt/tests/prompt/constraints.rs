@@ -83,7 +83,9 @@ fn forced_calls_are_read_back_in_every_format() {
 #[test]
 fn strict_tools_leave_text_free_until_a_call_opens() {
     let case = |format| Case::new(with_format(format, ""), &with_tools(true), Rules::default());
-    let (hermes, granite, llama) = (case("hermes"), case("granite"), case("llama3"));
+    let hermes = case("hermes");
+    let granite = case("granite");
+    let llama = case("llama3");
     let call = r#"{"name": "f", "arguments": {"unit": "c", "code": "12"}}"#;
     assert!(hermes.permits("<|end|>") && hermes.permits("Any {text} <b>.<|end|>"));
     assert!(hermes.permits(&format!("<tool_call>\n{call}\n</tool_call><|end|>")));
@@ -105,7 +107,8 @@ fn strict_tools_leave_text_free_until_a_call_opens() {
 #[test]
 fn no_call_can_open_when_tools_are_barred() {
     let case = |format| Case::new(with_format(format, ""), &with_tools(false), choosing(ToolChoice::None));
-    let (granite, llama) = (case("granite"), case("llama3"));
+    let granite = case("granite");
+    let llama = case("llama3");
     assert!(granite.permits("<|end|>") && granite.permits("<think>a</think>Any <b>tool</b>, é, {}.<|end|>"));
     assert!(!granite.permits("So.<|tool_call|>") && !granite.permits("<tool_call>") && !granite.permits("So <tool_"));
     assert!(llama.permits(r#"{"name": "Ada"}<|end|>"#) && !llama.permits(r#" {"name": "f""#));
