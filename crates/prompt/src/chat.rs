@@ -135,6 +135,8 @@ pub struct Tool {
     pub parameters: Option<Value>,
     /// Whether the arguments must fit `parameters` even when the call is not forced.
     pub strict: bool,
+    /// Whether the client gave a grammar for the tool's input. The description shows it, but nothing enforces it.
+    pub has_grammar: bool,
 }
 
 /// A call made earlier in the chat.

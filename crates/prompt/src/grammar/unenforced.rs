@@ -4,6 +4,8 @@ use std::collections::BTreeSet;
 
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 
+use crate::{ReplyShape, Rules, ToolChoice};
+
 /// Proxies commonly allow 4 KiB for all of a reply's headers.
 const MAX_SUMMARY_BYTES: usize = 2000;
 const MAX_NAME_BYTES: usize = 64;
@@ -17,6 +19,15 @@ impl Unenforced {
     pub(super) fn add(&mut self, tool: Option<&str>, pointer: &str) {
         let tool = shortened(tool.unwrap_or_default());
         self.0.insert(format!("{}#{}", utf8_percent_encode(&tool, ESCAPED), utf8_percent_encode(pointer, ESCAPED)));
+    }
+
+    /// Adds the grammar of each custom tool that the reply may call. A request with no constraint can have these too.
+    pub fn add_tool_grammars(&mut self, reply: &ReplyShape, rules: &Rules) {
+        let is_barred = |name: &str| matches!(&rules.tool_choice, ToolChoice::Named(named) if named != name);
+        let tools = reply.callable(rules).into_iter().flat_map(|toolbox| toolbox.tools.iter());
+        for tool in tools.filter(|tool| tool.has_grammar && !is_barred(&tool.name)) {
+            self.add(Some(&tool.name), "/format");
+        }
     }
 
     /// In printable ASCII: the entries that fit in a header, then a count of the rest. `None` if there are none.

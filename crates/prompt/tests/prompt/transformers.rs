@@ -63,7 +63,7 @@ fn to_chat(chat: &Value) -> Chat {
         name: text(&tool["function"]["name"]).unwrap(),
         description: text(&tool["function"]["description"]),
         parameters: Some(tool["function"]["parameters"].clone()),
-        strict: false,
+        ..Tool::default()
     };
     Chat {
         messages: items(&chat["messages"]).map(to_message).collect(),

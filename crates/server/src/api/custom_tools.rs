@@ -12,11 +12,12 @@ const PARAMETER: &str = "input";
 /// `format` may hold a grammar for the text, which is shown to the model.
 pub(super) fn as_function(name: String, mut description: Option<String>, format: Option<&Value>) -> Tool {
     let grammar = format.map(|format| format.get("grammar").unwrap_or(format));
-    if let Some(definition) = grammar.and_then(|grammar| grammar["definition"].as_str()) {
+    let definition = grammar.and_then(|grammar| grammar["definition"].as_str());
+    if let Some(definition) = definition {
         *description.get_or_insert_default() += &format!("\n\n`{PARAMETER}` must match this grammar:\n{definition}");
     }
     let parameters = json!({"type": "object", "properties": {PARAMETER: {"type": "string"}}, "required": [PARAMETER]});
-    Tool { name, description, parameters: Some(parameters), strict: false }
+    Tool { name, description, parameters: Some(parameters), strict: false, has_grammar: definition.is_some() }
 }
 
 pub(super) fn arguments(input: &str) -> String {

@@ -124,7 +124,8 @@ pub(super) fn schema_or_none<'de, D: Deserializer<'de>>(
 
 impl From<Function> for Tool {
     fn from(Function { name, description, parameters, strict }: Function) -> Self {
-        Self { name, description, parameters: parameters.map(Value::Object), strict: strict.unwrap_or(false) }
+        let parameters = parameters.map(Value::Object);
+        Self { name, description, parameters, strict: strict.unwrap_or(false), has_grammar: false }
     }
 }
 

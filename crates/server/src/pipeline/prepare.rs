@@ -59,6 +59,8 @@ impl ServedModel {
         // Raw prompts all have the same shape, so one grammar and one reader serve a whole batch.
         let shape = &prompts[0].0.reply;
         let grammar = self.processor.constraint(shape, &options.rules)?;
+        let mut unenforced = grammar.as_ref().map(|grammar| grammar.unenforced().clone()).unwrap_or_default();
+        unenforced.add_tool_grammars(shape, &options.rules);
         let reader = match is_chat {
             true => self.processor.chat_reader(shape, &options.rules, &options.text),
             false => self.processor.text_reader(&options.text),
@@ -104,7 +106,6 @@ impl ServedModel {
                 requests.push(request);
             }
         }
-        let unenforced = grammar.map(|grammar| grammar.unenforced().clone()).unwrap_or_default();
         Ok(PreparedBatch { requests, choices, unenforced, memory, notes })
     }
 

@@ -41,6 +41,28 @@ async fn a_header_names_what_is_not_enforced() {
 }
 
 #[tokio::test]
+async fn a_custom_tools_grammar_is_named_while_the_tool_can_be_called() {
+    let server = Setup::saying("").start().await;
+    let grammar = json!({"syntax": "lark", "definition": "start: \"a\""});
+    let patch =
+        json!({"type": "custom", "custom": {"name": "patch", "format": {"type": "grammar", "grammar": grammar}}});
+    let note = json!({"type": "custom", "custom": {"name": "note", "format": {"type": "text"}}});
+    for (choice, named) in [
+        (json!("auto"), Some("patch#/format")),
+        (json!("required"), Some("patch#/format")),
+        (json!("none"), None),
+        (json!({"type": "custom", "custom": {"name": "note"}}), None),
+    ] {
+        let reply = server.chat(json!({"tools": [patch, note], "tool_choice": choice, "max_tokens": 2})).await;
+        assert_eq!(reply.status, 200, "{}", reply.text);
+        assert_eq!(reply.headers.get(UNENFORCED).map(|value| value.to_str().unwrap()), named, "{choice}");
+    }
+    let patch = json!({"type": "custom", "name": "patch", "format": merged(grammar, json!({"type": "grammar"}))});
+    let reply = server.post("/v1/responses", json!({"input": "a", "tools": [patch]})).await;
+    assert_eq!(reply.headers[UNENFORCED], "patch#/format");
+}
+
+#[tokio::test]
 async fn strict_refuses_what_is_not_enforced() {
     let server = Setup::saying("").start().await;
     for (path, body) in requests(true) {
