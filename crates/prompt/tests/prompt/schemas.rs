@@ -33,6 +33,7 @@ fn names_and_constants_are_not_keywords() {
 fn old_drafts_work() {
     let positive = json!({"type": "integer", "minimum": 0, "exclusiveMinimum": true});
     enforces(json!({"$ref": "#/definitions/a%20b", "definitions": {"a b": positive}}), &["1"], &["0"]);
+    enforces(json!({"properties": {"a": {"type": "null", "required": true}}}), &[r#"{"a":null}"#], &["{}"]);
     let pair = json!({"items": [{"type": "null"}, {"type": "boolean"}], "additionalItems": false});
     enforces(pair, &["[null,true]"], &["[true]", "[null,true,1]"]);
     enforces(json!({"type": "integer", "nullable": true}), &["1", "null"], &["true"]);
@@ -152,6 +153,7 @@ fn a_forced_tool_may_name_its_parameters_anywhere() {
     for (family, _) in FORMATS {
         for parameters in [
             json!({"properties": {}, "required": ["b"], "additionalProperties": one, "maxProperties": 1}),
+            json!({"type": "dict", "properties": {"b": one}, "required": ["b"]}),
             json!({"properties": {}, "anyOf": [named]}),
             json!({"properties": {}, "$ref": "#/$defs/b", "$defs": {"b": named}}),
         ] {

@@ -88,6 +88,10 @@ impl<'a> Document<'a> {
         target.map(Target::Local).ok_or_else(missing)
     }
 
+    pub fn is_arguments(&self, schema: &Value) -> bool {
+        self.origin.tool.is_some() && std::ptr::eq(schema, self.root)
+    }
+
     /// The value of a keyword such as `minItems`.
     pub fn count(&self, schema: &Value, keyword: &str) -> Result<Option<u64>, PromptError> {
         let count = |value: &Value| {

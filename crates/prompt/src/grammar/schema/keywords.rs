@@ -105,8 +105,6 @@ pub(super) fn unenforceable(schema: &Value, kind: Kind) -> impl Iterator<Item = 
             ("dependencies" | "dependentRequired" | "dependentSchemas", Kind::Object) => {
                 value.as_object().is_none_or(|rules| !rules.values().all(is_idle))
             }
-            // Draft 3 marks a required property inside its own schema.
-            ("required", _) => *value == true,
             _ => false,
         }
     })

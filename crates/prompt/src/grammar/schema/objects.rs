@@ -98,6 +98,9 @@ fn may_nest(schema: &Value) -> bool {
 fn required_names<'a>(parts: &[&'a Value], document: &Document) -> Result<Vec<&'a str>, PromptError> {
     let mut names = Vec::new();
     for part in parts {
+        // Draft 3 marks a required property inside its own schema.
+        let properties = part["properties"].as_object().into_iter().flatten();
+        names.extend(properties.filter(|(_, schema)| schema["required"] == true).map(|(name, _)| name.as_str()));
         let Some(required) = get(part, "required").filter(|required| !required.is_boolean()) else { continue };
         let listed = required.as_array().and_then(|names| names.iter().map(Value::as_str).collect::<Option<Vec<_>>>());
         names.extend(listed.ok_or_else(|| document.malformed(part, "required", "a list of names"))?);

@@ -25,12 +25,7 @@ impl Types {
     pub fn read(parts: &[&Value], document: &Document, context: &mut Context) -> Result<Self, PromptError> {
         let mut types = Self { kinds: Kind::ALL.to_vec(), is_integer: false, constants: None };
         for part in parts {
-            if let Some(names) = get(part, "type") {
-                let names = names.as_array().map_or(std::slice::from_ref(names), Vec::as_slice);
-                if !names.iter().all(|name| name == "integer" || Kind::ALL.iter().any(|kind| name == kind.name())) {
-                    let expected = "null, boolean, integer, number, string, array or object";
-                    return Err(document.malformed(part, "type", expected));
-                }
+            if let Some(names) = type_names(part, document)? {
                 let has = |wanted: &str| names.iter().any(|name| name == wanted);
                 types.is_integer |= !has("number");
                 types.kinds.retain(|&kind| match kind {
@@ -71,6 +66,19 @@ impl Types {
         let is_fraction = |value: &Value| value.as_f64().is_some_and(|number| number.fract() != 0.0);
         let fits = move |value: &Value| Kind::of(value) == kind && !(self.is_integer && is_fraction(value));
         self.constants.iter().flatten().filter(move |(_, value)| fits(value))
+    }
+}
+
+fn type_names<'a>(part: &'a Value, document: &Document) -> Result<Option<&'a [Value]>, PromptError> {
+    let Some(names) = get(part, "type") else { return Ok(None) };
+    let names = names.as_array().map_or(std::slice::from_ref(names), Vec::as_slice);
+    if names.iter().all(|name| name == "integer" || Kind::ALL.iter().any(|kind| name == kind.name())) {
+        Ok(Some(names))
+    } else if document.is_arguments(part) {
+        // Arguments are an object anyway, and some clients call that `dict` or `OBJECT`.
+        Ok(None)
+    } else {
+        Err(document.malformed(part, "type", "null, boolean, integer, number, string, array or object"))
     }
 }
 
