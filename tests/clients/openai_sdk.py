@@ -99,7 +99,7 @@ class ChatCompletions(unittest.TestCase):
     def test_errors_are_the_sdks_own(self) -> None:
         with self.assertRaises(openai.AuthenticationError):
             client.with_options(api_key="wrong").models.list()
-        schema = {"name": "set", "schema": {"type": "array", "uniqueItems": True}}
+        schema = {"name": "set", "schema": {"type": "array", "uniqueItems": True}, "strict": True}
         with self.assertRaisesRegex(openai.BadRequestError, "uniqueItems"):
             complete(user("Hello"), response_format={"type": "json_schema", "json_schema": schema})
 
