@@ -70,10 +70,10 @@ Handle arg_partition(const Raw& a, int32_t kth);
 Handle depthwise_conv(const Raw& a, const Raw& weight);
 Handle gather_matmul(const Raw& a, const Raw& b, const Raw& indices, bool sorted);
 std::unique_ptr<RawList> quantize(const Raw& a, int32_t group, int32_t bits);
-Handle dequantize(const RawList& packed, int32_t group, int32_t bits);
-Handle quantized_matmul(const Raw& a, const RawList& packed, int32_t group, int32_t bits);
+Handle dequantize(const RawList& quantized, int32_t group, int32_t bits);
+Handle quantized_matmul(const Raw& a, const RawList& quantized, int32_t group, int32_t bits);
 Handle gather_quantized_matmul(
-    const Raw& a, const RawList& packed, int32_t group, int32_t bits, const Raw& indices, bool sorted);
+    const Raw& a, const RawList& quantized, int32_t group, int32_t bits, const Raw& indices, bool sorted);
 Handle normalize(const Raw& a, bool centered, const RawList& weight_and_bias, float eps);
 Handle rope(const Raw& a, const Raw& periods, bool interleaved, int32_t offset);
 Handle attention(const Raw& q, const Raw& k, const Raw& v, float scale, bool causal, int32_t window, const RawList& mask);

@@ -134,18 +134,18 @@ std::unique_ptr<RawList> quantize(const Raw& a, int32_t group, int32_t bits) {
   return std::make_unique<RawList>(mx::quantize(a, group, bits));
 }
 
-Handle dequantize(const RawList& packed, int32_t group, int32_t bits) {
-  return own(mx::dequantize(packed.at(0), packed.at(1), packed.at(2), group, bits));
+Handle dequantize(const RawList& quantized, int32_t group, int32_t bits) {
+  return own(mx::dequantize(quantized.at(0), quantized.at(1), quantized.at(2), group, bits));
 }
 
-Handle quantized_matmul(const Raw& a, const RawList& packed, int32_t group, int32_t bits) {
-  return own(mx::quantized_matmul(a, packed.at(0), packed.at(1), packed.at(2), true, group, bits));
+Handle quantized_matmul(const Raw& a, const RawList& quantized, int32_t group, int32_t bits) {
+  return own(mx::quantized_matmul(a, quantized.at(0), quantized.at(1), quantized.at(2), true, group, bits));
 }
 
 Handle gather_quantized_matmul(
-    const Raw& a, const RawList& packed, int32_t group, int32_t bits, const Raw& indices, bool sorted) {
+    const Raw& a, const RawList& quantized, int32_t group, int32_t bits, const Raw& indices, bool sorted) {
   return own(mx::gather_qmm(
-      a, packed.at(0), packed.at(1), packed.at(2), std::nullopt, indices, true, group, bits, "affine", std::nullopt,
+      a, quantized.at(0), quantized.at(1), quantized.at(2), std::nullopt, indices, true, group, bits, "affine", std::nullopt,
       sorted));
 }
 

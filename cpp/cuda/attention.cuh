@@ -10,9 +10,9 @@ struct Attention {
   Rows queries, keys, values, gate, out;
   Norm query_norm, key_norm;
   Rope rope;
-  int heads, kv_heads, causal, window, norm_after_rope, growth_period;
+  int heads, kv_heads, causal, window, norm_after_rope, scaling_period;
   // `scale` gives scores in powers of two. `clip` is infinite where nothing is clipped.
-  float growth_beta, clip, scale;
+  float scaling_beta, clip, scale;
   int padding;
 
   INLINE float clipped(Real x) const {
@@ -21,13 +21,13 @@ struct Attention {
   }
 
   // The range of entries that the sequence's token `offset` of this step sees, as `Attention::visible` defines it.
-  INLINE int2 seen(const Slot& slot, int offset) const {
-    int own = slot.held + offset;
+  INLINE int2 visible(const Slot& slot, int offset) const {
+    int own = slot.kv_len + offset;
     return {max(0, own + 1 - window), own + (causal ? 1 : min(window, slot.count - offset))};
   }
 
-  INLINE float growth(const Token& token) const {
-    return growth_period ? 1 + growth_beta * log1pf(token.position[0] / growth_period) : 1;
+  INLINE float scaling(const Token& token) const {
+    return scaling_period ? 1 + scaling_beta * log1pf(token.position[0] / scaling_period) : 1;
   }
 
   INLINE void store(int row, int head, int dimension, float y) const {
@@ -47,10 +47,10 @@ INLINE Real* cached_values(const Slot& slot, int kv_head) {
 }
 
 // The block works out a token's angles once for all its heads.
-INLINE void find_turns(float2* turns, const Rope& rope, const Token& token) {
+INLINE void find_rotations(float2* rotations, const Rope& rope, const Token& token) {
   for (int pair = threadIdx.x; pair < rope.pairs; pair += blockDim.x) {
-    float2 turn = rope.turn(pair, token.position[rope.axes[pair]]);
-    turns[pair] = {turn.x * rope.scale, turn.y * rope.scale};
+    float2 rotation = rope.rotation(pair, token.position[rope.axes[pair]]);
+    rotations[pair] = {rotation.x * rope.scale, rotation.y * rope.scale};
   }
 }
 
@@ -84,12 +84,12 @@ INLINE void normalize_head(float* values, const Norm& norm, int head) {
 }
 
 // A warp norms and turns one head in shared memory.
-INLINE void place_head(float* values, const Attention& attention, const Norm& norm, int head, const float2* turns) {
+INLINE void norm_and_rope(float* values, const Attention& attention, const Norm& norm, int head, const float2* rotations) {
   __syncwarp();
   if (!attention.norm_after_rope) normalize_head(values, norm, head);
   each_dimension<KEY_DIM / 2>(attention.rope.pairs, [&](int pair) {
     int2 at = attention.rope.dimensions(pair);
-    float2 result = turned(values[at.x], values[at.y], turns[pair]);
+    float2 result = rotated(values[at.x], values[at.y], rotations[pair]);
     values[at.x] = result.x;
     values[at.y] = result.y;
   });

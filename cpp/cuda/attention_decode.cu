@@ -8,16 +8,16 @@
 // A split's sums for one head, then its largest score and its total weight.
 constexpr int PARTIAL_SIZE = VALUE_DIM + 2;
 
-INLINE int split_length(int2 seen, int splits) { return round_up(ceil_div(seen.y - seen.x, splits), TILE_ENTRIES); }
+INLINE int split_length(int2 visible, int splits) { return round_up(ceil_div(visible.y - visible.x, splits), TILE_ENTRIES); }
 
 INLINE float* partial_of(float* partials, const Attention& attention, int head, int splits) {
   return partials + (i64(blockIdx.z) * attention.heads + head) * splits * PARTIAL_SIZE;
 }
 
 // Block x is a split, y a slice of up to 16 heads of one group, and z a sequence. A warp takes a quarter of each tile.
-KERNEL(THREADS) attend_splits(Attention attention, Step step, float* partials) {
+KERNEL(THREADS) decode_attention(Attention attention, Step step, float* partials) {
   extern __shared__ uint4 memory[];
-  __shared__ float2 turns[KEY_DIM / 2], warp_results[4][16];
+  __shared__ float2 rotations[KEY_DIM / 2], warp_results[4][16];
   __shared__ Real new_key[KEY_DIM], new_value[SLICE];
   Real* queries = reinterpret_cast<Real*>(memory);
   Real* buffers = queries + 16 * KEY_PITCH;
@@ -25,8 +25,8 @@ KERNEL(THREADS) attend_splits(Attention attention, Step step, float* partials) {
   float* raw = reinterpret_cast<float*>(buffers + STAGES * TILE_SIZE);
 
   Slot slot = step.slots[blockIdx.z];
-  int2 seen = attention.seen(slot, 0);
-  int length = split_length(seen, gridDim.x), begin = seen.x + blockIdx.x * length, end = min(begin + length, seen.y);
+  int2 visible = attention.visible(slot, 0);
+  int length = split_length(visible, gridDim.x), begin = visible.x + blockIdx.x * length, end = min(begin + length, visible.y);
   if (slot.count != 1 || begin >= end) {
     // Idle blocks leave at once to make room. One stays, in case no other does.
     if (blockIdx.x + blockIdx.y + blockIdx.z == 0) await_inputs();
@@ -36,13 +36,13 @@ KERNEL(THREADS) attend_splits(Attention attention, Step step, float* partials) {
   int slice = blockIdx.y % SLICES, part = blockIdx.y / SLICES % group_blocks, kv_head = blockIdx.y / SLICES / group_blocks;
   int first_head = kv_head * group + 16 * part, heads = min(16, group - 16 * part);
 
-  Tiles tiles{buffers, cached_keys(slot, kv_head), cached_values(slot, kv_head), slice, begin, end, slot.held};
+  Tiles tiles{buffers, cached_keys(slot, kv_head), cached_values(slot, kv_head), slice, begin, end, slot.kv_len};
   tiles.stage_first();
   const Token& token = step.tokens[slot.row];
   if (attention.query_norm.weight && threadIdx.x * 16 < attention.query_norm.span) prefetch(attention.query_norm.weight + threadIdx.x * 16);
   if (attention.key_norm.weight && threadIdx.x * 16 < attention.key_norm.span) prefetch(attention.key_norm.weight + threadIdx.x * 16);
-  find_turns(turns, attention.rope, token);
-  float growth = attention.growth(token);
+  find_rotations(rotations, attention.rope, token);
+  float scaling = attention.scaling(token);
   for (int at = threadIdx.x; at < 16 * KEY_PITCH / 8; at += THREADS) memory[at] = {};
   await_inputs();
 
@@ -68,30 +68,30 @@ KERNEL(THREADS) attend_splits(Attention attention, Step step, float* partials) {
   }
   __syncthreads();
   // Only the last split needs the new key.
-  for (int job = warp_index() + (end < seen.y); job <= heads; job += 4) {
+  for (int job = warp_index() + (end < visible.y); job <= heads; job += 4) {
     float* values = raw + job * KEY_DIM;
     Norm norm = job ? attention.query_norm : attention.key_norm;
-    place_head(values, attention, norm, job ? first_head + job - 1 : kv_head, turns);
+    norm_and_rope(values, attention, norm, job ? first_head + job - 1 : kv_head, rotations);
     Real* target = job ? queries + (job - 1) * KEY_PITCH : new_key;
-    each_dimension<KEY_DIM>(KEY_DIM, [&](int i) { target[i] = narrow(job ? values[i] * growth : values[i]); });
+    each_dimension<KEY_DIM>(KEY_DIM, [&](int i) { target[i] = narrow(job ? values[i] * scaling : values[i]); });
   }
 
   Softmax softmax;
   tiles.each([&](int entry) {
     Real *keys = tiles.keys_at(entry), *values = tiles.values_at(entry);
-    if (int row = slot.held - entry; row < TILE_ENTRIES) {
+    if (int row = slot.kv_len - entry; row < TILE_ENTRIES) {
       for (int i = threadIdx.x; i < KEY_DIM; i += THREADS) {
         keys[row * KEY_PITCH + i] = new_key[i];
-        if (part + slice == 0) cached_keys(slot, kv_head)[i64(slot.held) * KEY_DIM + i] = new_key[i];
+        if (part + slice == 0) cached_keys(slot, kv_head)[i64(slot.kv_len) * KEY_DIM + i] = new_key[i];
       }
       for (int i = threadIdx.x; i < SLICE && !LATENT; i += THREADS) {
         values[row * VALUE_PITCH + i] = new_value[i];
-        if (part == 0) cached_values(slot, kv_head)[i64(slot.held) * VALUE_DIM + slice * SLICE + i] = new_value[i];
+        if (part == 0) cached_values(slot, kv_head)[i64(slot.kv_len) * VALUE_DIM + slice * SLICE + i] = new_value[i];
       }
       __syncthreads();
     }
     int own = 16 * warp_index();
-    softmax.absorb<16>(queries, keys + own * KEY_PITCH, values + own * VALUE_PITCH, entry + own, {seen, seen}, attention.scale);
+    softmax.absorb<16>(queries, keys + own * KEY_PITCH, values + own * VALUE_PITCH, entry + own, {visible, visible}, attention.scale);
   });
 
   // The warps' results meet in the tiles' memory.
@@ -127,8 +127,8 @@ KERNEL(THREADS) attend_splits(Attention attention, Step step, float* partials) {
 // Block x is a run of dimensions, y a head and z a sequence. Each lane weighs one split.
 KERNEL(THREADS) merge_splits(Attention attention, Step step, float* partials, int splits) {
   Slot slot = step.slots[blockIdx.z];
-  int2 seen = attention.seen(slot, 0);
-  int used = ceil_div(seen.y - seen.x, split_length(seen, splits)), dimension = blockIdx.x * THREADS + threadIdx.x;
+  int2 visible = attention.visible(slot, 0);
+  int used = ceil_div(visible.y - visible.x, split_length(visible, splits)), dimension = blockIdx.x * THREADS + threadIdx.x;
   await_inputs();
   if (slot.count != 1) return;
 

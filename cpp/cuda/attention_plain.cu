@@ -1,21 +1,21 @@
-// Attention in two passes, for any shape and precision. The first also comes before `attend_spans`.
+// Attention in two passes, for any shape and precision. The first also comes before `prefill_attention`.
 #include "attention.cuh"
 
 constexpr int WARPS = 8;
 
-// Writes a token's keys and values to the cache, and its finished queries to `placed`. A warp takes a head.
-KERNEL(32 * WARPS) place_heads(Attention attention, Step step, int skip_lone_tokens, Rows placed) {
-  __shared__ float2 turns[KEY_DIM / 2 + 1];
+// Writes a token's keys and values to the cache, and its finished queries to `rotated_queries`. A warp takes a head.
+KERNEL(32 * WARPS) rope_and_cache(Attention attention, Step step, int skip_decodes, Rows rotated_queries) {
+  __shared__ float2 rotations[KEY_DIM / 2 + 1];
   __shared__ float heads[WARPS][KEY_DIM];
   int row = blockIdx.x;
   const Token& token = step.tokens[row];
   Slot slot = step.slots[token.sequence];
-  find_turns(turns, attention.rope, token);
+  find_rotations(rotations, attention.rope, token);
   __syncthreads();
   await_inputs();
-  if (skip_lone_tokens && slot.count == 1) return;
+  if (skip_decodes && slot.count == 1) return;
 
-  i64 entry = slot.held + row - slot.row;
+  i64 entry = slot.kv_len + row - slot.row;
   float* values = heads[warp_index()];
   for (int job = warp_index(); job < attention.heads + attention.kv_heads; job += WARPS) {
     bool is_query = job < attention.heads;
@@ -23,9 +23,9 @@ KERNEL(32 * WARPS) place_heads(Attention attention, Step step, int skip_lone_tok
     const Real* source = (is_query ? attention.queries[row] : attention.keys[row]) + head * KEY_DIM;
     each_dimension<KEY_DIM>(KEY_DIM, [&](int i) { values[i] = attention.clipped(source[i]); });
     Norm norm = is_query ? attention.query_norm : attention.key_norm;
-    place_head(values, attention, norm, head, turns);
-    Real* target = is_query ? placed[row] + head * KEY_DIM : cached_keys(slot, head) + entry * KEY_DIM;
-    float factor = is_query ? attention.growth(token) : 1;
+    norm_and_rope(values, attention, norm, head, rotations);
+    Real* target = is_query ? rotated_queries[row] + head * KEY_DIM : cached_keys(slot, head) + entry * KEY_DIM;
+    float factor = is_query ? attention.scaling(token) : 1;
     each_dimension<KEY_DIM>(KEY_DIM, [&](int i) { target[i] = narrow(values[i] * factor); });
   }
   if (LATENT) return;
@@ -36,19 +36,19 @@ KERNEL(32 * WARPS) place_heads(Attention attention, Step step, int skip_lone_tok
 }
 
 // A block takes one head of one token, and its warps take turns at the entries.
-KERNEL(32 * WARPS) attend_plainly(Attention attention, Step step, int skip_lone_tokens, Rows placed) {
+KERNEL(32 * WARPS) plain_attention(Attention attention, Step step, int skip_decodes, Rows rotated_queries) {
   __shared__ float sums[WARPS][VALUE_DIM], tops[WARPS], totals[WARPS];
   await_inputs();
   int row = blockIdx.x, head = blockIdx.y, kv_head = head / (attention.heads / attention.kv_heads);
   Slot slot = step.slots[step.tokens[row].sequence];
-  if (skip_lone_tokens && slot.count == 1) return;
-  int2 seen = attention.seen(slot, row - slot.row);
-  const Real* query = placed[row] + head * KEY_DIM;
+  if (skip_decodes && slot.count == 1) return;
+  int2 visible = attention.visible(slot, row - slot.row);
+  const Real* query = rotated_queries[row] + head * KEY_DIM;
 
   float* sum = sums[warp_index()];
   float top = -LARGEST, total = 0;
   each_dimension<VALUE_DIM>(VALUE_DIM, [&](int i) { sum[i] = 0; });
-  for (i64 entry = seen.x + warp_index(); entry < seen.y; entry += WARPS) {
+  for (i64 entry = visible.x + warp_index(); entry < visible.y; entry += WARPS) {
     const Real* key = cached_keys(slot, kv_head) + entry * KEY_DIM;
     const Real* value = cached_values(slot, kv_head) + entry * VALUE_STRIDE;
     float score = 0;

@@ -71,9 +71,9 @@ struct Softmax {
   // This lane's part.
   float total[2] = {};
 
-  // Takes in COUNT entries from `entry`, as far as each query has `seen` them.
+  // Takes in COUNT entries from `entry`, as far as each query has `visible` them.
   template <int COUNT>
-  INLINE void absorb(const Real* queries, const Real* keys, const Real* values, int entry, const int2 (&seen)[2], float scale) {
+  INLINE void absorb(const Real* queries, const Real* keys, const Real* values, int entry, const int2 (&visible)[2], float scale) {
     int lane = lane_index();
     float scores[COUNT / 8][4] = {};
     UNROLL for (int column = 0; column < KEY_WIDTH; column += 16) {
@@ -90,7 +90,7 @@ struct Softmax {
       UNROLL for (int i = 0; i < COUNT / 4; i++) {
         int at = entry + i / 2 * 8 + 2 * place_in_quad() + i % 2;
         float& score = scores[i / 2][2 * half + i % 2];
-        score = at >= seen[half].x && at < seen[half].y ? score * scale : -INFINITY;
+        score = at >= visible[half].x && at < visible[half].y ? score * scale : -INFINITY;
         new_top = fmaxf(new_top, score);
       }
       new_top = across_lanes<4>(new_top, Max());

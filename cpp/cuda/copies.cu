@@ -33,12 +33,12 @@ KERNEL(256) copy_heads(const u8* source, i64 source_pitch, u8* target, i64 targe
 }
 
 // Turns entry x of head y in place.
-KERNEL(64) turn_entries(Real* entries, i64 head_stride, int width, Rope rope, int shift) {
+KERNEL(64) shift_keys(Real* entries, i64 head_stride, int width, Rope rope, int shift) {
   await_inputs();
   Real* entry = entries + blockIdx.y * head_stride + i64(blockIdx.x) * width;
   for (int pair = threadIdx.x; pair < rope.pairs; pair += 64) {
     int2 at = rope.dimensions(pair);
-    float2 result = turned(widen(entry[at.x]), widen(entry[at.y]), rope.turn(pair, shift));
+    float2 result = rotated(widen(entry[at.x]), widen(entry[at.y]), rope.rotation(pair, shift));
     entry[at.x] = narrow(result.x);
     entry[at.y] = narrow(result.y);
   }

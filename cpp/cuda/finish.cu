@@ -2,8 +2,8 @@
 #include "epilogue.cuh"
 
 // A thread takes EACH columns, so that it has several loads in flight.
-template <int EACH, typename Product>
-INLINE void finish(const Epilogue& epilogue, Product product) {
+template <int EACH, typename Matmul>
+INLINE void finish(const Epilogue& epilogue, Matmul matmul) {
   await_inputs();
   int first = blockIdx.y * 256 * EACH + threadIdx.x;
   float y[EACH], up[EACH] = {};
@@ -11,48 +11,48 @@ INLINE void finish(const Epilogue& epilogue, Product product) {
   UNROLL for (int i = 0; i < EACH; i++) {
     int column = min(first + i * 256, epilogue.width - 1);
     residuals[i] = epilogue.residual_at(blockIdx.x, column);
-    y[i] = product(column);
+    y[i] = matmul(column);
   }
   if (epilogue.gated) {
-    UNROLL for (int i = 0; i < EACH; i++) up[i] = product(epilogue.width + min(first + i * 256, epilogue.width - 1));
+    UNROLL for (int i = 0; i < EACH; i++) up[i] = matmul(epilogue.width + min(first + i * 256, epilogue.width - 1));
   }
   UNROLL for (int i = 0; i < EACH; i++) {
     if (first + i * 256 < epilogue.width) epilogue.store(blockIdx.x, first + i * 256, y[i], up[i], residuals[i]);
   }
 }
 
-KERNEL(256) finish_rounded(Rows products, Epilogue epilogue) {
-  finish<8>(epilogue, [&](int column) { return widen(products[blockIdx.x][column]); });
+KERNEL(256) finish_rounded(Rows matmul_out, Epilogue epilogue) {
+  finish<8>(epilogue, [&](int column) { return widen(matmul_out[blockIdx.x][column]); });
 }
 
 // From f32 [splits, tokens, stride].
-KERNEL(256) finish_splits(const float* products, int stride, int splits, Epilogue epilogue) {
+KERNEL(256) finish_splits(const float* matmul_out, int stride, int splits, Epilogue epilogue) {
   finish<2>(epilogue, [&](int column) {
     float sum = 0;
     _Pragma("unroll 8") for (int split = 0; split < splits; split++) {
-      sum += products[(i64(split) * gridDim.x + blockIdx.x) * stride + column];
+      sum += matmul_out[(i64(split) * gridDim.x + blockIdx.x) * stride + column];
     }
     return sum;
   });
 }
 
 // From f32 [tokens, chosen, width].
-KERNEL(256) mix_experts(const float* products, const float* weights, int chosen, Epilogue epilogue) {
+KERNEL(256) mix_experts(const float* matmul_out, const float* weights, int top_k, Epilogue epilogue) {
   finish<1>(epilogue, [&](int column) {
     float sum = 0;
-    _Pragma("unroll 8") for (int i = 0; i < chosen; i++) {
-      i64 choice = i64(blockIdx.x) * chosen + i;
-      sum += weights[choice] * products[choice * epilogue.width + column];
+    _Pragma("unroll 8") for (int i = 0; i < top_k; i++) {
+      i64 assignment = i64(blockIdx.x) * top_k + i;
+      sum += weights[assignment] * matmul_out[assignment * epilogue.width + column];
     }
     return sum;
   });
 }
 
 // Each head of the output is its `rows` products, then the end of that head of the input.
-KERNEL(256) finish_heads(const float* products, Rows x, int rows, int x_head, int out_head, Epilogue epilogue) {
+KERNEL(256) finish_heads(const float* matmul_out, Rows x, int rows, int x_head, int out_head, Epilogue epilogue) {
   finish<2>(epilogue, [&](int column) {
     int head = column / out_head, place = column % out_head;
-    if (place < rows) return products[i64(blockIdx.x) * epilogue.width + column];
+    if (place < rows) return matmul_out[i64(blockIdx.x) * epilogue.width + column];
     return widen(x[blockIdx.x][(head + 1) * x_head - out_head + place]);
   });
 }

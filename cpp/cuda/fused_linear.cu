@@ -77,7 +77,7 @@ INLINE u32 weigh(u32 x, u32 weights, float& squares) {
 // With EXPERTS, block row y multiplies token y / chosen by matrix experts[y] of the stack, into output row y.
 extern "C" __global__ __launch_bounds__(THREADS, 1) void
 fused_linear(Matrix matrix, Rows x, int tokens, const Real* norm, float eps, Epilogue epilogue, const u32* experts,
-             int chosen) {
+             int top_k) {
   extern __shared__ uint4 inputs[];
   __shared__ alignas(16) u32 affines[ROWS][AFFINE_PITCH];
   __shared__ float partial_sums[WARPS][8][ROWS + 4], partial_squares[8][WARPS];
@@ -91,7 +91,7 @@ fused_linear(Matrix matrix, Rows x, int tokens, const Real* norm, float eps, Epi
     await_inputs();
     if (experts[blockIdx.y] == SKIPPED_EXPERT) return;
     first_row = i64(experts[blockIdx.y]) * HEIGHT;
-    x.data = x[blockIdx.y / chosen];
+    x.data = x[blockIdx.y / top_k];
   }
 
   Affines loaded_affines;

@@ -1,5 +1,5 @@
 // What works on a matrix of any format, shape and precision.
-#include "product.cuh"
+#include "matmul.cuh"
 #include "step.cuh"
 
 KERNEL(256) embed(Matrix table, Step step, float scale, Rows out) {
@@ -11,23 +11,23 @@ KERNEL(256) embed(Matrix table, Step step, float scale, Rows out) {
 }
 
 // A warp takes one row and 8 tokens.
-KERNEL(128) plain_product(Product product) {
+KERNEL(128) plain_matmul(Matmul matmul) {
   await_inputs();
-  Share share = block_share(product, 8);
+  Share share = block_share(matmul, 8);
   int row = blockIdx.x * 4 + warp_index();
-  if (share.count == 0 || row >= product.matrix.rows) return;
+  if (share.count == 0 || row >= matmul.matrix.rows) return;
   const Real* inputs[8];
-  UNROLL for (int i = 0; i < 8; i++) inputs[i] = share.x[output_row(product, share, min(i, share.count - 1)) / product.chosen];
+  UNROLL for (int i = 0; i < 8; i++) inputs[i] = share.x[output_row(matmul, share, min(i, share.count - 1)) / matmul.top_k];
   float sums[8] = {};
-  _Pragma("unroll 4") for (int column = lane_index(); column < product.matrix.columns; column += 32) {
-    float weight = weight_at(product.matrix, share.first_row + row, column);
+  _Pragma("unroll 4") for (int column = lane_index(); column < matmul.matrix.columns; column += 32) {
+    float weight = weight_at(matmul.matrix, share.first_row + row, column);
     UNROLL for (int i = 0; i < 8; i++) {
       if (i < share.count) sums[i] += weight * widen(inputs[i][column]);
     }
   }
   UNROLL for (int i = 0; i < 8; i++) {
     float sum = across_lanes(sums[i], Sum());
-    if (i < share.count && lane_index() == 0) share.out[i64(output_row(product, share, i)) * product.out_stride + row] = sum;
+    if (i < share.count && lane_index() == 0) share.out[i64(output_row(matmul, share, i)) * matmul.out_stride + row] = sum;
   }
 }
 

@@ -15,13 +15,13 @@ struct Rope {
   }
 
   // The cosine and sine of a pair's angle.
-  INLINE float2 turn(int pair, int position) const {
+  INLINE float2 rotation(int pair, int position) const {
     float sine, cosine;
     sincosf(position * frequencies[pair], &sine, &cosine);
     return {cosine, sine};
   }
 };
 
-INLINE float2 turned(float real, float imaginary, float2 turn) {
-  return {real * turn.x - imaginary * turn.y, real * turn.y + imaginary * turn.x};
+INLINE float2 rotated(float real, float imaginary, float2 rotation) {
+  return {real * rotation.x - imaginary * rotation.y, real * rotation.y + imaginary * rotation.x};
 }

@@ -1,11 +1,11 @@
 // Choosing each token's experts, and grouping the choices by expert.
-#include "product.cuh"
+#include "matmul.cuh"
 
 enum Scoring { SOFTMAX, SIGMOID, SPARSE_MIXER };
 
 struct Router {
   const float* bias;
-  int experts, chosen;
+  int experts, top_k;
   Scoring scoring;
   // There is one group, which is kept, where experts are not grouped.
   int groups, kept_groups, ranked_by;
@@ -64,8 +64,8 @@ INLINE float sparse_mixer_weight(const float* logits, const u32* candidates, flo
 // A block is one warp, and takes one token.
 KERNEL(32) route(const float* logits, i64 stride, Router router, u32* experts, float* weights) {
   extern __shared__ float scores[];
-  float* chosen_weights = scores + router.experts;
-  u32* candidates = reinterpret_cast<u32*>(chosen_weights + router.chosen);
+  float* top_k_weights = scores + router.experts;
+  u32* candidates = reinterpret_cast<u32*>(top_k_weights + router.top_k);
   await_inputs();
   logits += blockIdx.x * stride;
   auto each_expert = [&](auto visit) {
@@ -87,29 +87,29 @@ KERNEL(32) route(const float* logits, i64 stride, Router router, u32* experts, f
   if (router.kept_groups < router.groups && !mixes) exclude_weak_groups(candidates, candidates + router.experts, router);
 
   total = 1e-20f;
-  for (int i = 0; i < router.chosen; i++) {
+  for (int i = 0; i < router.top_k; i++) {
     int expert = take_best(candidates, router.experts);
     float weight = mixes ? sparse_mixer_weight(scores, candidates, scores[expert], router) : scores[expert];
     total += weight;
-    if (lane_index() == 0) experts[blockIdx.x * router.chosen + i] = expert, chosen_weights[i] = weight;
+    if (lane_index() == 0) experts[blockIdx.x * router.top_k + i] = expert, top_k_weights[i] = weight;
   }
   __syncwarp();
-  for (int i = lane_index(); i < router.chosen; i += 32) {
-    weights[blockIdx.x * router.chosen + i] = chosen_weights[i] / (router.normalize ? total : 1) * router.scale;
+  for (int i = lane_index(); i < router.top_k; i += 32) {
+    weights[blockIdx.x * router.top_k + i] = top_k_weights[i] / (router.normalize ? total : 1) * router.scale;
   }
 }
 
 // One block sorts the choices by expert, and cuts each expert's into tiles. Tiles that are left over are empty.
 // The order within an expert varies from run to run, but no sum depends on it.
 KERNEL(1024)
-group_choices(const u32* experts, int choices, int expert_count, int tile_size, int* order, ExpertTile* tiles, int tile_count) {
+group_by_expert(const u32* experts, int assignments, int expert_count, int tile_size, int* order, ExpertTile* tiles, int tile_count) {
   extern __shared__ int counts[];
   int* cursors = counts + expert_count;
   for (int i = threadIdx.x; i < expert_count; i += 1024) counts[i] = 0;
   await_inputs();
   for (int i = threadIdx.x; i < tile_count; i += 1024) tiles[i] = {};
   __syncthreads();
-  for (int i = threadIdx.x; i < choices; i += 1024) {
+  for (int i = threadIdx.x; i < assignments; i += 1024) {
     if (experts[i] != SKIPPED_EXPERT) atomicAdd(counts + experts[i], 1);
   }
   __syncthreads();
@@ -123,7 +123,7 @@ group_choices(const u32* experts, int choices, int expert_count, int tile_size, 
     }
   }
   __syncthreads();
-  for (int i = threadIdx.x; i < choices; i += 1024) {
+  for (int i = threadIdx.x; i < assignments; i += 1024) {
     if (experts[i] != SKIPPED_EXPERT) order[atomicAdd(cursors + experts[i], 1)] = i;
   }
 }

@@ -6,13 +6,13 @@
 constexpr int SLICE = 2048;
 constexpr u32 NO_TOKEN = 0xffffffff;
 
-struct Adjustment {
+struct LogitAdjustment {
   u32 token;
   float repetition, add;
 };
 
 // The adjustments and the mask are at these offsets, in words, from the first choice.
-struct Choice {
+struct SamplingParams {
   int adjustments, adjustment_count, allowed, allowed_words, has_mask;
   // Zero is off.
   int top_k;
@@ -38,11 +38,11 @@ INLINE float gumbel(u32 key, u32 token) {
 // Block x takes a slice of row y. Unless the draw is greedy, it leaves the adjusted logits and the noise in `scratch`,
 // as [rows, 2, slices * SLICE].
 KERNEL(256)
-survey_logits(const float* logits, i64 stride, int vocabulary, const Choice* choices, float* scratch, Summary* summaries) {
+prepare_logits(const float* logits, i64 stride, int vocabulary, const SamplingParams* row_params, float* scratch, Summary* summaries) {
   __shared__ float values[SLICE];
   await_inputs();
-  Choice choice = choices[blockIdx.y];
-  const u32* words = reinterpret_cast<const u32*>(choices);
+  SamplingParams params = row_params[blockIdx.y];
+  const u32* words = reinterpret_cast<const u32*>(row_params);
   int first = blockIdx.x * SLICE;
   auto each_token = [&](auto visit) {
     UNROLL for (int i = 0; i < SLICE; i += 256) visit(first + i + threadIdx.x, values[i + threadIdx.x]);
@@ -54,8 +54,8 @@ survey_logits(const float* logits, i64 stride, int vocabulary, const Choice* cho
     is_broken |= !(value < INFINITY);
   });
   is_broken = __syncthreads_or(is_broken);
-  for (int i = threadIdx.x; i < choice.adjustment_count; i += 256) {
-    Adjustment adjustment = reinterpret_cast<const Adjustment*>(words + choice.adjustments)[i];
+  for (int i = threadIdx.x; i < params.adjustment_count; i += 256) {
+    LogitAdjustment adjustment = reinterpret_cast<const LogitAdjustment*>(words + params.adjustments)[i];
     if (adjustment.token - first >= SLICE) continue;
     float& value = values[adjustment.token - first];
     value = (value > 0 ? value / adjustment.repetition : value * adjustment.repetition) + adjustment.add;
@@ -65,17 +65,17 @@ survey_logits(const float* logits, i64 stride, int vocabulary, const Choice* cho
 
   u64 best = 0, noisy_best = 0;
   each_token([&](int token, float& value) {
-    if (choice.has_mask && !(token / 32 < choice.allowed_words && words[choice.allowed + token / 32] >> token % 32 & 1)) value = -INFINITY;
+    if (params.has_mask && !(token / 32 < params.allowed_words && words[params.allowed + token / 32] >> token % 32 & 1)) value = -INFINITY;
     best = max(best, ranked(value, token));
   });
   best = across_block(best, 0ull, Max());
-  if (choice.temperature > 0) {
+  if (params.temperature > 0) {
     float top = fmaxf(value_of(best), -LARGEST), *row = scratch + i64(blockIdx.y) * 2 * gridDim.x * SLICE;
     each_token([&](int token, float& value) {
-      float noise = gumbel(choice.key, token);
+      float noise = gumbel(params.key, token);
       row[token] = value;
       row[gridDim.x * SLICE + token] = noise;
-      noisy_best = max(noisy_best, ranked((value - top) * choice.sharpness() + noise, token));
+      noisy_best = max(noisy_best, ranked((value - top) * params.sharpness() + noise, token));
     });
     noisy_best = across_block(noisy_best, 0ull, Max());
   }
@@ -125,9 +125,9 @@ INLINE float top_k_floor(const float* values, int count, int k) {
 }
 
 // A block takes a row.
-KERNEL(1024) draw_tokens(const Choice* choices, const float* scratch, const Summary* summaries, int slices, u32* tokens) {
+KERNEL(1024) sample_tokens(const SamplingParams* row_params, const float* scratch, const Summary* summaries, int slices, u32* tokens) {
   await_inputs();
-  Choice choice = choices[blockIdx.x];
+  SamplingParams params = row_params[blockIdx.x];
   summaries += blockIdx.x * slices;
   u64 best = 0;
   bool is_broken = false;
@@ -135,43 +135,43 @@ KERNEL(1024) draw_tokens(const Choice* choices, const float* scratch, const Summ
   best = across_block(best, 0ull, Max());
   float top = value_of(best);
   is_broken = __syncthreads_or(is_broken) || top == -INFINITY;
-  if (is_broken || !(choice.temperature > 0)) {
+  if (is_broken || !(params.temperature > 0)) {
     if (threadIdx.x == 0) tokens[blockIdx.x] = is_broken ? NO_TOKEN : index_of(best);
     return;
   }
 
   int count = slices * SLICE;
   const float *values = scratch + i64(blockIdx.x) * 2 * count, *noise = values + count;
-  float sharpness = choice.sharpness();
-  u64 drawn = 0;
+  float sharpness = params.sharpness();
+  u64 sampled = 0;
   for (int i = threadIdx.x; i < slices; i += 1024) {
     u32 token = summaries[i].noisy_best;
-    drawn = max(drawn, ranked((values[token] - top) * sharpness + noise[token], token));
+    sampled = max(sampled, ranked((values[token] - top) * sharpness + noise[token], token));
   }
-  float kth = choice.top_k ? top_k_floor(values, count, choice.top_k) : -INFINITY;
-  float floor = fminf(fmaxf(kth, top + choice.log_min_p * choice.temperature), top);
+  float kth = params.top_k ? top_k_floor(values, count, params.top_k) : -INFINITY;
+  float floor = fminf(fmaxf(kth, top + params.log_min_p * params.temperature), top);
   while (true) {
-    drawn = across_block(drawn, 0ull, Max());
-    float candidate = values[index_of(drawn)];
+    sampled = across_block(sampled, 0ull, Max());
+    float candidate = values[index_of(sampled)];
     if (candidate >= floor) {
-      if (choice.top_p >= 1 || candidate == top) break;
+      if (params.top_p >= 1 || candidate == top) break;
       float above = 0, total = 0;
       each_value(values, count, [&](float value) {
         float mass = __expf((value - top) * sharpness);
         if (value >= kth) total += mass;
         if (value > candidate) above += mass;
       });
-      if (across_block(above, 0.0f, Sum()) < choice.top_p * across_block(total, 0.0f, Sum())) break;
+      if (across_block(above, 0.0f, Sum()) < params.top_p * across_block(total, 0.0f, Sum())) break;
       floor = from_ordinal(ordinal(candidate) + 1);
     }
-    drawn = 0;
+    sampled = 0;
     _Pragma("unroll 4") for (int i = 4 * threadIdx.x; i < count; i += 4 * 1024) {
       float4 v = *reinterpret_cast<const float4*>(values + i), n = *reinterpret_cast<const float4*>(noise + i);
       float four[4] = {v.x, v.y, v.z, v.w}, noises[4] = {n.x, n.y, n.z, n.w};
       UNROLL for (int j = 0; j < 4; j++) {
-        if (four[j] >= floor) drawn = max(drawn, ranked((four[j] - top) * sharpness + noises[j], i + j));
+        if (four[j] >= floor) sampled = max(sampled, ranked((four[j] - top) * sharpness + noises[j], i + j));
       }
     }
   }
-  if (threadIdx.x == 0) tokens[blockIdx.x] = index_of(drawn);
+  if (threadIdx.x == 0) tokens[blockIdx.x] = index_of(sampled);
 }

@@ -12,7 +12,7 @@ struct Scan {
   // For Mamba-2 these are x, B and C, and there are no betas.
   Rows values, keys, queries, steps, betas, out;
   const float* rate;
-  const float* step_bias;
+  const float* dt_bias;
   const float* skip;
   int rows, heads_per_key;
   float shortest_step, longest_step;
@@ -36,7 +36,7 @@ INLINE float dot(const float (&row)[QUADS][4], const float* vector) {
 
 // Warps take turns at EACH tokens apiece, and load them all before using any.
 template <int EACH>
-INLINE void stage(Staged* staged, const Scan& scan, int first_row, int count, float rate, float step_bias) {
+INLINE void stage(Staged* staged, const Scan& scan, int first_row, int count, float rate, float dt_bias) {
   int head = blockIdx.y, first_column = head / scan.heads_per_key * COLUMNS, lane = lane_index();
   float keys[EACH][QUADS], queries[EACH][QUADS], values[EACH];
   UNROLL for (int n = 0; n < EACH; n++) {
@@ -50,7 +50,7 @@ INLINE void stage(Staged* staged, const Scan& scan, int first_row, int count, fl
   }
   if (threadIdx.x < count) {
     int row = first_row + threadIdx.x;
-    float beta = DELTA ? widen(scan.betas[row][head]) : 0, step = softplus(widen(scan.steps[row][head]) + step_bias);
+    float beta = DELTA ? widen(scan.betas[row][head]) : 0, step = softplus(widen(scan.steps[row][head]) + dt_bias);
     step = step < scan.shortest_step ? scan.shortest_step : step > scan.longest_step ? scan.longest_step : step;
     staged[threadIdx.x].fade = expf(rate * step);
     staged[threadIdx.x].gain = DELTA ? sigmoid(beta) : step;
@@ -92,14 +92,14 @@ INLINE void scan_tokens(const Scan& scan, const Step& step) {
       }
     }
   };
-  each_stored([](auto& held, auto& kept) { held = kept; });
-  float rate = scan.rate[head], step_bias = scan.step_bias[head], skip = DELTA ? 0 : scan.skip[head];
+  each_stored([](auto& kv_len, auto& kept) { kv_len = kept; });
+  float rate = scan.rate[head], dt_bias = scan.dt_bias[head], skip = DELTA ? 0 : scan.skip[head];
   await_inputs();
 
   for (int first = 0; first < slot.count; first += TOKENS) {
     int count = min(TOKENS, slot.count - first);
     __syncthreads();
-    stage<TOKENS / 4>(staged, scan, slot.row + first, count, rate, step_bias);
+    stage<TOKENS / 4>(staged, scan, slot.row + first, count, rate, dt_bias);
     __syncthreads();
     _Pragma("unroll 4") for (int t = 0; t < count; t++) {
       const Staged& token = staged[t];
@@ -114,7 +114,7 @@ INLINE void scan_tokens(const Scan& scan, const Step& step) {
       if (exists && column == 0) scan.out[slot.row + first + t][head * scan.rows + row] = narrow(y);
     }
   }
-  each_stored([](auto& held, auto& kept) { kept = held; });
+  each_stored([](auto& kv_len, auto& kept) { kept = kv_len; });
 }
 
 KERNEL(THREADS) scan_few(Scan scan, Step step) { scan_tokens<4>(scan, step); }

@@ -18,7 +18,7 @@ struct Token {
 struct Slot {
   void* first;
   void* second;
-  int capacity, held, row, count;
+  int capacity, kv_len, row, count;
 };
 
 // Up to SPAN_TOKENS tokens of a sequence, from its token `offset` in this step.

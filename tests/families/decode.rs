@@ -4,8 +4,8 @@ use std::{cell::Cell, rc::Rc};
 
 use tailrace_engine::{Draw, Runner};
 use tailrace_mlx::{Dtype, device::Device};
-use tailrace_models::{Checkpoint, Model, ModelSpec};
-use tailrace_ops::{Batch, Form, Ops, RouterTap, Tokens};
+use tailrace_models::{Checkpoint, LanguageModel, ModelSpec};
+use tailrace_ops::{Batch, Form, HiddenStates, Ops, RouterTap};
 use tailrace_runner::{ModelRunner, Settings};
 use tailrace_types::{Action, Chunk, Input, Plan, Sampling, StateId};
 
@@ -19,33 +19,33 @@ const MAX_ERROR: f32 = 0.6;
 const MAX_MEDIAN_ERROR: f32 = 0.12;
 
 /// Counts the forward passes that run model code, which a replayed step does not.
-struct Counted(Box<dyn Model>, Rc<Cell<usize>>);
+struct Counted(Box<dyn LanguageModel>, Rc<Cell<usize>>);
 
-impl Model for Counted {
+impl LanguageModel for Counted {
     fn spec(&self) -> &ModelSpec {
         self.0.spec()
     }
 
-    fn embed(&self, ops: &Ops, batch: &Batch<'_>) -> Tokens {
+    fn embed(&self, ops: &Ops, batch: &Batch<'_>) -> HiddenStates {
         self.0.embed(ops, batch)
     }
 
-    fn forward(&self, ops: &Ops, x: Tokens, batch: &mut Batch<'_>, wanted: Option<&[usize]>) -> Tokens {
+    fn forward(&self, ops: &Ops, x: HiddenStates, batch: &mut Batch<'_>, logit_rows: Option<&[usize]>) -> HiddenStates {
         self.1.update(|count| count + 1);
-        self.0.forward(ops, x, batch, wanted)
+        self.0.forward(ops, x, batch, logit_rows)
     }
 
-    fn logits(&self, ops: &Ops, hidden: &Tokens) -> Tokens {
+    fn logits(&self, ops: &Ops, hidden: &HiddenStates) -> HiddenStates {
         self.0.logits(ops, hidden)
     }
 }
 
-struct Decoder {
+struct ForcedDecode {
     runner: ModelRunner,
     forward_passes: Rc<Cell<usize>>,
 }
 
-impl Decoder {
+impl ForcedDecode {
     fn load(fixture: &Fixture, dtype: Dtype) -> Self {
         let settings = Settings { dtype: Some(dtype), ..settings() };
         let runner = ModelRunner::load(&Checkpoint::open(&fixture.folder).unwrap(), &settings).unwrap();
@@ -96,7 +96,7 @@ fn bf16_decode_follows_the_reference_and_a_graph_changes_no_bit() {
         let reference = |step| PROMPT_LENGTHS.map(|length| fixture.reference.logprobs[length + step - 1]);
         let expected: Vec<f32> = (1..=STEPS).flat_map(reference).collect();
 
-        let mut bf16 = Decoder::load(fixture, Dtype::Bf16);
+        let mut bf16 = ForcedDecode::load(fixture, Dtype::Bf16);
         let replayed = bf16.run(fixture);
         // The prefill, and on CUDA the one step that is captured.
         assert_eq!(bf16.forward_passes.take(), if Device::best() == Device::Cuda { 2 } else { 1 + STEPS });
@@ -112,7 +112,7 @@ fn bf16_decode_follows_the_reference_and_a_graph_changes_no_bit() {
 
         // Every token must be close, once rounding is kept from sending it to other experts than f32 does.
         let tap = RouterTap::default();
-        let mut exact = Decoder::load(fixture, Dtype::F32);
+        let mut exact = ForcedDecode::load(fixture, Dtype::F32);
         exact.runner.ops().tap_routers(tap.clone());
         assert_close(&exact.run(fixture), &expected, TOLERANCE, "f32");
         tap.pin();

@@ -2,8 +2,8 @@
 
 use tailrace_engine::Health;
 use tailrace_mlx::Array;
-use tailrace_models::{Model, ModelSpec};
-use tailrace_ops::{Batch, Ops, Token, Tokens};
+use tailrace_models::{LanguageModel, ModelSpec};
+use tailrace_ops::{Batch, HiddenStates, Ops, Token};
 use tailrace_types::EngineError;
 
 use crate::harness::{Running, config, fixture, portable, request, settings};
@@ -12,35 +12,37 @@ const FAILS_WHILE_BUILT: u32 = 317;
 const FAILS_WHILE_EVALUATED: u32 = 318;
 const GIVES_NAN: u32 = 319;
 
-struct Faulty(Box<dyn Model>);
+struct Faulty(Box<dyn LanguageModel>);
 
-impl Model for Faulty {
+impl LanguageModel for Faulty {
     fn spec(&self) -> &ModelSpec {
         self.0.spec()
     }
 
-    fn embed(&self, ops: &Ops, batch: &Batch<'_>) -> Tokens {
+    fn embed(&self, ops: &Ops, batch: &Batch<'_>) -> HiddenStates {
         let (embedded, has) = (self.0.embed(ops, batch), |token| batch.tokens.contains(&Token::Id(token)));
         let x = embedded.to_array();
         if has(FAILS_WHILE_BUILT) {
-            return Tokens::new(x.reshape(&[x.size() + 1, 1]));
+            return HiddenStates::new(x.reshape(&[x.size() + 1, 1]));
         }
         if has(FAILS_WHILE_EVALUATED) {
-            return Tokens::new(x.failing());
+            return HiddenStates::new(x.failing());
         }
         match batch.tokens.iter().position(|&token| token == Token::Id(GIVES_NAN)) {
-            Some(row) => {
-                Tokens::new(x.with_slice(0, row, &(Array::zeros(&[1, x.dim(1)], x.dtype()) * x.constant(f32::NAN))))
-            }
+            Some(row) => HiddenStates::new(x.with_slice(
+                0,
+                row,
+                &(Array::zeros(&[1, x.dim(1)], x.dtype()) * x.constant(f32::NAN)),
+            )),
             None => embedded,
         }
     }
 
-    fn forward(&self, ops: &Ops, x: Tokens, batch: &mut Batch<'_>, wanted: Option<&[usize]>) -> Tokens {
-        self.0.forward(ops, x, batch, wanted)
+    fn forward(&self, ops: &Ops, x: HiddenStates, batch: &mut Batch<'_>, logit_rows: Option<&[usize]>) -> HiddenStates {
+        self.0.forward(ops, x, batch, logit_rows)
     }
 
-    fn logits(&self, ops: &Ops, hidden: &Tokens) -> Tokens {
+    fn logits(&self, ops: &Ops, hidden: &HiddenStates) -> HiddenStates {
         self.0.logits(ops, hidden)
     }
 }

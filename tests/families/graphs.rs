@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use tailrace_models::Checkpoint;
-use tailrace_runner::{ModelRunner, Settings, Solo};
+use tailrace_runner::{ModelRunner, Settings, SingleSequence};
 
 use crate::harness::{Fixture, each_fixture, fixtures_folder, portable, read_json, settings};
 
@@ -11,11 +11,11 @@ use crate::harness::{Fixture, each_fixture, fixtures_folder, portable, read_json
 fn measure(fixture: &Fixture, settings: &Settings) -> (usize, usize, bool) {
     let mut runner = ModelRunner::load(&Checkpoint::open(&fixture.folder).unwrap(), settings).unwrap();
     let (ops, layers) = (runner.ops().clone(), runner.loaded().model.spec().layers.len());
-    let is_dense = runner.plan().footprint.experts == 0 && runner.plan().state.can_rewind();
-    let mut solo = Solo::new(&mut runner, 256);
-    solo.step(&fixture.tokens(8)).unwrap();
-    solo.step(&[1]).unwrap();
-    (ops.traced(|| solo.step(&[2]).unwrap()).1.len(), layers, is_dense)
+    let is_dense = runner.plan().footprint.experts == 0 && runner.plan().kv_cache.can_rewind();
+    let mut sequence = SingleSequence::new(&mut runner, 256);
+    sequence.step(&fixture.tokens(8)).unwrap();
+    sequence.step(&[1]).unwrap();
+    (ops.traced(|| sequence.step(&[2]).unwrap()).1.len(), layers, is_dense)
 }
 
 #[test]

@@ -154,7 +154,7 @@ impl Running {
     }
 
     /// The log-probability of each token of the prompt after the first, and the likeliest next tokens.
-    pub fn score(&self, prompt: impl Into<Prompt>) -> Reply {
+    pub fn prompt_logprobs(&self, prompt: impl Into<Prompt>) -> Reply {
         self.ask(Request { prompt_logprobs: Some(0), ..request(prompt, 1) })
     }
 }
@@ -169,7 +169,7 @@ pub fn collect(mut stream: EventStream) -> Result<Reply, EngineError> {
     loop {
         match stream.blocking_recv().unwrap() {
             Event::Progress { .. } => {}
-            Event::PromptLogprobs(scores) => reply.prompt_logprobs.extend(scores.iter().map(|score| score.chosen)),
+            Event::PromptLogprobs(logprobs) => reply.prompt_logprobs.extend(logprobs.iter().map(|it| it.chosen)),
             Event::Token(sampled, _) => reply.sampled.push(sampled),
             Event::Finished(_, usage) => return Ok(Reply { usage, ..reply }),
             Event::Failed(error) => return Err(error),

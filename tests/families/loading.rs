@@ -5,7 +5,7 @@ use std::{fs, path::Path};
 use serde_json::{Map, Value, json};
 use tailrace_engine::Runner;
 use tailrace_mlx::Dtype;
-use tailrace_models::{Checkpoint, LoadOptions, State};
+use tailrace_models::{Checkpoint, KvCache, LoadOptions};
 use tailrace_runner::{ModelRunner, Settings};
 
 use crate::harness::{Running, TOLERANCE, assert_close, each_fixture, fixture, plan, settings};
@@ -18,7 +18,7 @@ fn assert_refused(folder: &Path, words: &[&str]) {
 
 fn assert_still_right(name: &str, folder: &Path) {
     let fixture = fixture(name);
-    let reply = Running::new(folder, settings()).score(fixture.tokens(50));
+    let reply = Running::new(folder, settings()).prompt_logprobs(fixture.tokens(50));
     assert_close(&reply.prompt_logprobs, &fixture.reference.logprobs[..49], TOLERANCE, name);
 }
 
@@ -148,7 +148,7 @@ fn stacked_experts_outlive_their_file() {
     let engine = Running::new(copy.path(), settings());
     fs::write(copy.path().join("model.safetensors"), []).unwrap();
     assert_close(
-        &engine.score(fixture.tokens(80)).prompt_logprobs,
+        &engine.prompt_logprobs(fixture.tokens(80)).prompt_logprobs,
         &fixture.reference.logprobs[..79],
         TOLERANCE,
         "emptied",
@@ -162,8 +162,9 @@ fn quantising_at_load_shrinks_the_weights_and_stays_close() {
     for (bits, share, tolerance) in [(8, 0.35, 0.1), (4, 0.23, 1.2)] {
         let settings = Settings { load: LoadOptions { quantize: Some(bits), ..LoadOptions::default() }, ..settings() };
         assert!((plan(&fixture.folder, &settings).weights() as f32) < share * stored as f32);
-        let scores = Running::new(&fixture.folder, settings).score(fixture.tokens(200)).prompt_logprobs;
-        let mut errors: Vec<f32> = scores.iter().zip(&fixture.reference.logprobs).map(|(a, b)| (a - b).abs()).collect();
+        let logprobs = Running::new(&fixture.folder, settings).prompt_logprobs(fixture.tokens(200)).prompt_logprobs;
+        let mut errors: Vec<f32> =
+            logprobs.iter().zip(&fixture.reference.logprobs).map(|(a, b)| (a - b).abs()).collect();
         errors.sort_by(f32::total_cmp);
         assert!(0.0 < errors[100] && errors[100] < tolerance, "{bits} bits are off by {}", errors[100]);
     }
@@ -181,12 +182,12 @@ fn draft_heads_and_unwanted_towers_are_skipped() {
 }
 
 #[test]
-fn the_planned_state_is_exact() {
+fn the_planned_kv_cache_is_exact() {
     each_fixture(|fixture| {
         let settings = Settings { dtype: Some(Dtype::Bf16), ..settings() };
         let runner = ModelRunner::load(&Checkpoint::open(&fixture.folder).unwrap(), &settings).unwrap();
-        let mut state = State::new(runner.ops(), &runner.loaded().model.spec().layers, 300);
-        let arrays = state.layers().iter().map(|layer| layer.arrays());
+        let mut kv_cache = KvCache::new(runner.ops(), &runner.loaded().model.spec().layers, 300);
+        let arrays = kv_cache.layers().iter().map(|layer| layer.arrays());
         let bytes: usize = arrays.map(|(first, second)| first.bytes() + second.map_or(0, |it| it.bytes())).sum();
         assert_eq!(bytes, runner.info().state.bytes(300));
     });
@@ -203,12 +204,12 @@ fn a_model_that_cannot_fit_is_refused_with_remedies() {
 }
 
 #[test]
-fn a_cpu_keeps_headroom_and_room_for_recent_images_out_of_the_state_budget() {
+fn a_cpu_keeps_headroom_and_room_for_recent_images_out_of_the_kv_cache_budget() {
     let held_back = |name: &str, spare: usize| {
         let cpu = Settings { device: tailrace_mlx::device::Device::Cpu, ..settings() };
         let mut plan = plan(&fixture(name).folder, &cpu);
         plan.limit = plan.total(spare);
-        spare - plan.state_budget()
+        spare - plan.kv_cache_budget()
     };
     assert_eq!(held_back("llama", 64 << 10), 0);
     assert_eq!(held_back("llama", 320 << 20), 64 << 20);

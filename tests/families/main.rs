@@ -5,7 +5,7 @@ mod faults;
 mod graphs;
 mod harness;
 mod loading;
-mod paging;
+mod offload;
 mod parity;
 mod real;
 mod suite;

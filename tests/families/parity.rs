@@ -8,17 +8,17 @@ use crate::harness::{Running, TOLERANCE, assert_close, assert_top, each_fixture,
 fn matches_reference(settings: Settings) {
     each_fixture(|fixture| {
         let (engine, reference) = (Running::new(&fixture.folder, settings.clone()), &fixture.reference);
-        let reply = engine.score(reference.tokens.clone());
+        let reply = engine.prompt_logprobs(reference.tokens.clone());
         assert_close(&reply.prompt_logprobs, &reference.logprobs, TOLERANCE, "text");
         assert_top(reply.top(0), &reference.top[&600], TOLERANCE, "text");
         if let Some(image) = &reference.image {
-            let reply = engine.score(image.prompt(&fixture.folder));
+            let reply = engine.prompt_logprobs(image.prompt(&fixture.folder));
             assert_close(&reply.prompt_logprobs, &image.logprobs, TOLERANCE, "image");
             assert_top(reply.top(0), &image.top, TOLERANCE, "image");
         }
         // Decoding has paths of its own, so hold it to what the prefill just shown to be right gives.
         let decoded = engine.ask(request(fixture.tokens(90), 6));
-        let reread = engine.score([fixture.tokens(90), decoded.tokens()].concat());
+        let reread = engine.prompt_logprobs([fixture.tokens(90), decoded.tokens()].concat());
         let chosen: Vec<f32> = (0..6).map(|index| decoded.top(index)[0].1).collect();
         assert_close(&chosen, &reread.prompt_logprobs[89..], TOLERANCE, "decode");
     });
@@ -42,7 +42,7 @@ fn sixteen_bits_stay_near_the_reference() {
     {
         each_fixture(|fixture| {
             let reply = Running::new(&fixture.folder, Settings { dtype: Some(dtype), ..settings.clone() })
-                .score(fixture.tokens(count));
+                .prompt_logprobs(fixture.tokens(count));
             let errors =
                 reply.prompt_logprobs.iter().zip(&fixture.reference.logprobs).map(|(got, wanted)| (got - wanted).abs());
             let mut errors: Vec<f32> = errors.collect();

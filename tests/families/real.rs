@@ -19,12 +19,17 @@ fn check(model: &str, precisions: &[(Dtype, f32, f32)]) {
     let reference: Reference = read_json(&fixtures_folder().join("real").join(name).join("reference.json"));
     for &(dtype, for_text, for_images) in precisions {
         let engine = Running::new(&folder, Settings { dtype: Some(dtype), ..settings() });
-        let worst =
-            assert_close(&engine.score(reference.tokens.clone()).prompt_logprobs, &reference.logprobs, for_text, name);
+        let worst = assert_close(
+            &engine.prompt_logprobs(reference.tokens.clone()).prompt_logprobs,
+            &reference.logprobs,
+            for_text,
+            name,
+        );
         println!("{name} in {dtype}: text within {worst:.4}");
         for image in &reference.images {
             let prompt = image.prompt(&folder);
-            let worst = assert_close(&engine.score(prompt).prompt_logprobs, &image.logprobs, for_images, &image.file);
+            let worst =
+                assert_close(&engine.prompt_logprobs(prompt).prompt_logprobs, &image.logprobs, for_images, &image.file);
             println!("{name} in {dtype}: {} within {worst:.4}", image.file);
         }
     }

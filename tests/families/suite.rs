@@ -147,11 +147,11 @@ fn staggered_requests_with_seeds_penalties_and_images_each_equal_their_run_alone
 }
 
 #[test]
-fn pre_empted_requests_resume_as_if_nothing_had_happened() {
+fn preempted_requests_resume_as_if_nothing_had_happened() {
     let fixture = fixture("llama");
     let roomy = Running::new(&fixture.folder, settings());
     let plan = plan(&fixture.folder, &settings());
-    let limit = plan.total(plan.state.bytes(1100));
+    let limit = plan.total(plan.kv_cache.bytes(1100));
     let tight = Running::new(&fixture.folder, Settings { memory_limit: Some(limit), ..settings() });
     let numbered = |index: usize| request(fixture.reference.tokens[index * 50..][..240].to_vec(), 40);
     for (index, reply) in tight.ask_all((0..4).map(numbered).collect()).into_iter().enumerate() {
@@ -161,8 +161,8 @@ fn pre_empted_requests_resume_as_if_nothing_had_happened() {
 }
 
 #[test]
-fn prompt_scores_do_not_depend_on_the_chunks() {
+fn prompt_logprobs_do_not_depend_on_the_chunks() {
     let fixture = fixture("llama");
-    let reply = Running::new(&fixture.folder, chunked(37)).score(fixture.tokens(600));
+    let reply = Running::new(&fixture.folder, chunked(37)).prompt_logprobs(fixture.tokens(600));
     assert_close(&reply.prompt_logprobs, &fixture.reference.logprobs, TOLERANCE, "chunked scores");
 }

@@ -134,7 +134,7 @@ pub fn load_runner(checkpoint: &Checkpoint, settings: &Settings) -> Result<Model
         tailrace_mlx::catch(|| ops.device().name())?,
         ops.dtype(),
         if ops.form() == Form::Tuned { "tuned" } else { "portable" },
-        ByteSize(plan.state_budget() as u64),
+        ByteSize(plan.kv_cache_budget() as u64),
         plan.longest_sequence(),
     );
     Ok(runner)

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use crate::{
     Activation, Cpu, Linear, Matrix, Rows,
-    linear::Product,
+    linear::Matmul,
     rows::{RowsMut, piece, pieces},
     scratch::Scratch,
     simd::{math, vectorised},
@@ -19,7 +19,7 @@ const LONGEST_RUN: usize = 512;
 #[derive(Debug, Clone, Copy)]
 pub struct Experts<'a> {
     pub input: Rows<'a>,
-    /// `[tokens, chosen]`. An index outside the stack is left for another call.
+    /// `[tokens, top_k]`. An index outside the stack is left for another call.
     pub indices: &'a [u32],
     pub count: usize,
     /// Their outputs are the gate, then the up projection.
@@ -52,8 +52,9 @@ struct Run {
 
 impl Cpu {
     pub fn experts(&self, spec: &Experts, results: &mut ExpertResults) {
-        let (choices, runs) = spec.sort();
-        let tokens: Vec<_> = choices.iter().map(|choice| choice / (spec.indices.len() / spec.input.count)).collect();
+        let (assignments, runs) = spec.sort();
+        let tokens: Vec<_> =
+            assignments.iter().map(|assignment| assignment / (spec.indices.len() / spec.input.count)).collect();
         let (most, mut rest) = (HIDDEN_FLOATS / spec.down.cols, &runs[..]);
         while let Some(first) = rest.first() {
             let fitting = rest.partition_point(|run| run.places.end - first.places.start <= most);
@@ -62,19 +63,19 @@ impl Cpu {
             self.multiply_runs(spec, &tokens, together, out, results.width);
             rest = later;
         }
-        choices.iter().zip(results.filled..).for_each(|(&choice, place)| results.places[choice] = place);
-        results.filled += choices.len();
+        assignments.iter().zip(results.filled..).for_each(|(&assignment, place)| results.places[assignment] = place);
+        results.filled += assignments.len();
     }
 
     /// `residual + scale * sum(weight * result)`.
     pub fn mix_experts(&self, results: &ExpertResults, weights: &[f32], scale: f32, residual: Rows, out: &mut [f32]) {
         let rows = Rows::new(results.rows, results.width);
         self.for_rows(out, results.width, &|token, out| {
-            let chosen = weights.len() / residual.count;
+            let top_k = weights.len() / residual.count;
             out.copy_from_slice(residual.row(token));
             vectorised!(self.isa, V => {
-                for choice in piece(token, chosen, weights.len()) {
-                    math::add_scaled(out, scale * weights[choice], rows.row(results.places[choice]));
+                for assignment in piece(token, top_k, weights.len()) {
+                    math::add_scaled(out, scale * weights[assignment], rows.row(results.places[assignment]));
                 }
             });
         });
@@ -90,34 +91,35 @@ impl Cpu {
         let each = || runs.iter().zip(matrices.chunks(spec.gate_up.len() + 1).map(|own| own.split_at(own.len() - 1)));
 
         let mut free = &mut *hidden;
-        let products = each().map(|(run, (gate_up, _))| Product {
+        let matmuls = each().map(|(run, (gate_up, _))| Matmul {
             linear: Linear { activation: Some(spec.activation), gated: true, ..Linear::new(spec.input, gate_up) },
             picks: Some(&tokens[run.places.clone()]),
             out: RowsMut::take(&mut free, run.places.len(), inner),
         });
-        self.products(&products.collect::<Vec<_>>());
+        self.matmuls(&matmuls.collect::<Vec<_>>());
 
-        let products = each().map(|(run, (_, down))| {
+        let matmuls = each().map(|(run, (_, down))| {
             let input = &hidden[(run.places.start - places.start) * inner..][..run.places.len() * inner];
             let out = RowsMut::take(&mut results, run.places.len(), width);
-            Product { linear: Linear::new(Rows::new(input, inner), down), picks: None, out }
+            Matmul { linear: Linear::new(Rows::new(input, inner), down), picks: None, out }
         });
-        self.products(&products.collect::<Vec<_>>());
+        self.matmuls(&matmuls.collect::<Vec<_>>());
     }
 }
 
 impl Experts<'_> {
     /// The choices in order of expert.
     fn sort(&self) -> (Vec<usize>, Vec<Run>) {
-        let expert = |choice: &usize| self.indices[*choice] as usize;
-        let mut choices: Vec<_> = (0..self.indices.len()).filter(|choice| expert(choice) < self.count).collect();
-        choices.sort_by_key(expert);
+        let expert = |assignment: &usize| self.indices[*assignment] as usize;
+        let mut assignments: Vec<_> =
+            (0..self.indices.len()).filter(|assignment| expert(assignment) < self.count).collect();
+        assignments.sort_by_key(expert);
         let (mut runs, mut start) = (Vec::new(), 0);
-        for same in choices.chunk_by(|a, b| expert(a) == expert(b)) {
+        for same in assignments.chunk_by(|a, b| expert(a) == expert(b)) {
             let own = pieces(start..start + same.len(), LONGEST_RUN);
             runs.extend(own.map(|places| Run { expert: expert(&same[0]), places }));
             start += same.len();
         }
-        (choices, runs)
+        (assignments, runs)
     }
 }

@@ -20,12 +20,12 @@ pub struct Matrix<'a> {
 #[derive(Debug, Clone, Copy)]
 pub(crate) enum Values<'a> {
     Dense(Floats<'a>),
-    Quantised(Quantised<'a>),
+    Quantized(Quantized<'a>),
 }
 
 /// Affine quantisation: a weight is `scale * code + bias`, with a scale and a bias for each `group` along a row.
 #[derive(Debug, Clone, Copy)]
-pub struct Quantised<'a> {
+pub struct Quantized<'a> {
     /// A little-endian stream of codes of `bits` each.
     pub codes: &'a [u8],
     pub scales: Floats<'a>,
@@ -51,8 +51,8 @@ impl<'a> Matrix<'a> {
         Self { rows: values.len() / cols, cols, values: Values::Dense(values) }
     }
 
-    pub fn quantised(values: Quantised<'a>, cols: usize) -> Self {
-        let Quantised { codes, scales, biases, bits, group } = values;
+    pub fn quantized(values: Quantized<'a>, cols: usize) -> Self {
+        let Quantized { codes, scales, biases, bits, group } = values;
         assert!((1..=8).contains(&bits), "{bits}-bit weights are not supported");
         assert!(matches!(group, 32 | 64 | 128), "groups of {group} weights are not supported");
         assert!(cols > 0 && cols.is_multiple_of(group), "rows of {cols} are not whole groups of {group}");
@@ -63,7 +63,7 @@ impl<'a> Matrix<'a> {
                 && biases.len() == scales.len(),
             "the codes, scales and biases disagree in size"
         );
-        Self { rows, cols, values: Values::Quantised(values) }
+        Self { rows, cols, values: Values::Quantized(values) }
     }
 
     /// One of `count` matrices whose rows follow one another.
@@ -72,7 +72,7 @@ impl<'a> Matrix<'a> {
         let (start, end) = (rows.start * self.cols, rows.end * self.cols);
         let values = match self.values {
             Values::Dense(values) => Values::Dense(values.slice(start..end)),
-            Values::Quantised(q) => Values::Quantised(Quantised {
+            Values::Quantized(q) => Values::Quantized(Quantized {
                 codes: &q.codes[start * q.bits / 8..end * q.bits / 8],
                 scales: q.scales.slice(start / q.group..end / q.group),
                 biases: q.biases.slice(start / q.group..end / q.group),
@@ -88,7 +88,7 @@ impl<'a> Matrix<'a> {
         match self.values {
             Values::Dense(Floats::F32(_)) => 32,
             Values::Dense(_) => 16,
-            Values::Quantised(q) => q.bits,
+            Values::Quantized(q) => q.bits,
         }
     }
 
@@ -97,7 +97,7 @@ impl<'a> Matrix<'a> {
     pub(crate) fn bytes(&self, rows: Range<usize>) -> &'a [u8] {
         let all = match self.values {
             Values::Dense(values) => values.bytes(),
-            Values::Quantised(q) => q.codes,
+            Values::Quantized(q) => q.codes,
         };
         &all[rows.start * self.cols * self.bits() / 8..rows.end * self.cols * self.bits() / 8]
     }
@@ -112,7 +112,7 @@ impl<'a> Matrix<'a> {
                     let (start, out) = (row * self.cols + cols.start, &mut out[..cols.len()]);
                     match &self.values {
                         Values::Dense(values) => values.widen::<V>(start, out),
-                        Values::Quantised(values) => values.widen::<V>(start, out),
+                        Values::Quantized(values) => values.widen::<V>(start, out),
                     }
                 }
             },
@@ -120,7 +120,7 @@ impl<'a> Matrix<'a> {
     }
 }
 
-impl Quantised<'_> {
+impl Quantized<'_> {
     /// The codes of a stretch of weights, which must be whole groups.
     #[inline(always)]
     pub(crate) fn reader(&self, weights: Range<usize>) -> CodeReader<'_> {

@@ -11,7 +11,7 @@ use crate::{
     simd::{LANES, Vector, math, vectorised},
 };
 
-type Sequence<'a> = (Range<usize>, &'a mut [f32]);
+type BatchSequence<'a> = (Range<usize>, &'a mut [f32]);
 
 /// A causal depthwise convolution, followed by SiLU. Its state is the last `[taps - 1, channels]` inputs.
 #[derive(Debug, Clone, Copy)]
@@ -27,10 +27,10 @@ pub struct Ssm<'a> {
     pub head_dim: usize,
     pub state_dim: usize,
     pub groups: usize,
-    pub step_limit: (f32, f32),
+    pub dt_limit: (f32, f32),
     /// These three have a value for each head.
     pub rate: &'a [f32],
-    pub step_bias: &'a [f32],
+    pub dt_bias: &'a [f32],
     pub skip: &'a [f32],
 }
 
@@ -42,11 +42,11 @@ pub struct GatedDelta<'a> {
     pub value_dim: usize,
     /// These two have a value for each value head.
     pub rate: &'a [f32],
-    pub step_bias: &'a [f32],
+    pub dt_bias: &'a [f32],
 }
 
 impl Cpu {
-    pub fn conv(&self, input: Rows, conv: &Conv, sequences: &mut [Sequence], out: &mut [f32]) {
+    pub fn conv(&self, input: Rows, conv: &Conv, sequences: &mut [BatchSequence], out: &mut [f32]) {
         let (channels, kept) = (input.width, conv.weight.count - 1);
         self.for_rows(out, channels, &|token, out| {
             let (tokens, state) = &sequences[sequences.partition_point(|(tokens, _)| tokens.end <= token)];
@@ -77,13 +77,13 @@ impl Cpu {
     }
 
     /// `input` is `[x, B, C]`, and `steps` has a column for each head.
-    pub fn ssm(&self, input: Rows, steps: Rows, ssm: &Ssm, sequences: &mut [Sequence], out: &mut [f32]) {
+    pub fn ssm(&self, input: Rows, steps: Rows, ssm: &Ssm, sequences: &mut [BatchSequence], out: &mut [f32]) {
         let (heads, Ssm { head_dim, state_dim, groups, .. }) = (ssm.rate.len(), *ssm);
         self.scan(sequences, heads, head_dim, out, &|head, token, state, out| {
             let (x, rest) = input.row(token).split_at(heads * head_dim);
             let (x, group) = (&x[head * head_dim..][..head_dim], head / (heads / groups));
             let [b, c] = [group, groups + group].map(|index| &rest[index * state_dim..][..state_dim]);
-            let step = softplus(steps.row(token)[head] + ssm.step_bias[head]).clamp(ssm.step_limit.0, ssm.step_limit.1);
+            let step = softplus(steps.row(token)[head] + ssm.dt_bias[head]).clamp(ssm.dt_limit.0, ssm.dt_limit.1);
             let decay = (ssm.rate[head] * step).exp();
             vectorised!(self.isa, V => {
                 for ((row, x), out) in state.chunks_mut(state_dim).zip(x).zip(out) {
@@ -99,7 +99,7 @@ impl Cpu {
         input: Rows,
         gates: Rows,
         delta: &GatedDelta,
-        sequences: &mut [Sequence],
+        sequences: &mut [BatchSequence],
         out: &mut [f32],
     ) {
         let (heads, GatedDelta { key_heads, key_dim, value_dim, .. }) = (delta.rate.len(), *delta);
@@ -107,7 +107,7 @@ impl Cpu {
             let (keyed, values) = input.row(token).split_at(2 * key_heads * key_dim);
             let key_head = head / (heads / key_heads);
             let [query, key] = [key_head, key_heads + key_head].map(|index| &keyed[index * key_dim..][..key_dim]);
-            let decay = (delta.rate[head] * softplus(gates.row(token)[head] + delta.step_bias[head])).exp();
+            let decay = (delta.rate[head] * softplus(gates.row(token)[head] + delta.dt_bias[head])).exp();
             let beta = (1.0 + (-gates.row(token)[heads + head]).exp()).recip();
             let mut recalled = Scratch::new(value_dim);
             vectorised!(self.isa, V => {
@@ -126,7 +126,7 @@ impl Cpu {
     }
 
     /// Calls `step` with a head, a token, the head's state and its `dim` outputs, for each head's tokens in order.
-    fn scan(&self, sequences: &mut [Sequence], heads: usize, dim: usize, out: &mut [f32], step: &Step) {
+    fn scan(&self, sequences: &mut [BatchSequence], heads: usize, dim: usize, out: &mut [f32], step: &Step) {
         assert!(sequences.is_sorted_by(|a, b| a.0.end <= b.0.start), "the sequences overlap");
         let out = RowsMut::new(out, heads * dim);
         let tasks = sequences.iter_mut().flat_map(|(tokens, state)| {

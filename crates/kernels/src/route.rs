@@ -8,10 +8,10 @@ use crate::{
 /// Tokens in one task.
 const GRAIN: usize = 16;
 
-/// Chooses the `chosen` experts with the highest score plus bias, and weighs them by score alone.
+/// Chooses the `top_k` experts with the highest score plus bias, and weighs them by score alone.
 #[derive(Debug, Clone, Copy)]
 pub struct Router<'a> {
-    pub chosen: usize,
+    pub top_k: usize,
     pub scoring: Scoring,
     pub bias: Option<&'a [f32]>,
     pub groups: Option<Groups>,
@@ -38,9 +38,9 @@ pub struct Groups {
 }
 
 impl Cpu {
-    /// Writes `[tokens, chosen]` experts and weights. The experts are valid and distinct whatever the logits hold.
+    /// Writes `[tokens, top_k]` experts and weights. The experts are valid and distinct whatever the logits hold.
     pub fn route(&self, logits: Rows, router: &Router, experts: &mut [u32], weights: &mut [f32]) {
-        let outs = experts.chunks_mut(router.chosen).zip(weights.chunks_mut(router.chosen));
+        let outs = experts.chunks_mut(router.top_k).zip(weights.chunks_mut(router.top_k));
         self.for_each(&mut outs.enumerate().collect::<Vec<_>>(), GRAIN, &|(token, (experts, weights))| {
             let mut scores = logits.row(*token).to_vec();
             vectorised!(self.isa, V => match router.scoring {
@@ -64,13 +64,13 @@ impl Cpu {
 impl Router<'_> {
     fn choose(&self, scores: &[f32], experts: &mut [u32], weights: &mut [f32]) {
         let order = match self.scoring {
-            Scoring::SparseMixer { .. } => best_first(scores, self.chosen),
-            _ => best_first(&self.ranks(scores), self.chosen),
+            Scoring::SparseMixer { .. } => best_first(scores, self.top_k),
+            _ => best_first(&self.ranks(scores), self.top_k),
         };
-        for (turn, (expert, weight)) in experts.iter_mut().zip(weights.iter_mut()).enumerate() {
-            (*expert, *weight) = (order[turn] as u32, scores[order[turn]]);
+        for (rotation, (expert, weight)) in experts.iter_mut().zip(weights.iter_mut()).enumerate() {
+            (*expert, *weight) = (order[rotation] as u32, scores[order[rotation]]);
             if let Scoring::SparseMixer { jitter } = self.scoring {
-                let (best, remaining) = (*weight, order[turn..].iter().map(|&other| scores[other]));
+                let (best, remaining) = (*weight, order[rotation..].iter().map(|&other| scores[other]));
                 let is_far = |score: f32| (best - score) / score.abs().max(best) > 2.0 * jitter;
                 let near = remaining.filter(|&score| !is_far(score));
                 *weight = near.map(|score| (score - best).exp()).sum::<f32>().recip();

@@ -12,8 +12,8 @@ const LARGEST_NOISE: f32 = 17.0;
 
 /// How to draw from one row of logits: adjust, mask, then top-k, top-p and min-p at the temperature.
 #[derive(Debug, Clone)]
-pub struct Choice<'a> {
-    pub adjustments: &'a [Adjustment],
+pub struct SamplingParams<'a> {
+    pub adjustments: &'a [LogitAdjustment],
     /// One bit per token, lowest first. Tokens past its end are not allowed.
     pub allowed: Option<&'a [u32]>,
     /// Zero takes the first of the largest.
@@ -28,7 +28,7 @@ pub struct Choice<'a> {
 /// Divides a token's logit by `repetition` if it is positive, multiplies it otherwise, then adds `add`.
 #[derive(Debug, Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C)]
-pub struct Adjustment {
+pub struct LogitAdjustment {
     pub token: u32,
     pub repetition: f32,
     pub add: f32,
@@ -37,17 +37,17 @@ pub struct Adjustment {
 impl Cpu {
     /// For each row, the kept token with the largest `logit / temperature + noise(key, token)`, where the noise is
     /// Gumbel's from at most 24 random bits. A row has none if no token is allowed, or if it holds NaN or infinity.
-    pub fn sample(&self, logits: Rows, choices: &[Choice], noise: fn(u32, u32) -> f32) -> Vec<Option<u32>> {
-        let mut draws: Vec<_> = (0..choices.len()).map(|row| (row, None)).collect();
-        self.for_each(&mut draws, 1, &|(row, token)| {
-            *token = vectorised!(self.isa, V => choices[*row].draw::<V>(logits.row(*row), noise));
+    pub fn sample(&self, logits: Rows, row_params: &[SamplingParams], noise: fn(u32, u32) -> f32) -> Vec<Option<u32>> {
+        let mut sampled: Vec<_> = (0..row_params.len()).map(|row| (row, None)).collect();
+        self.for_each(&mut sampled, 1, &|(row, token)| {
+            *token = vectorised!(self.isa, V => row_params[*row].sample::<V>(logits.row(*row), noise));
         });
-        draws.into_iter().map(|(_, token)| token).collect()
+        sampled.into_iter().map(|(_, token)| token).collect()
     }
 
     /// Writes for each row its target's log-probability (NaN if there is no such token), then the `top` largest
     /// log-probabilities in descending order, then their tokens.
-    pub fn score(&self, logits: Rows, targets: &[u32], top: usize, out: &mut [f32]) {
+    pub fn logprobs(&self, logits: Rows, targets: &[u32], top: usize, out: &mut [f32]) {
         self.for_each(&mut out.chunks_mut(1 + 2 * top).enumerate().collect::<Vec<_>>(), 1, &|(row, out)| {
             let (logits, mut weights) = (logits.row(*row), Scratch::new(logits.width));
             weights.copy_from_slice(logits);
@@ -65,9 +65,9 @@ impl Cpu {
     }
 }
 
-impl Choice<'_> {
+impl SamplingParams<'_> {
     #[inline(always)]
-    fn draw<V: Vector>(&self, raw: &[f32], noise: fn(u32, u32) -> f32) -> Option<u32> {
+    fn sample<V: Vector>(&self, raw: &[f32], noise: fn(u32, u32) -> f32) -> Option<u32> {
         if !raw.iter().fold(true, |sound, &logit| sound & (logit < f32::INFINITY)) {
             return None;
         }
@@ -109,7 +109,7 @@ impl Choice<'_> {
     }
 
     fn adjust(&self, logits: &mut [f32]) {
-        for &Adjustment { token, repetition, add } in self.adjustments {
+        for &LogitAdjustment { token, repetition, add } in self.adjustments {
             let logit = &mut logits[token as usize];
             *logit = if *logit > 0.0 { *logit / repetition } else { *logit * repetition } + add;
         }

@@ -110,11 +110,11 @@ mod ffi {
         fn depthwise_conv(a: &Raw, weight: &Raw) -> Result<UniquePtr<Raw>>;
         fn gather_matmul(a: &Raw, b: &Raw, indices: &Raw, sorted: bool) -> Result<UniquePtr<Raw>>;
         fn quantize(a: &Raw, group: i32, bits: i32) -> Result<UniquePtr<RawList>>;
-        fn dequantize(packed: &RawList, group: i32, bits: i32) -> Result<UniquePtr<Raw>>;
-        fn quantized_matmul(a: &Raw, packed: &RawList, group: i32, bits: i32) -> Result<UniquePtr<Raw>>;
+        fn dequantize(quantized: &RawList, group: i32, bits: i32) -> Result<UniquePtr<Raw>>;
+        fn quantized_matmul(a: &Raw, quantized: &RawList, group: i32, bits: i32) -> Result<UniquePtr<Raw>>;
         fn gather_quantized_matmul(
             a: &Raw,
-            packed: &RawList,
+            quantized: &RawList,
             group: i32,
             bits: i32,
             indices: &Raw,

@@ -18,4 +18,4 @@ pub use dtype::{Dtype, Element};
 pub use error::{Error, catch, raise};
 pub use graph::{Node, evaluate, pending_nodes, start};
 pub use host::write_regions;
-pub use ops::{Mask, Packed};
+pub use ops::{Mask, Quantized};

@@ -11,7 +11,7 @@ use crate::{
 
 /// Affine-quantised weights: `scale * q + bias`, with one scale and bias for each `group` along the last axis.
 #[derive(Debug, Clone)]
-pub struct Packed {
+pub struct Quantized {
     /// Each row's `q` as a little-endian bit stream in u32 words.
     pub words: Array,
     pub scales: Array,
@@ -20,7 +20,7 @@ pub struct Packed {
     pub group: usize,
 }
 
-impl Packed {
+impl Quantized {
     pub fn dequantize(&self) -> Array {
         Array::wrap(bridge::dequantize(&to_list(self.arrays()), to_int(self.group), to_int(self.bits)))
     }
@@ -164,20 +164,20 @@ impl Array {
         Self::wrap(bridge::gather_matmul(&self.0, &stack.0, &indices.0, sorted))
     }
 
-    pub fn quantize(&self, bits: usize, group: usize) -> Packed {
+    pub fn quantize(&self, bits: usize, group: usize) -> Quantized {
         let list = checked(bridge::quantize(&self.0, to_int(group), to_int(bits)));
         let [words, scales, biases] = [0, 1, 2].map(|index| Self::wrap(bridge::item(&list, index)));
-        Packed { words, scales, biases, bits, group }
+        Quantized { words, scales, biases, bits, group }
     }
 
     /// Multiplies by the transpose of `weights`.
-    pub fn quantized_matmul(&self, weights: &Packed) -> Self {
+    pub fn quantized_matmul(&self, weights: &Quantized) -> Self {
         let (group, bits) = (to_int(weights.group), to_int(weights.bits));
         Self::wrap(bridge::quantized_matmul(&self.0, &to_list(weights.arrays()), group, bits))
     }
 
     /// As [`Self::gather_matmul`], by the transposes of the matrices in `stack`.
-    pub fn gather_quantized_matmul(&self, stack: &Packed, indices: &Self, sorted: bool) -> Self {
+    pub fn gather_quantized_matmul(&self, stack: &Quantized, indices: &Self, sorted: bool) -> Self {
         let (group, bits) = (to_int(stack.group), to_int(stack.bits));
         Self::wrap(bridge::gather_quantized_matmul(&self.0, &to_list(stack.arrays()), group, bits, &indices.0, sorted))
     }

@@ -1,20 +1,20 @@
 //! The stack of layers that every family is built as.
 
-use tailrace_ops::{Batch, Fused, Linear, Matrix, Norm, Ops, Tokens};
+use tailrace_ops::{Batch, Fused, HiddenStates, Linear, Matrix, Norm, Ops};
 
-use crate::{LayerSpec, blocks::Layer};
+use crate::{LayerCacheSpec, layers::Layer};
 
 /// A language model. It holds no state of any sequence.
-pub trait Model {
+pub trait LanguageModel {
     fn spec(&self) -> &ModelSpec;
 
-    fn embed(&self, ops: &Ops, batch: &Batch<'_>) -> Tokens;
+    fn embed(&self, ops: &Ops, batch: &Batch<'_>) -> HiddenStates;
 
-    /// Runs the layers over embedded tokens. Returns the final hidden states of the `wanted` rows, or of all.
-    fn forward(&self, ops: &Ops, x: Tokens, batch: &mut Batch<'_>, wanted: Option<&[usize]>) -> Tokens;
+    /// Runs the layers over embedded tokens. Returns the final hidden states of the `logit_rows` rows, or of all.
+    fn forward(&self, ops: &Ops, x: HiddenStates, batch: &mut Batch<'_>, logit_rows: Option<&[usize]>) -> HiddenStates;
 
     /// In f32.
-    fn logits(&self, ops: &Ops, hidden: &Tokens) -> Tokens;
+    fn logits(&self, ops: &Ops, hidden: &HiddenStates) -> HiddenStates;
 }
 
 #[derive(Debug, Clone)]
@@ -22,7 +22,7 @@ pub struct ModelSpec {
     pub vocab_size: usize,
     pub hidden_size: usize,
     pub context_length: usize,
-    pub layers: Vec<LayerSpec>,
+    pub layers: Vec<LayerCacheSpec>,
 }
 
 pub(crate) struct Decoder {
@@ -31,27 +31,27 @@ pub(crate) struct Decoder {
     pub embedding_scale: f32,
     pub layers: Vec<Layer>,
     pub norm: Norm,
-    pub head: Linear,
+    pub lm_head: Linear,
     pub logit_scale: f32,
 }
 
-impl Model for Decoder {
+impl LanguageModel for Decoder {
     fn spec(&self) -> &ModelSpec {
         &self.spec
     }
 
-    fn embed(&self, ops: &Ops, batch: &Batch<'_>) -> Tokens {
+    fn embed(&self, ops: &Ops, batch: &Batch<'_>) -> HiddenStates {
         ops.embed(&self.embedding, self.embedding_scale, batch)
     }
 
-    fn forward(&self, ops: &Ops, x: Tokens, batch: &mut Batch<'_>, wanted: Option<&[usize]>) -> Tokens {
+    fn forward(&self, ops: &Ops, x: HiddenStates, batch: &mut Batch<'_>, logit_rows: Option<&[usize]>) -> HiddenStates {
         let last = self.layers.len() - 1;
         let layers = self.layers.iter().enumerate();
-        layers.fold(x, |x, (index, layer)| layer.apply(ops, &x, batch, index, wanted.filter(|_| index == last)))
+        layers.fold(x, |x, (index, layer)| layer.apply(ops, &x, batch, index, logit_rows.filter(|_| index == last)))
     }
 
-    fn logits(&self, ops: &Ops, hidden: &Tokens) -> Tokens {
+    fn logits(&self, ops: &Ops, hidden: &HiddenStates) -> HiddenStates {
         let fused = Fused { norm: Some(&self.norm), scale: self.logit_scale, f32_output: true, ..Fused::default() };
-        ops.linear(hidden, &self.head, fused)
+        ops.linear(hidden, &self.lm_head, fused)
     }
 }

@@ -1,18 +1,18 @@
 //! Models: reading checkpoints, the blocks that layers are made of, and one short file for each family.
 
-mod blocks;
 mod config;
 mod decoder;
 mod families;
+mod kv_cache;
+mod layers;
 mod load;
-mod state;
 mod vision;
 mod weights;
 
 pub use config::Config;
-pub use decoder::{Model, ModelSpec};
+pub use decoder::{LanguageModel, ModelSpec};
 pub use families::{check_family, supported_families};
-pub use load::{Loaded, load, survey};
-pub use state::{LayerSpec, State};
-pub use vision::Tower;
-pub use weights::{Checkpoint, Footprint, Header, LoadOptions, Paging, shard_names};
+pub use kv_cache::{KvCache, LayerCacheSpec};
+pub use load::{LoadedModel, dry_run, load};
+pub use vision::VisionTower;
+pub use weights::{Checkpoint, ExpertOffload, Footprint, Header, LoadOptions, shard_names};

@@ -6,25 +6,25 @@ use anyhow::{Result, ensure};
 use tailrace_ops::Ops;
 
 use crate::{
-    Checkpoint, Footprint, LoadOptions, Model, Paging, Tower, families,
+    Checkpoint, ExpertOffload, Footprint, LanguageModel, LoadOptions, VisionTower, families,
     weights::{Loader, Weights},
 };
 
-pub struct Loaded {
-    pub model: Box<dyn Model>,
-    pub tower: Option<Tower>,
+pub struct LoadedModel {
+    pub model: Box<dyn LanguageModel>,
+    pub tower: Option<VisionTower>,
     pub footprint: Footprint,
     /// Present when experts are paged.
-    pub paging: Option<Rc<Paging>>,
+    pub offload: Option<Rc<ExpertOffload>>,
 }
 
 /// Checks every name and shape and adds up the sizes, from the headers alone. The model that it returns has the right
 /// shape but no weights, and must not be run.
-pub fn survey(checkpoint: &Checkpoint, ops: &Ops, options: &LoadOptions) -> Result<Loaded> {
+pub fn dry_run(checkpoint: &Checkpoint, ops: &Ops, options: &LoadOptions) -> Result<LoadedModel> {
     build(Loader::new(checkpoint, ops, options, true))
 }
 
-pub fn load(checkpoint: &Checkpoint, ops: &Ops, options: &LoadOptions) -> Result<Loaded> {
+pub fn load(checkpoint: &Checkpoint, ops: &Ops, options: &LoadOptions) -> Result<LoadedModel> {
     let loaded = build(Loader::new(checkpoint, ops, options, false))?;
     if let [first, others @ ..] = &loaded.footprint.unexplained[..] {
         let others = others.len();
@@ -33,14 +33,14 @@ pub fn load(checkpoint: &Checkpoint, ops: &Ops, options: &LoadOptions) -> Result
     Ok(loaded)
 }
 
-fn build(loader: Loader<'_>) -> Result<Loaded> {
+fn build(loader: Loader<'_>) -> Result<LoadedModel> {
     let LoadOptions { quantize, expert_slots, .. } = *loader.options;
     ensure!(quantize.is_none_or(|bits| bits == 4 || bits == 8), "weights can be quantised to 4 or 8 bits only");
     ensure!(expert_slots != Some(0), "paged experts need at least one slot");
     let (decoder, tower) =
         tailrace_mlx::catch(|| families::build(&loader.checkpoint.config, &Weights::root(&loader)))??;
-    let paging = loader.paging.clone();
+    let offload = loader.offload.clone();
     let footprint = loader.finish();
-    let is_paged = expert_slots.is_some_and(|slots| slots < footprint.experts);
-    Ok(Loaded { model: Box::new(decoder), tower, footprint, paging: is_paged.then_some(paging) })
+    let is_offloaded = expert_slots.is_some_and(|slots| slots < footprint.experts);
+    Ok(LoadedModel { model: Box::new(decoder), tower, footprint, offload: is_offloaded.then_some(offload) })
 }

@@ -5,8 +5,8 @@ use std::ops::Range;
 use tailrace_mlx::{Array, Dtype, device::Memory};
 
 use crate::{
-    AroundNorm, Attention, Batch, Choice, Conv, Experts, Fused, GatedDelta, Linear, Matrix, Move, Norm, Projections,
-    Router, Routing, Ssm, Tokens, Waves,
+    AroundNorm, Attention, Batch, Conv, Experts, Fused, GatedDelta, HiddenStates, KvCopy, Linear, Matrix, Norm,
+    Projections, Router, Routing, SamplingParams, Ssm, Waves,
 };
 
 /// One form of every op. [`crate::Ops`] has checked shapes and types, and failures unwind to `tailrace_mlx::catch`.
@@ -38,62 +38,75 @@ pub(crate) trait Backend {
 
     /// Runs `forward`, which calls ops with this batch, and starts the work. Steps do not nest. The result of a
     /// repeatable step is valid until the next one.
-    fn step(&self, batch: &mut Batch<'_>, forward: &mut dyn FnMut(&mut Batch<'_>) -> Tokens) -> Tokens;
+    fn step(&self, batch: &mut Batch<'_>, forward: &mut dyn FnMut(&mut Batch<'_>) -> HiddenStates) -> HiddenStates;
 
     /// The table's rows for the batch's tokens, times `scale`.
-    fn embed(&self, table: &Matrix, scale: f32, batch: &Batch<'_>) -> Tokens;
+    fn embed(&self, table: &Matrix, scale: f32, batch: &Batch<'_>) -> HiddenStates;
 
     /// The given rows of `x`, in the same type. There may be none.
-    fn select_rows(&self, x: &Tokens, rows: &[usize]) -> Tokens;
+    fn select_rows(&self, x: &HiddenStates, rows: &[usize]) -> HiddenStates;
 
-    fn norm(&self, x: &Tokens, norm: &Norm, around: AroundNorm<'_>) -> Tokens;
+    fn norm(&self, x: &HiddenStates, norm: &Norm, around: AroundNorm<'_>) -> HiddenStates;
 
-    fn linear(&self, x: &Tokens, linear: &Linear, fused: Fused<'_>) -> Tokens;
+    fn linear(&self, x: &HiddenStates, linear: &Linear, fused: Fused<'_>) -> HiddenStates;
 
     /// `x` has one head for each matrix of the stack. A head's leading columns go through its matrix, and any that are
     /// left follow the product unchanged.
-    fn linear_by_head(&self, x: &Tokens, stack: &Matrix) -> Tokens;
+    fn linear_by_head(&self, x: &HiddenStates, stack: &Matrix) -> HiddenStates;
 
     /// Returns `[tokens, heads * value_dim]`.
-    fn attend(&self, inputs: Projections<'_>, attention: &Attention, batch: &mut Batch<'_>, layer: usize) -> Tokens;
+    fn attend(
+        &self,
+        inputs: Projections<'_>,
+        attention: &Attention,
+        batch: &mut Batch<'_>,
+        layer: usize,
+    ) -> HiddenStates;
 
-    fn conv(&self, x: &Tokens, conv: &Conv, batch: &mut Batch<'_>, layer: usize) -> Tokens;
+    fn conv(&self, x: &HiddenStates, conv: &Conv, batch: &mut Batch<'_>, layer: usize) -> HiddenStates;
 
-    fn ssm(&self, xbc: &Tokens, step: &Tokens, ssm: &Ssm, batch: &mut Batch<'_>, layer: usize) -> Tokens;
+    fn ssm(
+        &self,
+        xbc: &HiddenStates,
+        dt: &HiddenStates,
+        ssm: &Ssm,
+        batch: &mut Batch<'_>,
+        layer: usize,
+    ) -> HiddenStates;
 
-    /// `step_beta` holds every value head's step, then every value head's beta.
+    /// `dt_beta` holds every value head's step, then every value head's beta.
     fn gated_delta(
         &self,
-        qkv: &Tokens,
-        step_beta: &Tokens,
+        qkv: &HiddenStates,
+        dt_beta: &HiddenStates,
         delta: &GatedDelta,
         batch: &mut Batch<'_>,
         layer: usize,
-    ) -> Tokens;
+    ) -> HiddenStates;
 
     /// From f32 logits.
-    fn route(&self, logits: &Tokens, router: &Router) -> Routing;
+    fn route(&self, logits: &HiddenStates, router: &Router) -> Routing;
 
     /// `residual + scale * sum(weight * expert(x))`, summed in the same order whatever the waves.
     fn experts(
         &self,
-        x: &Tokens,
+        x: &HiddenStates,
         weights: &Array,
         waves: Waves<'_>,
         experts: &Experts,
         scale: f32,
-        residual: &Tokens,
-    ) -> Tokens;
+        residual: &HiddenStates,
+    ) -> HiddenStates;
 
     /// u32 `[rows]` from f32 logits, which it leaves unchanged.
-    fn sample(&self, logits: &Tokens, choices: &[Choice<'_>]) -> Array;
+    fn sample(&self, logits: &HiddenStates, row_params: &[SamplingParams<'_>]) -> Array;
 
     /// f32 `[rows, 1 + 2 * top]` from f32 logits: the log-probability of the row's u32 target (anything, if that is
     /// outside the vocabulary), then the `top` largest log-probabilities in descending order, then their tokens.
-    fn score(&self, logits: &Tokens, targets: &Array, top: usize) -> Array;
+    fn logprobs(&self, logits: &HiddenStates, targets: &Array, top: usize) -> Array;
 
     /// A new state array, with the source's other axes and type.
-    fn move_entries(&self, source: &Array, moved: &Move<'_>) -> Array;
+    fn copy_kv(&self, source: &Array, kv_copy: &KvCopy<'_>) -> Array;
 
     /// Of MLX and this back end together.
     fn memory(&self) -> Memory {

@@ -8,28 +8,28 @@ use crate::Rope;
 
 /// What one layer remembers of one sequence. Every array has four axes, of which the first is one.
 ///
-/// Tuned ops write these in place, so two states never share an array: copy with `move_entries`.
+/// Tuned ops write these in place, so two states never share an array: copy with `copy_kv`.
 #[derive(Debug)]
-pub enum LayerState {
+pub enum LayerCache {
     /// `[1, kv_heads, capacity, dim]` in the model's precision, keys already turned. Latent attention has no values.
-    Entries { keys: Array, values: Option<Array> },
+    Kv { keys: Array, values: Option<Array> },
     /// The last `[1, 1, taps - 1, channels]` inputs of the convolution in the activation type, oldest first, and the
     /// f32 `[1, heads, rows, columns]` matrices. Both start as zeros.
     Recurrent { conv: Array, matrices: Array },
 }
 
-impl LayerState {
+impl LayerCache {
     /// The keys and values, or the convolution's inputs and the matrices.
     pub fn arrays(&self) -> (&Array, Option<&Array>) {
         match self {
-            Self::Entries { keys, values } => (keys, values.as_ref()),
+            Self::Kv { keys, values } => (keys, values.as_ref()),
             Self::Recurrent { conv, matrices } => (conv, Some(matrices)),
         }
     }
 
     pub fn arrays_mut(&mut self) -> (&mut Array, Option<&mut Array>) {
         match self {
-            Self::Entries { keys, values } => (keys, values.as_mut()),
+            Self::Kv { keys, values } => (keys, values.as_mut()),
             Self::Recurrent { conv, matrices } => (conv, Some(matrices)),
         }
     }
@@ -45,7 +45,7 @@ pub enum Token {
 /// A ragged batch: the sequences' tokens lie one after another.
 #[derive(Debug, Default)]
 pub struct Batch<'a> {
-    pub sequences: Vec<Sequence<'a>>,
+    pub sequences: Vec<BatchSequence<'a>>,
     /// Empty when the input is not text.
     pub tokens: Vec<Token>,
     /// Time, row and column of each token. They are equal for text.
@@ -57,16 +57,16 @@ pub struct Batch<'a> {
     /// Each sequence must have one token, and the step must call no stock op: both are checked. It should also call the
     /// same ops with the same weights every time. If it does not, the result is the captured step's, which is wrong but
     /// safe: a graph keeps its weights alive, and each replay checks the tokens and the shapes of the KV caches.
-    pub repeatable: bool,
+    pub allow_cuda_graph: bool,
 }
 
 #[derive(Debug)]
-pub struct Sequence<'a> {
+pub struct BatchSequence<'a> {
     /// Its tokens among the batch's. Never empty.
     pub rows: Range<usize>,
     /// Entries in its state before this step.
-    pub held: usize,
-    pub layers: &'a mut [LayerState],
+    pub kv_len: usize,
+    pub layers: &'a mut [LayerCache],
 }
 
 impl Batch<'_> {
@@ -74,19 +74,19 @@ impl Batch<'_> {
         self.positions.len()
     }
 
-    pub fn state_arrays(&self) -> impl Iterator<Item = &Array> {
+    pub fn cache_arrays(&self) -> impl Iterator<Item = &Array> {
         let layers = self.sequences.iter().flat_map(|sequence| sequence.layers.iter());
-        layers.map(LayerState::arrays).flat_map(|(first, second)| std::iter::once(first).chain(second))
+        layers.map(LayerCache::arrays).flat_map(|(first, second)| std::iter::once(first).chain(second))
     }
 }
 
 /// Which entries (the third axis) of a state array go into a new one: the first `head`, then those in `tail`.
 /// The room after them may hold anything.
 #[derive(Debug, Clone)]
-pub struct Move<'a> {
+pub struct KvCopy<'a> {
     pub head: usize,
     pub tail: Range<usize>,
     pub capacity: usize,
     /// Turns the tail by this many positions on every axis. The rotation's `scale` is not applied again.
-    pub turn: Option<(&'a Rope, i32)>,
+    pub rope_shift: Option<(&'a Rope, i32)>,
 }

@@ -4,58 +4,61 @@
 use tailrace_mlx::{Array, Dtype};
 
 use crate::{
-    AroundNorm, Attention, Batch, Choice, Conv, Experts, Form, Fused, GatedDelta, LayerState, Linear, Matrix, Move,
-    Norm, Ops, Projections, Router, Routing, Ssm, Token, Tokens, Waves,
+    AroundNorm, Attention, Batch, Conv, Experts, Form, Fused, GatedDelta, HiddenStates, KvCopy, LayerCache, Linear,
+    Matrix, Norm, Ops, Projections, Router, Routing, SamplingParams, Ssm, Token, Waves,
 };
 
 impl Ops {
     /// Runs `forward` and starts its work on the device. Ops that take a batch may only be called inside it.
-    pub fn step(&self, batch: &mut Batch<'_>, mut forward: impl FnMut(&mut Batch<'_>) -> Tokens) -> Tokens {
+    pub fn step(&self, batch: &mut Batch<'_>, mut forward: impl FnMut(&mut Batch<'_>) -> HiddenStates) -> HiddenStates {
         let mut next_row = 0;
         for sequence in &batch.sequences {
             assert!(sequence.rows.start == next_row && !sequence.rows.is_empty(), "sequences must tile the batch");
             next_row = sequence.rows.end;
         }
         assert_eq!(next_row, batch.token_count(), "each token needs a position");
-        assert!(!batch.repeatable || next_row == batch.sequences.len(), "a repeatable step has one token a sequence");
-        if let Some(vocab_size) = self.replayed_vocab_size.get().filter(|_| batch.repeatable) {
+        assert!(
+            !batch.allow_cuda_graph || next_row == batch.sequences.len(),
+            "a repeatable step has one token a sequence"
+        );
+        if let Some(vocab_size) = self.replayed_vocab_size.get().filter(|_| batch.allow_cuda_graph) {
             expect_tokens(batch, vocab_size);
         }
         // A replay would call no op, and so leave no trace.
-        batch.repeatable &= !self.trace.is_on();
+        batch.allow_cuda_graph &= !self.trace.is_on();
         if let Some(tap) = &*self.router_tap.borrow() {
-            batch.repeatable = false;
+            batch.allow_cuda_graph = false;
             tap.start_step();
         }
         let mut recorded = |batch: &mut Batch<'_>| {
             let output = self.trace.timed(|times| &mut times.forward, || forward(batch));
-            self.trace.record_stock(batch.state_arrays().chain([output.backing().0]));
+            self.trace.record_stock(batch.cache_arrays().chain([output.backing().0]));
             output
         };
         self.trace.timed(|times| &mut times.steps, || self.backend.step(batch, &mut recorded))
     }
 
-    pub fn embed(&self, table: &Matrix, scale: f32, batch: &Batch<'_>) -> Tokens {
+    pub fn embed(&self, table: &Matrix, scale: f32, batch: &Batch<'_>) -> HiddenStates {
         expect_tokens(batch, table.rows());
-        if batch.repeatable {
+        if batch.allow_cuda_graph {
             self.replayed_vocab_size.set(Some(table.rows()));
         }
         self.run("embed", &[], || self.backend.embed(table, scale, batch))
     }
 
-    pub fn select_rows(&self, x: &Tokens, rows: &[usize]) -> Tokens {
+    pub fn select_rows(&self, x: &HiddenStates, rows: &[usize]) -> HiddenStates {
         assert!(rows.iter().all(|&row| row < x.count()), "select_rows: {rows:?} are outside {x:?}");
         self.run("select_rows", &[Some(x)], || self.backend.select_rows(x, rows))
     }
 
-    pub fn norm(&self, x: &Tokens, norm: &Norm, around: AroundNorm<'_>) -> Tokens {
+    pub fn norm(&self, x: &HiddenStates, norm: &Norm, around: AroundNorm<'_>) -> HiddenStates {
         let inputs = [Some(x), around.gate_before, around.gate_after, around.residual];
         inputs.iter().flatten().for_each(|input| self.expect("norm", input, x.count(), x.width()));
         expect_norm("norm", norm, x.width());
         self.run("norm", &inputs, || self.backend.norm(x, norm, around))
     }
 
-    pub fn linear(&self, x: &Tokens, linear: &Linear, fused: Fused<'_>) -> Tokens {
+    pub fn linear(&self, x: &HiddenStates, linear: &Linear, fused: Fused<'_>) -> HiddenStates {
         for part in &linear.parts {
             self.expect("linear", x, x.count(), part.columns());
         }
@@ -73,13 +76,19 @@ impl Ops {
         self.run("linear", &[Some(x), fused.gate, fused.residual], || self.backend.linear(x, linear, fused))
     }
 
-    pub fn linear_by_head(&self, x: &Tokens, stack: &Matrix) -> Tokens {
+    pub fn linear_by_head(&self, x: &HiddenStates, stack: &Matrix) -> HiddenStates {
         let head_width = (x.width() / stack.count()).max(stack.columns());
         self.expect("linear_by_head", x, x.count(), stack.count() * head_width);
         self.run("linear_by_head", &[Some(x)], || self.backend.linear_by_head(x, stack))
     }
 
-    pub fn attend(&self, inputs: Projections<'_>, spec: &Attention, batch: &mut Batch<'_>, layer: usize) -> Tokens {
+    pub fn attend(
+        &self,
+        inputs: Projections<'_>,
+        spec: &Attention,
+        batch: &mut Batch<'_>,
+        layer: usize,
+    ) -> HiddenStates {
         let Attention { heads, kv_heads, key_dim, value_dim, .. } = *spec;
         let all = [Some(inputs.queries), Some(inputs.keys), inputs.values, inputs.gate];
         let widths = [heads * key_dim, kv_heads * key_dim, kv_heads * value_dim, heads * value_dim];
@@ -97,54 +106,61 @@ impl Ops {
             }
         }
         for sequence in &batch.sequences {
-            let LayerState::Entries { keys, values } = &sequence.layers[layer] else {
+            let LayerCache::Kv { keys, values } = &sequence.layers[layer] else {
                 panic!("attend: layer {layer} is recurrent")
             };
             let capacity = keys.dim(2);
-            assert!(sequence.held + sequence.rows.len() <= capacity, "attend: a state has no room for its tokens");
-            expect_state("attend", Some(keys), [kv_heads, capacity, key_dim], self.dtype());
+            assert!(sequence.kv_len + sequence.rows.len() <= capacity, "attend: a state has no room for its tokens");
+            expect_cache("attend", Some(keys), [kv_heads, capacity, key_dim], self.dtype());
             if !spec.latent {
-                expect_state("attend", values.as_ref(), [kv_heads, capacity, value_dim], self.dtype());
+                expect_cache("attend", values.as_ref(), [kv_heads, capacity, value_dim], self.dtype());
             }
         }
         self.run("attend", &all, || self.backend.attend(inputs, spec, batch, layer))
     }
 
-    pub fn conv(&self, x: &Tokens, conv: &Conv, batch: &mut Batch<'_>, layer: usize) -> Tokens {
+    pub fn conv(&self, x: &HiddenStates, conv: &Conv, batch: &mut Batch<'_>, layer: usize) -> HiddenStates {
         self.expect("conv", x, batch.token_count(), conv.channels());
         for sequence in &batch.sequences {
             let [history, _] = recurrent_state("conv", &sequence.layers[layer]);
-            expect_state("conv", Some(history), [1, conv.taps() - 1, conv.channels()], self.activation_dtype());
+            expect_cache("conv", Some(history), [1, conv.taps() - 1, conv.channels()], self.activation_dtype());
         }
         self.run("conv", &[Some(x)], || self.backend.conv(x, conv, batch, layer))
     }
 
-    pub fn ssm(&self, xbc: &Tokens, step: &Tokens, ssm: &Ssm, batch: &mut Batch<'_>, layer: usize) -> Tokens {
+    pub fn ssm(
+        &self,
+        xbc: &HiddenStates,
+        dt: &HiddenStates,
+        ssm: &Ssm,
+        batch: &mut Batch<'_>,
+        layer: usize,
+    ) -> HiddenStates {
         self.expect("ssm", xbc, batch.token_count(), ssm.heads * ssm.head_dim + 2 * ssm.groups * ssm.state_dim);
-        self.expect("ssm", step, batch.token_count(), ssm.heads);
+        self.expect("ssm", dt, batch.token_count(), ssm.heads);
         assert!(ssm.heads.is_multiple_of(ssm.groups), "ssm: {} heads cannot share {} groups", ssm.heads, ssm.groups);
         expect_matrices("ssm", batch, layer, [ssm.heads, ssm.head_dim, ssm.state_dim]);
-        self.run("ssm", &[Some(xbc), Some(step)], || self.backend.ssm(xbc, step, ssm, batch, layer))
+        self.run("ssm", &[Some(xbc), Some(dt)], || self.backend.ssm(xbc, dt, ssm, batch, layer))
     }
 
     pub fn gated_delta(
         &self,
-        qkv: &Tokens,
-        step_beta: &Tokens,
+        qkv: &HiddenStates,
+        dt_beta: &HiddenStates,
         delta: &GatedDelta,
         batch: &mut Batch<'_>,
         layer: usize,
-    ) -> Tokens {
+    ) -> HiddenStates {
         let GatedDelta { key_heads, value_heads, key_dim, value_dim, .. } = *delta;
         self.expect("gated_delta", qkv, batch.token_count(), 2 * key_heads * key_dim + value_heads * value_dim);
-        self.expect("gated_delta", step_beta, batch.token_count(), 2 * value_heads);
+        self.expect("gated_delta", dt_beta, batch.token_count(), 2 * value_heads);
         assert!(value_heads.is_multiple_of(key_heads), "gated_delta: {value_heads} heads cannot share {key_heads}");
         expect_matrices("gated_delta", batch, layer, [value_heads, value_dim, key_dim]);
-        let inputs = [Some(qkv), Some(step_beta)];
-        self.run("gated_delta", &inputs, || self.backend.gated_delta(qkv, step_beta, delta, batch, layer))
+        let inputs = [Some(qkv), Some(dt_beta)];
+        self.run("gated_delta", &inputs, || self.backend.gated_delta(qkv, dt_beta, delta, batch, layer))
     }
 
-    pub fn route(&self, logits: &Tokens, router: &Router) -> Routing {
+    pub fn route(&self, logits: &HiddenStates, router: &Router) -> Routing {
         let experts = logits.width();
         expect_as("route", logits, logits.count(), router.bias.as_ref().map_or(experts, Array::size), Dtype::F32);
         let eligible = router.groups.map_or(experts, |groups| {
@@ -152,25 +168,25 @@ impl Ops {
             assert!(size * groups.count == experts && groups.kept <= groups.count && groups.ranked_by <= size);
             size * groups.kept
         });
-        assert!((1..=eligible).contains(&router.chosen), "route: cannot choose {} of {eligible}", router.chosen);
+        assert!((1..=eligible).contains(&router.top_k), "route: cannot choose {} of {eligible}", router.top_k);
         let routing = self.trace.timed_op("route", || self.backend.route(logits, router));
         self.record("route", &[logits.backing().0], &routing.experts);
         let Some(tap) = &*self.router_tap.borrow() else { return routing };
         let Some(recorded) = tap.visit(&logits.to_array().to_vec(), experts) else { return routing };
-        let pinned = self.backend.route(&Tokens::new(self.upload(&recorded, &[logits.count(), experts])), router);
+        let pinned = self.backend.route(&HiddenStates::new(self.upload(&recorded, &[logits.count(), experts])), router);
         tap.count_flips(&routing, &pinned);
         pinned
     }
 
     pub fn experts(
         &self,
-        x: &Tokens,
+        x: &HiddenStates,
         weights: &Array,
         waves: Waves<'_>,
         experts: &Experts,
         scale: f32,
-        residual: &Tokens,
-    ) -> Tokens {
+        residual: &HiddenStates,
+    ) -> HiddenStates {
         let Experts { gate_up, down, .. } = experts;
         self.expect("experts", x, weights.dim(0), gate_up.inputs());
         self.expect("experts", residual, x.count(), down.rows());
@@ -184,35 +200,46 @@ impl Ops {
         output
     }
 
-    pub fn sample(&self, logits: &Tokens, choices: &[Choice<'_>]) -> Array {
-        expect_as("sample", logits, choices.len(), logits.width(), Dtype::F32);
-        let mut adjustments = choices.iter().flat_map(|choice| &choice.adjustments);
+    pub fn sample(&self, logits: &HiddenStates, row_params: &[SamplingParams<'_>]) -> Array {
+        expect_as("sample", logits, row_params.len(), logits.width(), Dtype::F32);
+        let mut adjustments = row_params.iter().flat_map(|params| &params.adjustments);
         assert!(
             adjustments.all(|it| (it.token as usize) < logits.width()),
             "sample: a token is outside the vocabulary"
         );
-        self.backend.sample(logits, choices)
+        self.backend.sample(logits, row_params)
     }
 
-    pub fn score(&self, logits: &Tokens, targets: &Array, top: usize) -> Array {
-        expect_as("score", logits, targets.size(), logits.width(), Dtype::F32);
-        assert!(targets.dtype() == Dtype::U32 && top <= logits.width(), "score: wrong targets, or too many asked for");
-        self.backend.score(logits, targets, top)
+    pub fn logprobs(&self, logits: &HiddenStates, targets: &Array, top: usize) -> Array {
+        expect_as("logprobs", logits, targets.size(), logits.width(), Dtype::F32);
+        assert!(
+            targets.dtype() == Dtype::U32 && top <= logits.width(),
+            "logprobs: wrong targets, or too many asked for"
+        );
+        self.backend.logprobs(logits, targets, top)
     }
 
-    pub fn move_entries(&self, source: &Array, moved: &Move<'_>) -> Array {
-        let Move { head, tail, capacity, turn } = moved;
+    pub fn copy_kv(&self, source: &Array, kv_copy: &KvCopy<'_>) -> Array {
+        let KvCopy { head, tail, capacity, rope_shift } = kv_copy;
         let fits = head.max(&tail.end) <= &source.dim(2) && head + tail.len() <= *capacity;
-        assert!(fits && source.rank() == 4, "move_entries: {head} and {tail:?} of {source:?} into {capacity}");
-        assert!(turn.is_none_or(|(rope, _)| rope.first + 2 * rope.pairs() <= source.dim(3)), "move_entries: wide rope");
-        self.backend.move_entries(source, moved)
+        assert!(fits && source.rank() == 4, "copy_kv: {head} and {tail:?} of {source:?} into {capacity}");
+        assert!(
+            rope_shift.is_none_or(|(rope, _)| rope.first + 2 * rope.pairs() <= source.dim(3)),
+            "copy_kv: wide rope"
+        );
+        self.backend.copy_kv(source, kv_copy)
     }
 
-    fn expect(&self, op: &str, input: &Tokens, count: usize, width: usize) {
+    fn expect(&self, op: &str, input: &HiddenStates, count: usize, width: usize) {
         expect_as(op, input, count, width, self.activation_dtype());
     }
 
-    fn run(&self, name: &'static str, inputs: &[Option<&Tokens>], op: impl FnOnce() -> Tokens) -> Tokens {
+    fn run(
+        &self,
+        name: &'static str,
+        inputs: &[Option<&HiddenStates>],
+        op: impl FnOnce() -> HiddenStates,
+    ) -> HiddenStates {
         let output = self.trace.timed_op(name, op);
         if self.trace.is_on() {
             let inputs: Vec<_> = inputs.iter().flatten().map(|input| input.backing().0).collect();
@@ -239,7 +266,7 @@ fn expect_tokens(batch: &Batch<'_>, vocab_size: usize) {
     }
 }
 
-fn expect_as(op: &str, input: &Tokens, count: usize, width: usize, dtype: Dtype) {
+fn expect_as(op: &str, input: &HiddenStates, count: usize, width: usize, dtype: Dtype) {
     let (got, expected) = ((input.dtype(), input.count(), input.width()), (dtype, count, width));
     assert!(got == expected, "{op}: expected {expected:?} as type, tokens and width, but got {got:?}");
 }
@@ -249,21 +276,21 @@ fn expect_norm(op: &str, norm: &Norm, width: usize) {
     assert!(fits, "{op}: {norm:?} does not fit {width} columns");
 }
 
-fn expect_state(op: &str, array: Option<&Array>, axes: [usize; 3], dtype: Dtype) {
+fn expect_cache(op: &str, array: Option<&Array>, axes: [usize; 3], dtype: Dtype) {
     let fits = array.is_some_and(|it| {
         it.dtype() == dtype && it.rank() == 4 && it.dim(0) == 1 && [1, 2, 3].map(|i| it.dim(i)) == axes
     });
     assert!(fits, "{op}: expected a state of {dtype}{axes:?}, but got {array:?}");
 }
 
-fn recurrent_state<'a>(op: &str, layer: &'a LayerState) -> [&'a Array; 2] {
-    let LayerState::Recurrent { conv, matrices } = layer else { panic!("{op}: the layer is not recurrent") };
+fn recurrent_state<'a>(op: &str, layer: &'a LayerCache) -> [&'a Array; 2] {
+    let LayerCache::Recurrent { conv, matrices } = layer else { panic!("{op}: the layer is not recurrent") };
     [conv, matrices]
 }
 
 fn expect_matrices(op: &str, batch: &Batch<'_>, layer: usize, axes: [usize; 3]) {
     for sequence in &batch.sequences {
         let [_, matrices] = recurrent_state(op, &sequence.layers[layer]);
-        expect_state(op, Some(matrices), axes, Dtype::F32);
+        expect_cache(op, Some(matrices), axes, Dtype::F32);
     }
 }

@@ -4,10 +4,10 @@ use tailrace_mlx::Array;
 
 use crate::{Activation, Linear, Matrix};
 
-/// Chooses the `chosen` experts with the highest score plus bias, and weighs them by score alone.
+/// Chooses the `top_k` experts with the highest score plus bias, and weighs them by score alone.
 #[derive(Debug, Clone)]
 pub struct Router {
-    pub chosen: usize,
+    pub top_k: usize,
     pub scoring: Scoring,
     /// f32 `[experts]`.
     pub bias: Option<Array>,
@@ -41,9 +41,9 @@ pub struct Groups {
 /// Each token's experts, in no particular order.
 #[derive(Debug, Clone)]
 pub struct Routing {
-    /// u32 `[tokens, chosen]`. Routing gives indices inside the stack even when logits are not numbers.
+    /// u32 `[tokens, top_k]`. Routing gives indices inside the stack even when logits are not numbers.
     pub experts: Array,
-    /// f32 `[tokens, chosen]`.
+    /// f32 `[tokens, top_k]`.
     pub weights: Array,
 }
 

@@ -4,7 +4,7 @@ use std::{cell::OnceCell, ops::Range, rc::Rc};
 
 use tailrace_mlx::Array;
 
-use crate::{Norm, Tokens};
+use crate::{HiddenStates, Norm};
 
 /// Rotary position embedding over `2 * pairs` consecutive dimensions of each head.
 #[derive(Debug)]
@@ -52,7 +52,7 @@ pub struct Attention {
     pub key_norm: Option<Norm>,
     pub norm_after_rope: bool,
     pub rope: Option<Rc<Rope>>,
-    pub query_growth: Option<QueryGrowth>,
+    pub query_scaling: Option<QueryScaling>,
 }
 
 impl Attention {
@@ -68,12 +68,12 @@ impl Attention {
 
 /// Multiplies a query by `1 + beta * ln(1 + floor(position[0] / period))`.
 #[derive(Debug, Clone, Copy)]
-pub struct QueryGrowth {
+pub struct QueryScaling {
     pub beta: f32,
     pub period: usize,
 }
 
-impl QueryGrowth {
+impl QueryScaling {
     pub fn factor(&self, position: i32) -> f32 {
         1.0 + self.beta * ((position / self.period as i32) as f32).ln_1p()
     }
@@ -82,12 +82,12 @@ impl QueryGrowth {
 /// The inputs of attention, each with its heads side by side.
 #[derive(Debug, Clone, Copy)]
 pub struct Projections<'a> {
-    pub queries: &'a Tokens,
-    pub keys: &'a Tokens,
+    pub queries: &'a HiddenStates,
+    pub keys: &'a HiddenStates,
     /// Absent exactly when the attention is latent.
-    pub values: Option<&'a Tokens>,
+    pub values: Option<&'a HiddenStates>,
     /// The output is multiplied by its sigmoid.
-    pub gate: Option<&'a Tokens>,
+    pub gate: Option<&'a HiddenStates>,
 }
 
 /// A causal depthwise convolution, followed by SiLU.
@@ -127,10 +127,10 @@ pub struct Ssm {
     pub head_dim: usize,
     pub state_dim: usize,
     pub groups: usize,
-    pub step_limit: (f32, f32),
+    pub dt_limit: (f32, f32),
     /// These three are f32 `[heads]`. Rates are negative.
     pub rate: Array,
-    pub step_bias: Array,
+    pub dt_bias: Array,
     pub skip: Array,
 }
 
@@ -150,7 +150,7 @@ pub struct GatedDelta {
     pub value_dim: usize,
     /// These two are f32 `[value_heads]`. Rates are negative.
     pub rate: Array,
-    pub step_bias: Array,
+    pub dt_bias: Array,
     /// Starts empty. The portable form keeps its constants here, in the shapes of one token.
     pub shaped: OnceCell<[Array; 4]>,
 }

@@ -13,9 +13,9 @@ pub const NO_TOKEN: u32 = u32::MAX;
 /// The draw is the kept token with the largest `z + gumbel(key, token)`. Unlike a walk along the cumulative
 /// distribution, that seldom changes when rounding moves the logits a little.
 #[derive(Debug, Clone)]
-pub struct Choice<'a> {
+pub struct SamplingParams<'a> {
     /// No token appears twice.
-    pub adjustments: Vec<Adjustment>,
+    pub adjustments: Vec<LogitAdjustment>,
     /// One bit per token, lowest first. Tokens past its end are not allowed.
     pub allowed: Option<&'a [u32]>,
     pub temperature: f32,
@@ -30,7 +30,7 @@ pub struct Choice<'a> {
 /// Divides a token's logit by `repetition` if it is positive, multiplies it otherwise, then adds `add`.
 #[derive(Debug, Clone, Copy, PartialEq, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C)]
-pub struct Adjustment {
+pub struct LogitAdjustment {
     pub token: u32,
     pub repetition: f32,
     pub add: f32,

@@ -5,9 +5,9 @@
 
 use std::cell::OnceCell;
 
-use tailrace_mlx::{Array, Packed};
+use tailrace_mlx::{Array, Quantized};
 
-use crate::Tokens;
+use crate::HiddenStates;
 
 /// `[rows, columns]` with one row for each output, or a stack `[count, rows, columns]` of those.
 #[derive(Debug, Clone)]
@@ -20,7 +20,7 @@ pub struct Matrix {
 #[derive(Debug, Clone)]
 pub enum Storage {
     Dense(Array),
-    Packed(Packed),
+    Quantized(Quantized),
 }
 
 impl Matrix {
@@ -35,7 +35,7 @@ impl Matrix {
     pub fn columns(&self) -> usize {
         match &self.storage {
             Storage::Dense(array) => array.dim(-1),
-            Storage::Packed(packed) => packed.scales.dim(-1) * packed.group,
+            Storage::Quantized(quantized) => quantized.scales.dim(-1) * quantized.group,
         }
     }
 
@@ -48,7 +48,7 @@ impl Matrix {
     pub fn arrays(&self) -> Vec<&Array> {
         match &self.storage {
             Storage::Dense(array) => vec![array],
-            Storage::Packed(packed) => packed.arrays().into(),
+            Storage::Quantized(quantized) => quantized.arrays().into(),
         }
     }
 }
@@ -101,8 +101,8 @@ pub struct Fused<'a> {
     pub gated: bool,
     pub scale: f32,
     /// `[tokens, 1]`, in f32.
-    pub gate: Option<&'a Tokens>,
-    pub residual: Option<&'a Tokens>,
+    pub gate: Option<&'a HiddenStates>,
+    pub residual: Option<&'a HiddenStates>,
     /// Gives f32, as logits need, rather than the activation type.
     pub f32_output: bool,
 }
@@ -122,7 +122,7 @@ impl Fused<'_> {
 /// What `norm` does around the norm: `residual + silu(gate_after) * norm(x * silu(gate_before))`.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct AroundNorm<'a> {
-    pub gate_before: Option<&'a Tokens>,
-    pub gate_after: Option<&'a Tokens>,
-    pub residual: Option<&'a Tokens>,
+    pub gate_before: Option<&'a HiddenStates>,
+    pub gate_after: Option<&'a HiddenStates>,
+    pub residual: Option<&'a HiddenStates>,
 }

@@ -3,36 +3,36 @@
 use std::{collections::HashMap, ops::Range};
 
 use tailrace_mlx::Array;
-use tailrace_models::{Loaded, State};
-use tailrace_ops::{Batch, Ops, Sequence, Token, Tokens};
+use tailrace_models::{KvCache, LoadedModel};
+use tailrace_ops::{Batch, BatchSequence, HiddenStates, Ops, Token};
 use tailrace_types::{Chunk, Input, StateId, Tile, TileKey, TokenId};
 
-use crate::logprobs::Scores;
+use crate::logprobs::DeviceLogprobs;
 
 /// A prompt's logits are made this many rows at a time, since all of a chunk's could outweigh the model.
-pub(crate) const SCORED_ROWS: usize = 16;
+pub(crate) const LOGPROB_ROWS: usize = 16;
 
 /// The tokens of the step before, which may still be on their way.
 pub(crate) struct LastSampled {
     pub tokens: Array,
-    pub states: Vec<StateId>,
+    pub cache_ids: Vec<StateId>,
 }
 
 pub(crate) struct Forward<'a> {
     pub ops: &'a Ops,
-    pub loaded: &'a Loaded,
-    pub encodings: &'a HashMap<TileKey, Tokens>,
+    pub loaded: &'a LoadedModel,
+    pub encodings: &'a HashMap<TileKey, HiddenStates>,
     pub last_sampled: Option<&'a LastSampled>,
 }
 
 /// A step whose tokens have yet to be drawn.
 #[derive(Default)]
-pub(crate) struct Forwarded {
-    /// One row for each of `states`, if there are any.
-    pub logits: Option<Tokens>,
-    pub states: Vec<StateId>,
+pub(crate) struct ForwardOutput {
+    /// One row for each of `kv_caches`, if there are any.
+    pub logits: Option<HiddenStates>,
+    pub cache_ids: Vec<StateId>,
     /// For each chunk that asked, its scores in blocks.
-    pub prompt_scores: Vec<Vec<Scores>>,
+    pub prompt_logprobs: Vec<Vec<DeviceLogprobs>>,
 }
 
 /// Rows of the batch that take rows of a tile's encoding instead of an embedding.
@@ -43,41 +43,44 @@ struct Splice<'a> {
 }
 
 impl Forward<'_> {
-    /// `states` are the chunks' own, in the same order.
-    pub fn run(&self, chunks: &[Chunk], states: Vec<&mut State>) -> Forwarded {
+    /// `kv_caches` are the chunks' own, in the same order.
+    pub fn run(&self, chunks: &[Chunk], kv_caches: Vec<&mut KvCache>) -> ForwardOutput {
         let (ops, model) = (self.ops, &self.loaded.model);
-        let (mut batch, splices) = self.pack(chunks, states);
+        let (mut batch, splices) = self.pack(chunks, kv_caches);
         let rows: Vec<Range<usize>> = batch.sequences.iter().map(|sequence| sequence.rows.clone()).collect();
         let sampling = || chunks.iter().zip(&rows).filter(|(chunk, _)| chunk.sample);
-        let drawn_rows: Vec<usize> = sampling().map(|(_, rows)| rows.end - 1).collect();
-        let draws_from_all = drawn_rows.len() == batch.token_count();
-        let is_scored = chunks.iter().any(|chunk| chunk.prompt_logprobs.is_some());
-        batch.repeatable = draws_from_all && !is_scored && splices.is_empty() && self.loaded.paging.is_none();
+        let sampled_rows: Vec<usize> = sampling().map(|(_, rows)| rows.end - 1).collect();
+        let samples_every_row = sampled_rows.len() == batch.token_count();
+        let wants_prompt_logprobs = chunks.iter().any(|chunk| chunk.prompt_logprobs.is_some());
+        batch.allow_cuda_graph =
+            samples_every_row && !wants_prompt_logprobs && splices.is_empty() && self.loaded.offload.is_none();
 
-        let mut prompt_scores = Vec::new();
+        let mut prompt_logprobs = Vec::new();
         let logits = ops.step(&mut batch, |batch| {
             let x = self.spliced(model.embed(ops, batch), &splices);
-            let mut hidden = model.forward(ops, x, batch, (!draws_from_all && !is_scored).then_some(&drawn_rows));
-            if is_scored {
-                let scored = chunks.iter().zip(&rows).filter_map(|(chunk, rows)| self.score(chunk, rows, &hidden));
-                prompt_scores = scored.collect();
-                hidden = ops.select_rows(&hidden, &drawn_rows);
+            let mut hidden =
+                model.forward(ops, x, batch, (!samples_every_row && !wants_prompt_logprobs).then_some(&sampled_rows));
+            if wants_prompt_logprobs {
+                let of_chunks =
+                    chunks.iter().zip(&rows).filter_map(|(chunk, rows)| self.prompt_logprobs(chunk, rows, &hidden));
+                prompt_logprobs = of_chunks.collect();
+                hidden = ops.select_rows(&hidden, &sampled_rows);
             }
-            if drawn_rows.is_empty() { hidden } else { model.logits(ops, &hidden) }
+            if sampled_rows.is_empty() { hidden } else { model.logits(ops, &hidden) }
         });
-        let states = sampling().map(|(chunk, _)| chunk.state).collect();
-        Forwarded { logits: (!drawn_rows.is_empty()).then_some(logits), states, prompt_scores }
+        let cache_ids = sampling().map(|(chunk, _)| chunk.state).collect();
+        ForwardOutput { logits: (!sampled_rows.is_empty()).then_some(logits), cache_ids, prompt_logprobs }
     }
 
-    fn pack<'a>(&self, chunks: &'a [Chunk], states: Vec<&'a mut State>) -> (Batch<'a>, Vec<Splice<'a>>) {
+    fn pack<'a>(&self, chunks: &'a [Chunk], kv_caches: Vec<&'a mut KvCache>) -> (Batch<'a>, Vec<Splice<'a>>) {
         let (mut batch, mut splices) = (Batch::default(), Vec::new());
-        for (chunk, state) in chunks.iter().zip(states) {
-            let (first_row, held, count) = (batch.token_count(), state.held(), chunk.input.token_count());
+        for (chunk, kv_cache) in chunks.iter().zip(kv_caches) {
+            let (first_row, kv_len, count) = (batch.token_count(), kv_cache.kv_len(), chunk.input.token_count());
             match &chunk.input {
                 Input::Tokens(tokens) => batch.tokens.extend(tokens.iter().copied().map(Token::Id)),
                 Input::LastSampled => {
                     let last = self.last_sampled.expect("a step follows the one that drew its token");
-                    let row = last.states.iter().position(|&state| state == chunk.state);
+                    let row = last.cache_ids.iter().position(|&id| id == chunk.state);
                     batch.tokens.push(Token::Sampled(row.expect("the step before drew for this state")));
                     batch.last_sampled = Some(last.tokens.clone());
                 }
@@ -94,16 +97,20 @@ impl Forward<'_> {
                 }
             }
             for (offsets, advance) in places {
-                let position = state.advance(advance);
+                let position = kv_cache.advance(advance);
                 batch.positions.push(offsets.map(|offset| position + offset));
             }
             splices.extend(own_splices);
-            batch.sequences.push(Sequence { rows: first_row..first_row + count, held, layers: state.layers() });
+            batch.sequences.push(BatchSequence {
+                rows: first_row..first_row + count,
+                kv_len,
+                layers: kv_cache.layers(),
+            });
         }
         (batch, splices)
     }
 
-    fn spliced(&self, embedded: Tokens, splices: &[Splice<'_>]) -> Tokens {
+    fn spliced(&self, embedded: HiddenStates, splices: &[Splice<'_>]) -> HiddenStates {
         if splices.is_empty() {
             return embedded;
         }
@@ -114,17 +121,22 @@ impl Forward<'_> {
             next_row = row + features.len();
         }
         pieces.push(text.slice(0, next_row..embedded.count()));
-        Tokens::new(Array::concatenate(&pieces, 0))
+        HiddenStates::new(Array::concatenate(&pieces, 0))
     }
 
     /// The prompt's last token has no successor to score.
-    fn score(&self, chunk: &Chunk, rows: &Range<usize>, hidden: &Tokens) -> Option<Vec<Scores>> {
+    fn prompt_logprobs(
+        &self,
+        chunk: &Chunk,
+        rows: &Range<usize>,
+        hidden: &HiddenStates,
+    ) -> Option<Vec<DeviceLogprobs>> {
         let top = chunk.prompt_logprobs?;
         let successors = chunk.prompt.tokens.iter().copied().skip(chunk.start + 1);
         let (rows, targets): (Vec<usize>, Vec<TokenId>) = rows.clone().zip(successors).unzip();
-        let blocks = rows.chunks(SCORED_ROWS).zip(targets.chunks(SCORED_ROWS)).map(|(rows, targets)| {
+        let blocks = rows.chunks(LOGPROB_ROWS).zip(targets.chunks(LOGPROB_ROWS)).map(|(rows, targets)| {
             let logits = self.loaded.model.logits(self.ops, &self.ops.select_rows(hidden, rows));
-            Scores::new(self.ops, &logits, &self.ops.upload(targets, &[targets.len()]), top)
+            DeviceLogprobs::new(self.ops, &logits, &self.ops.upload(targets, &[targets.len()]), top)
         });
         Some(blocks.collect())
     }

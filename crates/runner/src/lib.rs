@@ -8,9 +8,9 @@ mod output;
 mod runner;
 mod sampling;
 mod settings;
-mod solo;
+mod single_sequence;
 
 pub use memory::MemoryPlan;
 pub use runner::ModelRunner;
 pub use settings::Settings;
-pub use solo::Solo;
+pub use single_sequence::SingleSequence;

@@ -6,7 +6,7 @@ use tailrace_mlx::device::{self, Device};
 use tailrace_models::{Checkpoint, LoadOptions, load};
 use tailrace_types::{Action, ModelInfo, Plan, Sampling};
 
-use crate::{MemoryPlan, ModelRunner, Settings, Solo};
+use crate::{MemoryPlan, ModelRunner, Settings, SingleSequence};
 
 impl ModelRunner {
     /// Plans memory, loads the weights and warms up. The runner belongs to the calling thread.
@@ -32,8 +32,8 @@ impl ModelRunner {
             vocab_size: spec.vocab_size,
             context_length: spec.context_length,
             takes_images: loaded.tower.is_some(),
-            state: plan.state,
-            state_budget: plan.state_budget(),
+            state: plan.kv_cache,
+            state_budget: plan.kv_cache_budget(),
             bytes_per_feature: spec.hidden_size * ops.activation_dtype().size(),
             // Work goes with the weights that each patch, or each token, passes through.
             tokens_per_feature: loaded.tower.as_ref().map_or(1, |tower| {
@@ -49,20 +49,20 @@ impl ModelRunner {
 /// Shows that the model runs at all. On a GPU it also has kernels compiled, so that no request waits for one.
 fn warm_up(runner: &mut ModelRunner, settings: &Settings) -> Result<(), StepError> {
     if settings.device == Device::Cpu {
-        return Solo::new(runner, 2).step(&[0, 0]).map(drop);
+        return SingleSequence::new(runner, 2).step(&[0, 0]).map(drop);
     }
     let longest = runner.plan().longest_sequence().min(settings.prefill_chunk_size);
     for length in [longest, 48, 24, 12, 4].into_iter().filter(|&length| length <= longest) {
-        Solo::new(runner, length).step(&vec![0; length])?;
+        SingleSequence::new(runner, length).step(&vec![0; length])?;
     }
-    let mut solo = Solo::new(runner, 8);
-    solo.step(&[0; 4])?;
-    solo.step(&[0])?;
-    solo.trim(1, 1);
-    (solo.sampling, solo.logprobs) =
+    let mut sequence = SingleSequence::new(runner, 8);
+    sequence.step(&[0; 4])?;
+    sequence.step(&[0])?;
+    sequence.trim(1, 1);
+    (sequence.sampling, sequence.logprobs) =
         (Sampling { temperature: 1.0, top_k: 2, top_p: 0.5, ..Sampling::default() }, Some(1));
-    solo.step(&[0])?;
-    drop(solo);
+    sequence.step(&[0])?;
+    drop(sequence);
     let tile = runner.loaded().tower.as_ref().map(|tower| tower.blank_tile());
     let actions = tile
         .into_iter()

@@ -1,19 +1,19 @@
 //! Logprobs on the device, and reading them once they reach the host.
 
 use tailrace_mlx::Array;
-use tailrace_ops::{Ops, Tokens};
+use tailrace_ops::{HiddenStates, Ops};
 use tailrace_types::{Logprobs, TokenId};
 
-/// The result of the `score` op.
-pub(crate) struct Scores {
+/// The result of the `logprobs` op.
+pub(crate) struct DeviceLogprobs {
     pub array: Array,
     top: usize,
 }
 
-impl Scores {
-    pub fn new(ops: &Ops, logits: &Tokens, targets: &Array, top: usize) -> Self {
+impl DeviceLogprobs {
+    pub fn new(ops: &Ops, logits: &HiddenStates, targets: &Array, top: usize) -> Self {
         let top = top.min(logits.width());
-        Self { array: ops.score(logits, targets, top), top }
+        Self { array: ops.logprobs(logits, targets, top), top }
     }
 
     pub fn parse(&self, bits: &[u32]) -> Vec<Logprobs> {

@@ -3,11 +3,11 @@
 use anyhow::{Result, bail};
 use sysinfo::{MemoryRefreshKind, RefreshKind, System};
 use tailrace_mlx::{Dtype, device::Device};
-use tailrace_models::{Checkpoint, Footprint, LayerSpec, Tower, survey};
+use tailrace_models::{Checkpoint, Footprint, LayerCacheSpec, VisionTower, dry_run};
 use tailrace_ops::{Form, Ops};
 use tailrace_types::{StateSpec, recent_tile_bytes};
 
-use crate::{Settings, forward::SCORED_ROWS};
+use crate::{Settings, forward::LOGPROB_ROWS};
 
 const MIB: usize = 1 << 20;
 /// The program and its threads, then its tables for each token of the vocabulary. They count only on a CPU.
@@ -22,8 +22,8 @@ const GPU_WORKSPACE_BYTES: usize = 512 * MIB;
 /// A model is refused unless one sequence of this length fits beside it.
 const FEWEST_ENTRIES: usize = 256;
 /// Paged experts leave room for this many entries, or for this share of the limit if that is more.
-const ENTRIES_BESIDE_PAGING: usize = 2048;
-const SHARE_BESIDE_PAGING: f64 = 0.06;
+const ENTRIES_BESIDE_OFFLOAD: usize = 2048;
+const SHARE_BESIDE_OFFLOAD: f64 = 0.06;
 
 /// Where the memory limit goes, in bytes.
 #[derive(Debug, Clone)]
@@ -39,7 +39,7 @@ pub struct MemoryPlan {
     pub scratch: usize,
     /// The share of `scratch` that freed buffers may take.
     pub pool: usize,
-    pub state: StateSpec,
+    pub kv_cache: StateSpec,
     pub context_length: usize,
     /// On a CPU the limit bounds the whole process.
     covers_host: bool,
@@ -52,11 +52,11 @@ impl MemoryPlan {
     }
 
     pub(crate) fn with_ops(checkpoint: &Checkpoint, settings: &Settings, ops: &Ops) -> Result<Self> {
-        let surveyed = survey(checkpoint, ops, &settings.load)?;
-        let (spec, footprint) = (surveyed.model.spec(), surveyed.footprint);
+        let dry_model = dry_run(checkpoint, ops, &settings.load)?;
+        let (spec, footprint) = (dry_model.model.spec(), dry_model.footprint);
         let step_tokens = settings.prefill_chunk_size.max(settings.max_sequences);
-        let text = step_tokens * (footprint.widest_product + 3 * spec.hidden_size);
-        let activations = text.max(surveyed.tower.as_ref().map_or(0, Tower::most_activations));
+        let text = step_tokens * (footprint.widest_matmul + 3 * spec.hidden_size);
+        let activations = text.max(dry_model.tower.as_ref().map_or(0, VisionTower::most_activations));
         // A lazy graph allocates ahead of the device, and keeps the intermediates that tuned ops never make.
         // CUDA keeps the experts' products in f32.
         let copies = match (ops.form(), settings.device) {
@@ -65,7 +65,7 @@ impl MemoryPlan {
             (Form::Tuned, _) => 1,
         };
         let activations = copies * activations * ops.activation_dtype().size();
-        let logits = settings.max_sequences.max(SCORED_ROWS) * spec.vocab_size * Dtype::F32.size();
+        let logits = settings.max_sequences.max(LOGPROB_ROWS) * spec.vocab_size * Dtype::F32.size();
         let (program, pool) = match settings.device {
             Device::Cpu => (PROGRAM_BYTES + spec.vocab_size * BYTES_PER_VOCABULARY_ENTRY, activations.min(24 * MIB)),
             Device::Cuda | Device::Metal => (GPU_WORKSPACE_BYTES, activations + logits),
@@ -78,12 +78,12 @@ impl MemoryPlan {
             program,
             scratch: activations + logits + pool,
             pool,
-            state: LayerSpec::total(&spec.layers, ops),
+            kv_cache: LayerCacheSpec::total(&spec.layers, ops),
             context_length: spec.context_length,
             covers_host: settings.device == Device::Cpu,
         };
         if settings.load.expert_slots.is_none() && plan.footprint.experts > 0 {
-            plan.page_if_short();
+            plan.offload_if_short();
         }
         Ok(plan)
     }
@@ -93,34 +93,35 @@ impl MemoryPlan {
     }
 
     /// What is left for sequences, cached prefixes and image encodings.
-    pub fn state_budget(&self) -> usize {
+    pub fn kv_cache_budget(&self) -> usize {
         let spare = self.limit.saturating_sub(self.total(0));
         if !self.covers_host {
             return spare;
         }
-        let headroom = (spare.saturating_sub(self.state.bytes(ENTRIES_BEFORE_HEADROOM)) / 4).min(HEADROOM_BYTES);
+        let headroom = (spare.saturating_sub(self.kv_cache.bytes(ENTRIES_BEFORE_HEADROOM)) / 4).min(HEADROOM_BYTES);
         spare - headroom - if self.footprint.tower > 0 { recent_tile_bytes(spare) } else { 0 }
     }
 
-    /// The most that is in use while states take `state_bytes`.
-    pub fn total(&self, state_bytes: usize) -> usize {
-        self.program + self.weights() + self.scratch + state_bytes
+    /// The most that is in use while states take `kv_cache_bytes`.
+    pub fn total(&self, kv_cache_bytes: usize) -> usize {
+        self.program + self.weights() + self.scratch + kv_cache_bytes
     }
 
     /// The longest sequence that fits, within the model's context.
     pub fn longest_sequence(&self) -> usize {
-        let Some(room) = self.state_budget().checked_sub(self.state.recurrent_bytes) else { return 0 };
-        room.checked_div(self.state.bytes_per_entry).map_or(self.context_length, |most| most.min(self.context_length))
+        let Some(room) = self.kv_cache_budget().checked_sub(self.kv_cache.recurrent_bytes) else { return 0 };
+        room.checked_div(self.kv_cache.bytes_per_entry)
+            .map_or(self.context_length, |most| most.min(self.context_length))
     }
 
     /// How many sequences of this length fit at once.
     pub fn streams(&self, tokens: usize) -> usize {
-        self.state_budget() / self.state.bytes(tokens).max(1)
+        self.kv_cache_budget() / self.kv_cache.bytes(tokens).max(1)
     }
 
     /// Fails if the model cannot run within the limit, saying what would help.
     pub fn check(&self, settings: &Settings) -> Result<()> {
-        let needed = self.total(self.state.bytes(FEWEST_ENTRIES.min(self.context_length)));
+        let needed = self.total(self.kv_cache.bytes(FEWEST_ENTRIES.min(self.context_length)));
         if needed <= self.limit {
             return Ok(());
         }
@@ -146,16 +147,16 @@ impl MemoryPlan {
         )
     }
 
-    fn page_if_short(&mut self) {
-        let least_state = self.state.bytes(ENTRIES_BESIDE_PAGING.min(self.context_length));
-        if self.total(least_state) <= self.limit {
+    fn offload_if_short(&mut self) {
+        let least_kv_cache = self.kv_cache.bytes(ENTRIES_BESIDE_OFFLOAD.min(self.context_length));
+        if self.total(least_kv_cache) <= self.limit {
             return;
         }
         self.expert_slots = Some(0);
-        let state = least_state.max((self.limit as f64 * SHARE_BESIDE_PAGING) as usize);
-        let slots = self.limit.saturating_sub(self.total(state)) / self.footprint.expert_slot;
+        let kv_cache = least_kv_cache.max((self.limit as f64 * SHARE_BESIDE_OFFLOAD) as usize);
+        let slots = self.limit.saturating_sub(self.total(kv_cache)) / self.footprint.expert_slot;
         // With fewer than one token's experts, even decoding would go in waves.
-        let slots = slots.max(self.footprint.chosen_experts);
+        let slots = slots.max(self.footprint.experts_per_token);
         self.expert_slots = (slots < self.footprint.experts).then_some(slots);
     }
 }

@@ -4,39 +4,39 @@ use std::collections::HashMap;
 
 use tailrace_engine::{Draw, MemoryUse, PagingUse, Runner, StepError, StepOutput};
 use tailrace_mlx::device::{self, Device};
-use tailrace_models::{Loaded, Model, State};
-use tailrace_ops::{Form, Ops, Tokens};
+use tailrace_models::{KvCache, LanguageModel, LoadedModel};
+use tailrace_ops::{Form, HiddenStates, Ops};
 use tailrace_types::{Action, Chunk, ModelInfo, Plan, StateId, TileKey};
 
 use crate::{
     MemoryPlan,
-    forward::{Forward, Forwarded, LastSampled},
-    output::Drawing,
+    forward::{Forward, ForwardOutput, LastSampled},
+    output::PendingOutput,
 };
 
 pub struct ModelRunner {
     ops: Ops,
-    loaded: Loaded,
+    loaded: LoadedModel,
     plan: MemoryPlan,
     info: ModelInfo,
-    states: HashMap<StateId, State>,
-    encodings: HashMap<TileKey, Tokens>,
-    forwarded: Option<Forwarded>,
-    drawing: Option<Drawing>,
+    kv_caches: HashMap<StateId, KvCache>,
+    encodings: HashMap<TileKey, HiddenStates>,
+    forward_output: Option<ForwardOutput>,
+    pending_output: Option<PendingOutput>,
     last_sampled: Option<LastSampled>,
 }
 
 impl ModelRunner {
-    pub(crate) fn new(ops: Ops, loaded: Loaded, plan: MemoryPlan, info: ModelInfo) -> Self {
+    pub(crate) fn new(ops: Ops, loaded: LoadedModel, plan: MemoryPlan, info: ModelInfo) -> Self {
         Self {
             ops,
             loaded,
             plan,
             info,
-            states: HashMap::new(),
+            kv_caches: HashMap::new(),
             encodings: HashMap::new(),
-            forwarded: None,
-            drawing: None,
+            forward_output: None,
+            pending_output: None,
             last_sampled: None,
         }
     }
@@ -49,31 +49,33 @@ impl ModelRunner {
         &self.plan
     }
 
-    pub fn loaded(&self) -> &Loaded {
+    pub fn loaded(&self) -> &LoadedModel {
         &self.loaded
     }
 
     /// Puts something around the model, as tests do to inject faults.
-    pub fn wrap_model(mut self, wrap: impl FnOnce(Box<dyn Model>) -> Box<dyn Model>) -> Self {
+    pub fn wrap_model(mut self, wrap: impl FnOnce(Box<dyn LanguageModel>) -> Box<dyn LanguageModel>) -> Self {
         self.loaded.model = wrap(self.loaded.model);
         self
     }
 
     fn apply(&mut self, action: &Action) {
         let (ops, specs) = (&self.ops, &self.loaded.model.spec().layers);
-        fn known(state: Option<&mut State>) -> &mut State {
-            state.expect("a plan names only states that exist")
+        fn known(kv_cache: Option<&mut KvCache>) -> &mut KvCache {
+            kv_cache.expect("a plan names only states that exist")
         }
         match *action {
-            Action::Create { state, capacity } => drop(self.states.insert(state, State::new(ops, specs, capacity))),
-            Action::Fork { state, source, entries, capacity } => {
-                let copy = known(self.states.get_mut(&source)).fork(ops, entries, capacity);
-                self.states.insert(state, copy);
+            Action::Create { state, capacity } => {
+                drop(self.kv_caches.insert(state, KvCache::new(ops, specs, capacity)))
             }
-            Action::Rewind { state, entries } => known(self.states.get_mut(&state)).rewind(entries),
-            Action::Resize { state, capacity } => known(self.states.get_mut(&state)).resize(ops, specs, capacity),
-            Action::Trim { state, keep, drop } => known(self.states.get_mut(&state)).trim(ops, specs, keep, drop),
-            Action::Free { state } => drop(self.states.remove(&state)),
+            Action::Fork { state, source, entries, capacity } => {
+                let copy = known(self.kv_caches.get_mut(&source)).fork(ops, entries, capacity);
+                self.kv_caches.insert(state, copy);
+            }
+            Action::Rewind { state, entries } => known(self.kv_caches.get_mut(&state)).rewind(entries),
+            Action::Resize { state, capacity } => known(self.kv_caches.get_mut(&state)).resize(ops, specs, capacity),
+            Action::Trim { state, keep, drop } => known(self.kv_caches.get_mut(&state)).trim(ops, specs, keep, drop),
+            Action::Free { state } => drop(self.kv_caches.remove(&state)),
             Action::Encode { ref tile } => {
                 let tower = self.loaded.tower.as_ref().expect("images are refused without a tower");
                 self.encodings.insert(tile.key, tower.encode(ops, tile));
@@ -82,15 +84,15 @@ impl ModelRunner {
         }
     }
 
-    fn forward(&mut self, chunks: &[Chunk]) -> Forwarded {
+    fn forward(&mut self, chunks: &[Chunk]) -> ForwardOutput {
         // Out of the map while they run: that is how several are borrowed at once, and a failure then frees them.
-        let taken = chunks.iter().map(|chunk| self.states.remove(&chunk.state).expect("a chunk's state exists"));
-        let mut states: Vec<State> = taken.collect();
+        let taken = chunks.iter().map(|chunk| self.kv_caches.remove(&chunk.state).expect("a chunk's state exists"));
+        let mut kv_caches: Vec<KvCache> = taken.collect();
         let (ops, loaded, encodings) = (&self.ops, &self.loaded, &self.encodings);
         let forward = Forward { ops, loaded, encodings, last_sampled: self.last_sampled.as_ref() };
-        let forwarded = forward.run(chunks, states.iter_mut().collect());
-        self.states.extend(chunks.iter().map(|chunk| chunk.state).zip(states));
-        forwarded
+        let forward_output = forward.run(chunks, kv_caches.iter_mut().collect());
+        self.kv_caches.extend(chunks.iter().map(|chunk| chunk.state).zip(kv_caches));
+        forward_output
     }
 
     /// MLX's pool on a CPU never evicts, so buffers of sizes that will not come back would fill it for good.
@@ -104,10 +106,10 @@ impl ModelRunner {
     /// Turns whatever goes wrong in `work` into an error, and forgets the steps under way.
     fn guarded<T>(&mut self, work: impl FnOnce(&mut Self) -> T) -> Result<T, StepError> {
         tailrace_mlx::catch(|| work(self)).map_err(|error| {
-            (self.forwarded, self.drawing, self.last_sampled) = (None, None, None);
+            (self.forward_output, self.pending_output, self.last_sampled) = (None, None, None);
             if self.ops.is_lost() {
                 StepError::DeviceLost(error.to_string())
-            } else if self.loaded.paging.as_ref().is_some_and(|paging| paging.checkpoint_changed.get()) {
+            } else if self.loaded.offload.as_ref().is_some_and(|offload| offload.checkpoint_changed.get()) {
                 StepError::Fatal(error.to_string())
             } else {
                 StepError::Failed(error.to_string())
@@ -125,8 +127,8 @@ impl Runner for ModelRunner {
         let submitted = self.guarded(|runner| {
             plan.actions.iter().for_each(|action| runner.apply(action));
             runner.empty_stale_pool();
-            runner.forwarded =
-                Some(if plan.chunks.is_empty() { Forwarded::default() } else { runner.forward(&plan.chunks) });
+            runner.forward_output =
+                Some(if plan.chunks.is_empty() { ForwardOutput::default() } else { runner.forward(&plan.chunks) });
         });
         if submitted.is_err() {
             let frees =
@@ -138,26 +140,26 @@ impl Runner for ModelRunner {
 
     fn sample(&mut self, draws: &[Draw<'_>]) -> Result<(), StepError> {
         self.guarded(|runner| {
-            let step = runner.forwarded.take().expect("a step is submitted before it is sampled");
-            let (drawing, last_sampled) = Drawing::start(&runner.ops, step, draws);
-            (runner.drawing, runner.last_sampled) = (Some(drawing), last_sampled);
+            let step = runner.forward_output.take().expect("a step is submitted before it is sampled");
+            let (pending_output, last_sampled) = PendingOutput::start(&runner.ops, step, draws);
+            (runner.pending_output, runner.last_sampled) = (Some(pending_output), last_sampled);
         })
     }
 
     fn is_ready(&self) -> bool {
-        self.drawing.as_ref().is_none_or(Drawing::is_ready)
+        self.pending_output.as_ref().is_none_or(PendingOutput::is_ready)
     }
 
     fn wait(&mut self) -> Result<StepOutput, StepError> {
-        self.guarded(|runner| runner.drawing.take().expect("a step is sampled before it is waited for").wait())
+        self.guarded(|runner| runner.pending_output.take().expect("a step is sampled before it is waited for").wait())
     }
 
     fn memory(&self) -> MemoryUse {
         let device::Memory { active, pooled, peak } = tailrace_mlx::catch(|| self.ops.memory()).unwrap_or_default();
-        let paging = self.loaded.paging.as_ref().map(|paging| PagingUse {
-            hits: paging.hits.get(),
-            misses: paging.misses.get(),
-            bytes_read: paging.bytes_read.get(),
+        let paging = self.loaded.offload.as_ref().map(|offload| PagingUse {
+            hits: offload.hits.get(),
+            misses: offload.misses.get(),
+            bytes_read: offload.bytes_read.get(),
         });
         MemoryUse { weights: self.plan.weights(), active, pooled, peak, limit: self.plan.limit, paging }
     }

@@ -3,15 +3,15 @@
 use std::collections::HashMap;
 
 use tailrace_engine::Draw;
-use tailrace_ops::{Adjustment, Choice};
+use tailrace_ops::{LogitAdjustment, SamplingParams};
 use tailrace_types::TokenId;
 
 /// Below this, dividing by the temperature could overflow, and the draw is the best token anyway.
 const LOWEST_TEMPERATURE: f32 = 1e-5;
 
-pub(crate) fn choice<'a>(draw: &Draw<'a>) -> Choice<'a> {
+pub(crate) fn sampling_params<'a>(draw: &Draw<'a>) -> SamplingParams<'a> {
     let sampling = draw.sampling;
-    Choice {
+    SamplingParams {
         adjustments: adjustments(draw),
         allowed: draw.allowed,
         temperature: if sampling.temperature < LOWEST_TEMPERATURE { 0.0 } else { sampling.temperature },
@@ -23,9 +23,9 @@ pub(crate) fn choice<'a>(draw: &Draw<'a>) -> Choice<'a> {
     }
 }
 
-fn adjustments(draw: &Draw<'_>) -> Vec<Adjustment> {
-    fn entry(by_token: &mut HashMap<TokenId, Adjustment>, token: TokenId) -> &mut Adjustment {
-        by_token.entry(token).or_insert(Adjustment { token, repetition: 1.0, add: 0.0 })
+fn adjustments(draw: &Draw<'_>) -> Vec<LogitAdjustment> {
+    fn entry(by_token: &mut HashMap<TokenId, LogitAdjustment>, token: TokenId) -> &mut LogitAdjustment {
+        by_token.entry(token).or_insert(LogitAdjustment { token, repetition: 1.0, add: 0.0 })
     }
     let (sampling, mut by_token) = (draw.sampling, HashMap::new());
     if sampling.presence_penalty != 0.0 || sampling.frequency_penalty != 0.0 {

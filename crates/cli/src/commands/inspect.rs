@@ -41,7 +41,7 @@ impl Inspect {
         let longest = plan.longest_sequence().min(self.model.max_model_len.unwrap_or(usize::MAX));
         let context = self.context.unwrap_or(USUAL_CONTEXT.min(longest));
         let held = self.model.max_kv_size.map_or(context, |cap| cap.min(context));
-        let state = self.streams.saturating_mul(plan.state.bytes(held.min(u32::MAX as usize))).min(usize::MAX / 2);
+        let state = self.streams.saturating_mul(plan.kv_cache.bytes(held.min(u32::MAX as usize))).min(usize::MAX / 2);
         let (footprint, total, streams) = (&plan.footprint, plan.total(state), plan.streams(held));
         let (arena, slots) = (plan.weights() - footprint.resident, plan.expert_slots.unwrap_or(footprint.experts));
         let skipped: usize = footprint.skipped.iter().map(|(_, bytes)| bytes).sum();
@@ -51,8 +51,8 @@ impl Inspect {
                 "weights": plan.weights(), "resident_weights": footprint.resident, "vision_weights": footprint.tower,
                 "expert_arena": arena, "experts": footprint.experts, "expert_slots": slots,
                 "skipped_bytes": skipped, "skipped_tensors": footprint.skipped.iter().map(|it| &it.0).collect::<Vec<_>>(),
-                "state_per_token": plan.state.bytes_per_entry, "state_per_stream": plan.state.recurrent_bytes,
-                "scratch": plan.scratch, "program": plan.program, "state_budget": plan.state_budget(),
+                "state_per_token": plan.kv_cache.bytes_per_entry, "state_per_stream": plan.kv_cache.recurrent_bytes,
+                "scratch": plan.scratch, "program": plan.program, "state_budget": plan.kv_cache_budget(),
                 "model_context": plan.context_length, "longest_context": longest,
                 "context": context, "streams": self.streams, "streams_that_fit": streams, "state": state, "total": total,
             });
@@ -60,8 +60,11 @@ impl Inspect {
             return verdict;
         }
         let paged = if plan.expert_slots.is_some() { "; the rest are paged" } else { "" };
-        let per_token =
-            format!("{} a token and {} a stream", size(plan.state.bytes_per_entry), size(plan.state.recurrent_bytes));
+        let per_token = format!(
+            "{} a token and {} a stream",
+            size(plan.kv_cache.bytes_per_entry),
+            size(plan.kv_cache.recurrent_bytes)
+        );
         println!("{} in {}", self.model.model, plan.dtype);
         for (name, bytes, remark) in [
             ("resident weights", footprint.resident, format!("{} of them for the vision tower", size(footprint.tower))),

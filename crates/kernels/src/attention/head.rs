@@ -13,7 +13,7 @@ pub(super) struct Head<'a> {
     pub spec: &'a Attention<'a>,
     pub index: usize,
     pub tokens: Range<usize>,
-    pub held: usize,
+    pub kv_len: usize,
     pub keys: Matrix<'a>,
     pub values: Matrix<'a>,
     /// Every token's prepared queries.
@@ -24,12 +24,12 @@ impl Cache<'_> {
     pub(super) fn heads<'a>(&'a self, spec: &'a Attention, queries: Rows<'a>) -> impl Iterator<Item = Head<'a>> {
         let head = move |all: Floats<'a>, dim: usize, index: usize| {
             let start = index * (all.len() / spec.kv_heads);
-            Matrix::dense(all.slice(start..start + (self.held + self.tokens.len()) * dim), dim)
+            Matrix::dense(all.slice(start..start + (self.kv_len + self.tokens.len()) * dim), dim)
         };
         (0..spec.kv_heads).map(move |index| {
             let keys = head(self.keys.as_floats(), spec.key_dim, index);
             let values = self.values.as_ref().map_or(keys, |values| head(values.as_floats(), spec.value_dim, index));
-            Head { spec, index, tokens: self.tokens.clone(), held: self.held, keys, values, queries }
+            Head { spec, index, tokens: self.tokens.clone(), kv_len: self.kv_len, keys, values, queries }
         })
     }
 }
@@ -38,7 +38,7 @@ impl Head<'_> {
     /// The entries that one of the sequence's new tokens sees.
     #[inline(always)]
     pub(super) fn visible(&self, token: usize) -> Range<usize> {
-        let own = self.held + token;
+        let own = self.kv_len + token;
         let window = self.spec.window.unwrap_or(self.keys.rows);
         let end = if self.spec.causal { own + 1 } else { self.keys.rows.min(own.saturating_add(window)) };
         (own + 1).saturating_sub(window)..end

@@ -55,24 +55,24 @@ impl Cpu {
 
     fn write_entries(&self, spec: &Attention, keys: Rows, values: Option<Rows>, caches: &mut [Cache]) {
         let mut writes = Vec::new();
-        for Cache { tokens, held, keys: key_cache, values: value_cache } in caches {
+        for Cache { tokens, kv_len, keys: key_cache, values: value_cache } in caches {
             assert_eq!(values.is_some(), value_cache.is_some(), "the cache does not suit this attention");
             let values = value_cache.as_mut().zip(values).map(|(cache, rows)| (cache, rows, spec.clip));
             for (cache, rows, clip) in [(key_cache, keys, None)].into_iter().chain(values) {
                 let dim = rows.width / spec.kv_heads;
                 for (index, head) in cache.split(spec.kv_heads).into_iter().enumerate() {
-                    writes.push((head, *held, rows.columns(index * dim..(index + 1) * dim), tokens.clone(), clip));
+                    writes.push((head, *kv_len, rows.columns(index * dim..(index + 1) * dim), tokens.clone(), clip));
                 }
             }
         }
         let grain = if keys.count * keys.width < GRAIN { writes.len() } else { 1 };
-        self.for_each(&mut writes, grain, &|(head, held, rows, tokens, limit)| {
+        self.for_each(&mut writes, grain, &|(head, kv_len, rows, tokens, limit)| {
             let mut entry = Scratch::new(rows.width);
             vectorised!(self.isa, V => {
                 for (index, token) in tokens.clone().enumerate() {
                     entry.copy_from_slice(rows.row(token));
                     clip(&mut entry, *limit);
-                    head.narrow((*held + index) * rows.width, &entry);
+                    head.narrow((*kv_len + index) * rows.width, &entry);
                 }
             });
         });

@@ -60,14 +60,14 @@ pub(super) unsafe fn attend<V: Vector>(head: &Head, queries: Range<usize>, out: 
         head.keys.widen::<V>(entries.clone(), 0..key_dim, keys, key_words);
         head.values.widen::<V>(entries.clone(), 0..value_dim, values, value_stride);
         for (softmax, packed) in softmaxes.iter_mut().zip(packed.chunks(PANEL * key_words)) {
-            let seen = entries.start.max(softmax.visible[0].start)..entries.end.min(softmax.visible[PANEL - 1].end);
-            if seen.is_empty() {
+            let visible = entries.start.max(softmax.visible[0].start)..entries.end.min(softmax.visible[PANEL - 1].end);
+            if visible.is_empty() {
                 continue;
             }
-            let (skipped, scores) = (seen.start - entries.start, &mut scores[..seen.len() * PANEL]);
+            let (skipped, scores) = (visible.start - entries.start, &mut scores[..visible.len() * PANEL]);
             let keys = Factor::<false> { values: &keys[skipped * key_words..], stride: key_words };
             panel::multiply::<V, _>(keys, &packed[..key_dim * PANEL], PANEL, scores, false, &mut ahead);
-            softmax.mask(seen, scores);
+            softmax.mask(visible, scores);
             softmax.weigh::<V::Widest>(scores);
             let values = Factor::<true> { values: &values[skipped * value_stride..], stride: value_stride };
             panel::multiply::<V, _>(values, scores, PANEL, &mut softmax.sums[..value_dim * PANEL], true, &mut ahead);

@@ -18,14 +18,14 @@ pub struct Rope<'a> {
 }
 
 /// The rotation for one position.
-pub(super) struct Turn<'a> {
+pub(super) struct Rotation<'a> {
     rope: &'a Rope<'a>,
     sines_then_cosines: Scratch,
 }
 
 impl Cpu {
     /// Turns some entries of `[heads, capacity, dim]` keys by `positions` on every axis, without scaling them again.
-    pub fn turn_keys(
+    pub fn shift_keys(
         &self,
         mut keys: FloatsMut,
         [heads, dim]: [usize; 2],
@@ -34,11 +34,11 @@ impl Cpu {
         positions: i32,
     ) {
         self.for_each(&mut keys.split(heads), 1, &|keys| {
-            let (turn, mut key) = (rope.turn([positions; 3], 1.0), Scratch::new(dim));
+            let (rotation, mut key) = (rope.rotation([positions; 3], 1.0), Scratch::new(dim));
             vectorised!(self.isa, V => {
                 for start in entries.clone().map(|entry| entry * dim) {
                     keys.as_floats().widen::<V>(start, &mut key);
-                    turn.apply(&mut key);
+                    rotation.apply(&mut key);
                     keys.narrow(start, &key);
                 }
             });
@@ -47,32 +47,32 @@ impl Cpu {
 }
 
 impl Rope<'_> {
-    pub(super) fn turn(&self, position: [i32; 3], scale: f32) -> Turn<'_> {
+    pub(super) fn rotation(&self, position: [i32; 3], scale: f32) -> Rotation<'_> {
         let pairs = self.frequencies.len();
         let mut table = Scratch::new(2 * pairs);
         for (pair, (frequency, &axis)) in self.frequencies.iter().zip(self.axes).enumerate() {
             let (sine, cosine) = (position[axis as usize] as f32 * frequency).sin_cos();
             (table[pair], table[pairs + pair]) = (sine * scale, cosine * scale);
         }
-        Turn { rope: self, sines_then_cosines: table }
+        Rotation { rope: self, sines_then_cosines: table }
     }
 }
 
-impl Turn<'_> {
+impl Rotation<'_> {
     #[inline(always)]
     pub fn apply(&self, head: &mut [f32]) {
         let pairs = self.rope.frequencies.len();
         let (sines, cosines) = self.sines_then_cosines.split_at(pairs);
-        let (angles, turning) = (sines.iter().zip(cosines), &mut head[self.rope.first..][..2 * pairs]);
+        let (angles, rotary) = (sines.iter().zip(cosines), &mut head[self.rope.first..][..2 * pairs]);
         let rotate = |x: &mut f32, y: &mut f32, (sine, cosine): (&f32, &f32)| {
             (*x, *y) = (*x * cosine - *y * sine, *x * sine + *y * cosine);
         };
         if self.rope.interleaved {
-            for ([x, y], angle) in turning.as_chunks_mut().0.iter_mut().zip(angles) {
+            for ([x, y], angle) in rotary.as_chunks_mut().0.iter_mut().zip(angles) {
                 rotate(x, y, angle);
             }
         } else {
-            let (xs, ys) = turning.split_at_mut(pairs);
+            let (xs, ys) = rotary.split_at_mut(pairs);
             for ((x, y), angle) in xs.iter_mut().zip(ys).zip(angles) {
                 rotate(x, y, angle);
             }

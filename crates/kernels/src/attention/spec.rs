@@ -46,7 +46,7 @@ pub struct Cache<'a> {
     /// The sequence's tokens among the batch's.
     pub tokens: Range<usize>,
     /// Entries before these tokens.
-    pub held: usize,
+    pub kv_len: usize,
     pub keys: FloatsMut<'a>,
     pub values: Option<FloatsMut<'a>>,
 }
@@ -68,7 +68,7 @@ impl Attention<'_> {
     /// Writes a token's queries, already scaled, and then its keys.
     #[inline(always)]
     pub(super) fn prepare<V: Vector>(&self, inputs: &Projections, token: usize, out: &mut [f32]) {
-        let turn = self.rope.as_ref().map(|rope| rope.turn(inputs.positions[token], rope.scale));
+        let rotation = self.rope.as_ref().map(|rope| rope.rotation(inputs.positions[token], rope.scale));
         let (queries, keys) = out.split_at_mut(self.heads * self.key_dim);
         for (out, rows, norm) in [(&mut *queries, inputs.queries, self.query_norm), (keys, inputs.keys, self.key_norm)]
         {
@@ -78,8 +78,8 @@ impl Attention<'_> {
                 if let (Some(norm), false) = (norm, self.norm_after_rope) {
                     norm.apply_to_span::<V>(index, &mut head[..norm.span]);
                 }
-                if let Some(turn) = &turn {
-                    turn.apply(head);
+                if let Some(rotation) = &rotation {
+                    rotation.apply(head);
                 }
                 if let (Some(norm), true) = (norm, self.norm_after_rope) {
                     norm.apply_to_span::<V>(index, &mut head[..norm.span]);

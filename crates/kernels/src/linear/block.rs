@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::encode::Layout;
 use crate::{
-    Matrix, Quantised,
+    Matrix, Quantized,
     panel::PANEL,
     scratch::Scratch,
     simd::{Ahead, LANES, Vector},
@@ -27,7 +27,7 @@ pub(super) struct Block<'a> {
 impl Block<'_> {
     /// The rows' scales, and then their biases, as f32. Each half has zeros after it, to fill a tile and a vector more.
     #[inline(always)]
-    pub fn scales_and_biases<V: Vector>(&self, weights: &Quantised) -> Scratch {
+    pub fn scales_and_biases<V: Vector>(&self, weights: &Quantized) -> Scratch {
         let groups = self.layout.groups;
         let (start, len) = (self.rows.start * groups, self.rows.len() * groups);
         let half = self.rows.len().next_multiple_of(INTEGER_TILE_ROWS) * groups + LANES;

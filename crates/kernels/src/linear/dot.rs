@@ -59,7 +59,7 @@ pub(super) fn multiply<V: Vector>(block: &Block, tokens: usize, sums: &mut [f32]
                 }
             });
         }
-        (Values::Quantised(weights), Encoding::I8 | Encoding::I16) => {
+        (Values::Quantized(weights), Encoding::I8 | Encoding::I16) => {
             let onwards = rows.start * layout.groups..weights.scales.len();
             let codes = Codes {
                 bytes: block.matrix.bytes(rows),

@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use bytemuck::{cast, cast_slice_mut};
 
-use super::spec::Product;
+use super::spec::Matmul;
 use crate::{
     Floats, Matrix,
     matrix::{BLOCK, Values},
@@ -56,7 +56,7 @@ impl Layout {
     pub fn new(weights: &[Matrix], tokens: usize, isa: Isa) -> Self {
         let cols = weights[0].cols;
         let format = |matrix: &Matrix| match matrix.values {
-            Values::Quantised(q) if !matches!(q.scales, Floats::F32(_)) => Some((q.bits, q.group)),
+            Values::Quantized(q) if !matches!(q.scales, Floats::F32(_)) => Some((q.bits, q.group)),
             _ => None,
         };
         let shared_group = format(&weights[0])
@@ -95,14 +95,14 @@ impl Layout {
 
     /// Encodes one token, or one panel of them.
     #[inline(always)]
-    pub fn encode<V: Vector>(&self, product: &Product, tokens: Range<usize>, out: &mut [f32]) {
+    pub fn encode<V: Vector>(&self, matmul: &Matmul, tokens: Range<usize>, out: &mut [f32]) {
         let mut scratch = Scratch::new(self.cols + if self.panels { PANEL * self.words } else { 0 });
         let (normed, rows) = scratch.split_at_mut(self.cols);
         let encoded = if self.panels { &mut *rows } else { &mut *out };
         encoded[tokens.len() * self.words..].fill(0.0);
         for (token, encoded) in tokens.zip(encoded.chunks_mut(self.words)) {
-            let mut values = product.linear.input.row(product.picks.map_or(token, |picks| picks[token]));
-            if let Some(norm) = &product.linear.norm {
+            let mut values = matmul.linear.input.row(matmul.picks.map_or(token, |picks| picks[token]));
+            if let Some(norm) = &matmul.linear.norm {
                 normed.copy_from_slice(values);
                 norm.apply::<V>(normed);
                 values = normed;
@@ -119,7 +119,7 @@ impl Layout {
                         *scale = encode_stretch::<V>(values, codes);
                     }
                 }
-                Encoding::I8 | Encoding::I16 => self.quantise::<V>(values, encoded),
+                Encoding::I8 | Encoding::I16 => self.quantize::<V>(values, encoded),
             }
         }
         if self.panels {
@@ -128,7 +128,7 @@ impl Layout {
     }
 
     #[inline(always)]
-    fn quantise<V: Vector>(&self, values: &[f32], out: &mut [f32]) {
+    fn quantize<V: Vector>(&self, values: &[f32], out: &mut [f32]) {
         let (codes, rest) = out.split_at_mut(self.scales);
         rest.fill(0.0);
         let (scales, sums) = rest.split_at_mut(self.sums - self.scales);

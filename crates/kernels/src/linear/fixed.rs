@@ -22,20 +22,20 @@ const ROWS: usize = 6;
 const RUN: usize = 4;
 
 #[inline(always)]
-pub(super) fn multiply<V: Vector>(block: &Block, tokens: usize, slab: &mut [f32], products: &mut [f32]) {
+pub(super) fn multiply<V: Vector>(block: &Block, tokens: usize, slab: &mut [f32], outputs: &mut [f32]) {
     // A register tile is two vectors wide, which with the widest is two panels.
     let panels = 2 * V::Widest::COUNT / PANEL;
     let (layout, mut ahead) = (block.layout, next_block(block, tokens, ROWS * RUN * 2 * panels));
     let (mut widened, mut scales) = ([0.0; STRETCH], [0.0; BLOCK_ROWS]);
-    products.fill(0.0);
+    outputs.fill(0.0);
     for (stretch, cols) in pieces(0..layout.cols, STRETCH).enumerate() {
         for ((row, out), scale) in block.rows.clone().zip(slab.chunks_mut(STRIDE)).zip(&mut scales) {
             block.matrix.widen::<V>(row..row + 1, cols.clone(), &mut widened, STRETCH);
             *scale = encode_stretch::<V>(&widened[..cols.len()], out);
         }
         let (panel_words, out_words) = (PANEL * layout.words, BLOCK_ROWS * PANEL);
-        for (encoded, out) in block.encoded.chunks(panels * panel_words).zip(products.chunks_mut(panels * out_words)) {
-            let product = Product {
+        for (encoded, out) in block.encoded.chunks(panels * panel_words).zip(outputs.chunks_mut(panels * out_words)) {
+            let matmul = FixedMatmul {
                 slab,
                 scales: &scales[..block.rows.len().next_multiple_of(ROWS)],
                 values: &encoded[cols.start / 2 * PANEL..],
@@ -44,8 +44,8 @@ pub(super) fn multiply<V: Vector>(block: &Block, tokens: usize, slab: &mut [f32]
                 gaps: if panels == 2 { [panel_words, out_words] } else { [LANES; 2] },
             };
             ahead = match out.len() == panels * out_words {
-                true => product.add_to::<V, V::Widest, 2>(out, ahead),
-                false => product.add_to::<V, V::Widest, 1>(out, ahead),
+                true => matmul.add_to::<V, V::Widest, 2>(out, ahead),
+                false => matmul.add_to::<V, V::Widest, 1>(out, ahead),
             };
         }
     }
@@ -53,7 +53,7 @@ pub(super) fn multiply<V: Vector>(block: &Block, tokens: usize, slab: &mut [f32]
 
 /// A slab of weights and the matching stretch of some tokens.
 #[derive(Clone, Copy)]
-struct Product<'a> {
+struct FixedMatmul<'a> {
     slab: &'a [f32],
     scales: &'a [f32],
     values: &'a [f32],
@@ -64,7 +64,7 @@ struct Product<'a> {
     gaps: [usize; 2],
 }
 
-impl Product<'_> {
+impl FixedMatmul<'_> {
     #[inline(always)]
     fn add_to<V: Vector, W: Lanes, const VECTORS: usize>(self, out: &mut [f32], ahead: Ahead) -> Ahead {
         let Self { slab, scales, values, value_scales, words, gaps: [gap, out_gap] } = self;

@@ -15,7 +15,7 @@ use std::ops::Range;
 
 use block::{BLOCK_ROWS, Block};
 use encode::Layout;
-pub(crate) use spec::Product;
+pub(crate) use spec::Matmul;
 pub use spec::{Activation, Linear};
 
 use crate::{
@@ -36,7 +36,7 @@ const ENCODED_WORDS: usize = 1 << 20;
 
 /// The tokens of a product that share one reading of its weights.
 struct Batch<'a> {
-    product: &'a Product<'a>,
+    matmul: &'a Matmul<'a>,
     tokens: Range<usize>,
     layout: Layout,
     /// Output columns in one task.
@@ -45,7 +45,7 @@ struct Batch<'a> {
 
 impl Cpu {
     pub fn linear(&self, linear: &Linear, out: &mut [f32]) {
-        self.products(&[Product { linear: *linear, picks: None, out: RowsMut::new(out, linear.out_width()) }]);
+        self.matmuls(&[Matmul { linear: *linear, picks: None, out: RowsMut::new(out, linear.out_width()) }]);
     }
 
     /// Multiplies the leading columns of each head of `input` by that head's member of `stack`. The head's other
@@ -60,34 +60,32 @@ impl Cpu {
         });
         let matrices: Vec<_> = (0..heads).map(|head| [stack.member(head, heads)]).collect();
         let outs = RowsMut::new(out, heads * out_width).heads(heads, rows);
-        let products = matrices.iter().zip(outs).enumerate().map(|(head, (matrix, out))| {
+        let matmuls = matrices.iter().zip(outs).enumerate().map(|(head, (matrix, out))| {
             let input = input.columns(head * head_width..head * head_width + cols);
-            Product { linear: Linear::new(input, matrix), picks: None, out }
+            Matmul { linear: Linear::new(input, matrix), picks: None, out }
         });
-        self.products(&products.collect::<Vec<_>>());
+        self.matmuls(&matmuls.collect::<Vec<_>>());
     }
 
     /// Runs independent products together, in as few parallel regions as scratch space allows.
-    pub(crate) fn products(&self, products: &[Product]) {
+    pub(crate) fn matmuls(&self, matmuls: &[Matmul]) {
         let (mut batches, mut words) = (Vec::new(), 0);
-        let (threads, columns) = (self.pool.threads(), products.iter().map(|product| product.out.width).sum::<usize>());
+        let (threads, columns) = (self.pool.threads(), matmuls.iter().map(|matmul| matmul.out.width).sum::<usize>());
         // With many threads and few columns, the tokens are divided too, so that every thread has a few tasks.
         let token_shares = (4 * threads * BLOCK_ROWS).div_ceil(columns.max(1));
-        for product in products.iter().filter(|product| product.out.count > 0) {
-            let (Linear { input, weights, residual, .. }, tokens) = (product.linear, product.out.count);
+        for matmul in matmuls.iter().filter(|matmul| matmul.out.count > 0) {
+            let (Linear { input, weights, residual, .. }, tokens) = (matmul.linear, matmul.out.count);
             assert!(weights.iter().all(|matrix| matrix.cols == input.width), "the weights do not fit the input");
-            assert_eq!(product.picks.map_or(input.count, <[_]>::len), tokens, "the output does not fit the input");
-            assert!(residual.is_none_or(|rows| rows.width == product.out.width), "the residual does not fit");
+            assert_eq!(matmul.picks.map_or(input.count, <[_]>::len), tokens, "the output does not fit the input");
+            assert!(residual.is_none_or(|rows| rows.width == matmul.out.width), "the residual does not fit");
             let layout = Layout::new(weights, tokens, self.isa);
             let block_rows = match layout.panels {
                 true => BLOCK_ROWS,
-                false => {
-                    dot::block_rows(&weights[0], product.out.width, (threads * product.out.width).div_ceil(columns))
-                }
+                false => dot::block_rows(&weights[0], matmul.out.width, (threads * matmul.out.width).div_ceil(columns)),
             };
             let most = (ENCODED_WORDS / layout.words).min(tokens.div_ceil(token_shares)).clamp(8 * PANEL, MOST_TOKENS);
             for tokens in pieces(0..tokens, tokens.div_ceil(tokens.div_ceil(most)).next_multiple_of(PANEL)) {
-                let batch = Batch { product, tokens, layout, block_rows };
+                let batch = Batch { matmul, tokens, layout, block_rows };
                 if words + batch.words() > ENCODED_WORDS && !batches.is_empty() {
                     self.run_batches(&std::mem::take(&mut batches), std::mem::take(&mut words));
                 }
@@ -110,18 +108,18 @@ impl Cpu {
         let values: usize = batches.iter().map(|batch| batch.tokens.len() * batch.layout.cols).sum();
         let grain = if values <= GRAIN { groups.len() } else { 1 };
         self.for_each(&mut groups, grain, &|(batch, tokens, out)| {
-            vectorised!(self.isa, V => batch.layout.encode::<V>(batch.product, tokens.clone(), out));
+            vectorised!(self.isa, V => batch.layout.encode::<V>(batch.matmul, tokens.clone(), out));
         });
 
         let (mut rest, mut blocks, mut starts) = (&*encoded, 0, Vec::new());
         for batch in batches {
             starts.push((blocks, rest.split_off(..batch.words()).expect("as above")));
-            blocks += batch.product.out.width.div_ceil(batch.block_rows);
+            blocks += batch.matmul.out.width.div_ceil(batch.block_rows);
         }
         self.pool.run(blocks, &|block| {
             let index = starts.partition_point(|&(start, _)| start <= block) - 1;
             let (batch, (start, encoded)) = (&batches[index], starts[index]);
-            let columns = piece(block - start, batch.block_rows, batch.product.out.width);
+            let columns = piece(block - start, batch.block_rows, batch.matmul.out.width);
             vectorised!(self.isa, V => batch.compute::<V>(encoded, columns));
         });
     }
@@ -145,7 +143,7 @@ impl Batch<'_> {
     /// Computes some columns of the output for all the batch's tokens.
     #[inline(always)]
     fn compute<V: Vector>(&self, encoded: &[f32], columns: Range<usize>) {
-        let Product { linear, out, .. } = self.product;
+        let Matmul { linear, out, .. } = self.matmul;
         let (stride, size) = (self.sums_stride(), self.padded_tokens() * self.sums_stride());
         let mut scratch = Scratch::new(2 * size);
         let (sums, ups) = scratch.split_at_mut(size);
@@ -187,7 +185,7 @@ impl Batch<'_> {
             #[inline(always)]
             || {
                 let mut first = 0;
-                for matrix in self.product.linear.weights {
+                for matrix in self.matmul.linear.weights {
                     let (start, end) = (rows.start.max(first), rows.end.min(first + matrix.rows));
                     if start < end {
                         let (own, sums_stride) = (start - first..end - first, self.sums_stride());
@@ -200,7 +198,7 @@ impl Batch<'_> {
                     }
                     first += matrix.rows;
                 }
-                if let Some(bias) = self.product.linear.bias {
+                if let Some(bias) = self.matmul.linear.bias {
                     for sums in sums.chunks_mut(self.sums_stride()) {
                         math::add_scaled(sums, 1.0, &bias[rows.clone()]);
                     }

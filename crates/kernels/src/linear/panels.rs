@@ -7,7 +7,7 @@ use super::{
     encode::{Encoding, nibble_block_start},
 };
 use crate::{
-    Quantised,
+    Quantized,
     matrix::{BLOCK, CodeReader, Values},
     panel::{self, Factor, PANEL, WEIGHTS_PER_PREFETCH},
     rows::pieces,
@@ -23,26 +23,26 @@ const STRIDE: usize = DEPTH + 16;
 #[inline(always)]
 pub(super) fn multiply<V: Vector>(block: &Block, tokens: usize, sums: &mut [f32]) {
     let mut scratch = Scratch::new(BLOCK_ROWS * (STRIDE + tokens.next_multiple_of(PANEL)));
-    let (slab, products) = scratch.split_at_mut(BLOCK_ROWS * STRIDE);
+    let (slab, outputs) = scratch.split_at_mut(BLOCK_ROWS * STRIDE);
     match (&block.matrix.values, block.layout.encoding) {
-        (Values::Quantised(weights), Encoding::I8) => integers::<V, true>(block, weights, tokens, slab, products),
-        (Values::Quantised(weights), Encoding::I16) => integers::<V, false>(block, weights, tokens, slab, products),
-        (_, Encoding::Fixed) => super::fixed::multiply::<V>(block, tokens, slab, products),
-        _ => floats::<V>(block, tokens, slab, products),
+        (Values::Quantized(weights), Encoding::I8) => integers::<V, true>(block, weights, tokens, slab, outputs),
+        (Values::Quantized(weights), Encoding::I16) => integers::<V, false>(block, weights, tokens, slab, outputs),
+        (_, Encoding::Fixed) => super::fixed::multiply::<V>(block, tokens, slab, outputs),
+        _ => floats::<V>(block, tokens, slab, outputs),
     }
-    for (index, product) in products.chunks(BLOCK_ROWS * PANEL).enumerate() {
-        let product = &product[..block.rows.len().next_multiple_of(LANES) * PANEL];
-        panel::unpack::<V>(product, &mut sums[index * PANEL * block.sums_stride..], block.sums_stride);
+    for (index, output) in outputs.chunks(BLOCK_ROWS * PANEL).enumerate() {
+        let output = &output[..block.rows.len().next_multiple_of(LANES) * PANEL];
+        panel::unpack::<V>(output, &mut sums[index * PANEL * block.sums_stride..], block.sums_stride);
     }
 }
 
 #[inline(always)]
-fn floats<V: Vector>(block: &Block, tokens: usize, slab: &mut [f32], products: &mut [f32]) {
+fn floats<V: Vector>(block: &Block, tokens: usize, slab: &mut [f32], outputs: &mut [f32]) {
     let ahead = &mut next_block(block, tokens, WEIGHTS_PER_PREFETCH);
     for cols in pieces(0..block.layout.cols, DEPTH) {
         block.matrix.widen::<V>(block.rows.clone(), cols.clone(), slab, STRIDE);
         let factor = Factor::<false> { values: slab, stride: STRIDE };
-        let pairs = block.encoded.chunks(PANEL * block.layout.words).zip(products.chunks_mut(BLOCK_ROWS * PANEL));
+        let pairs = block.encoded.chunks(PANEL * block.layout.words).zip(outputs.chunks_mut(BLOCK_ROWS * PANEL));
         for (index, (panel, out)) in pairs.enumerate() {
             let (panel, out) = (&panel[cols.start * PANEL..cols.end * PANEL], &mut out[..block.rows.len() * PANEL]);
             panel::multiply::<V, _>(factor, panel, tokens - index * PANEL, out, cols.start > 0, ahead);
@@ -54,10 +54,10 @@ fn floats<V: Vector>(block: &Block, tokens: usize, slab: &mut [f32], products: &
 #[inline(always)]
 fn integers<V: Vector, const BYTES: bool>(
     block: &Block,
-    weights: &Quantised,
+    weights: &Quantized,
     tokens: usize,
     slab: &mut [f32],
-    products: &mut [f32],
+    outputs: &mut [f32],
 ) {
     let (layout, both) = (block.layout, block.scales_and_biases::<V>(weights));
     let (scales, biases) = both.split_at(both.len() / 2);
@@ -71,14 +71,14 @@ fn integers<V: Vector, const BYTES: bool>(
             let reader = weights.reader(block.rows.start * layout.cols..block.rows.end * layout.cols);
             unpack_codes::<V>(block, &reader, cols.clone(), slab);
         }
-        let pairs = block.encoded.chunks(PANEL * layout.words).zip(products.chunks_mut(BLOCK_ROWS * PANEL));
+        let pairs = block.encoded.chunks(PANEL * layout.words).zip(outputs.chunks_mut(BLOCK_ROWS * PANEL));
         for (index, (panel, out)) in pairs.enumerate() {
             let (tokens, out) = (tokens - index * PANEL, &mut out[..block.rows.len().next_multiple_of(ROWS) * PANEL]);
             if cols.start == 0 {
                 let sums = &panel[layout.sums * PANEL..][..layout.groups * PANEL];
                 panel::multiply::<V, _>(biases, sums, tokens, out, false, &mut Ahead::idle(sums));
             }
-            let product = IntegerProduct {
+            let matmul = IntegerMatmul {
                 slab,
                 scales: &scales[(cols.start / BLOCK) >> group_shift..],
                 groups: layout.groups,
@@ -87,9 +87,9 @@ fn integers<V: Vector, const BYTES: bool>(
                 value_scales: &panel[(layout.scales + cols.start / BLOCK) * PANEL..][..cols.len() / BLOCK * PANEL],
             };
             ahead = match (tokens > LANES, panel::takes_two::<V>(PANEL)) {
-                (true, true) => product.add_to::<V, V::Widest, BYTES, 2>(out, ahead),
-                (true, false) => product.add_to::<V, V::Widest, BYTES, 1>(out, ahead),
-                (false, _) => product.add_to::<V, V, BYTES, 1>(out, ahead),
+                (true, true) => matmul.add_to::<V, V::Widest, BYTES, 2>(out, ahead),
+                (true, false) => matmul.add_to::<V, V::Widest, BYTES, 1>(out, ahead),
+                (false, _) => matmul.add_to::<V, V, BYTES, 1>(out, ahead),
             };
         }
     }
@@ -119,7 +119,7 @@ fn unpack_codes<V: Vector>(block: &Block, reader: &CodeReader, cols: Range<usize
 
 /// A slab of codes and the matching stretch of one panel.
 #[derive(Clone, Copy)]
-struct IntegerProduct<'a> {
+struct IntegerMatmul<'a> {
     slab: &'a [f32],
     scales: &'a [f32],
     groups: usize,
@@ -128,7 +128,7 @@ struct IntegerProduct<'a> {
     value_scales: &'a [f32],
 }
 
-impl IntegerProduct<'_> {
+impl IntegerMatmul<'_> {
     #[inline(always)]
     fn add_to<V: Vector, W: Lanes, const BYTES: bool, const VECTORS: usize>(
         self,

@@ -67,7 +67,7 @@ impl<'a> Linear<'a> {
 }
 
 /// A [`Linear`] with somewhere to write.
-pub(crate) struct Product<'a> {
+pub(crate) struct Matmul<'a> {
     pub linear: Linear<'a>,
     /// The input row of each output row, where they differ.
     pub picks: Option<&'a [usize]>,

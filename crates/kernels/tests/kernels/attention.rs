@@ -12,16 +12,21 @@ fn check(cpu: &Cpu, spec: &Attention, latent: bool, precision: Precision) {
     let widths = [heads * key_dim, kv_heads * key_dim, kv_heads * value_dim];
     let [queries, keys, values] = widths.map(|width| random.values(tokens * width, 2.0));
     // Spare room holds NaN, which must never be read.
-    let mut stores = SEQUENCES.map(|(held, new)| {
+    let mut stores = SEQUENCES.map(|(kv_len, new)| {
         [key_dim, value_dim].map(|dim| {
-            let head = |_| [random.values(held * dim, 2.0), vec![f32::NAN; (new + 2) * dim]].concat();
+            let head = |_| [random.values(kv_len * dim, 2.0), vec![f32::NAN; (new + 2) * dim]].concat();
             Stored::new((0..kv_heads).flat_map(head).collect(), precision)
         })
     });
     let mut end = 0;
-    let caches = stores.iter_mut().zip(SEQUENCES).map(|([keys, values], (held, new))| {
+    let caches = stores.iter_mut().zip(SEQUENCES).map(|([keys, values], (kv_len, new))| {
         end += new;
-        Cache { tokens: end - new..end, held, keys: keys.floats_mut(), values: (!latent).then(|| values.floats_mut()) }
+        Cache {
+            tokens: end - new..end,
+            kv_len,
+            keys: keys.floats_mut(),
+            values: (!latent).then(|| values.floats_mut()),
+        }
     });
     let inputs = Projections {
         queries: Rows::new(&queries, widths[0]),
@@ -36,15 +41,15 @@ fn check(cpu: &Cpu, spec: &Attention, latent: bool, precision: Precision) {
 
     let rounded = [keys, values].map(|values| Stored::new(values, precision).exact());
     let (mut expected, mut token) = (Vec::new(), 0);
-    for (store, (held, new)) in stores.iter().zip(SEQUENCES) {
+    for (store, (kv_len, new)) in stores.iter().zip(SEQUENCES) {
         let cached = store.each_ref().map(Stored::exact);
         let entry = |kind: usize, head: usize, index: usize| {
             let dim = [key_dim, value_dim][kind];
-            &cached[kind][(head * (held + new + 2) + index) * dim..][..dim]
+            &cached[kind][(head * (kv_len + new + 2) + index) * dim..][..dim]
         };
-        for own in held..held + new {
+        for own in kv_len..kv_len + new {
             let first = spec.window.map_or(0, |window| (own + 1).saturating_sub(window));
-            let seen = first..if spec.causal { own + 1 } else { held + new };
+            let seen = first..if spec.causal { own + 1 } else { kv_len + new };
             for head in 0..heads {
                 let (query, kv_head) = (&queries[(token * heads + head) * key_dim..], head / (heads / kv_heads));
                 for (kind, dim) in [key_dim, value_dim].into_iter().enumerate().take(if latent { 1 } else { 2 }) {
@@ -89,8 +94,8 @@ fn a_ragged_batch_matches_a_plain_softmax() {
             norm_after_rope,
             rope,
         };
-        for (turn, cpu) in cpus().iter().enumerate() {
-            check(cpu, &spec, latent, PRECISIONS[(index + turn) % 3]);
+        for (rotation, cpu) in cpus().iter().enumerate() {
+            check(cpu, &spec, latent, PRECISIONS[(index + rotation) % 3]);
         }
     }
 }

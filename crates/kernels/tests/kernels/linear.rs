@@ -1,6 +1,6 @@
 use std::f64::consts::PI;
 
-use tailrace_kernels::{Activation, Floats, Linear, Matrix, Norm, Quantised, Rows};
+use tailrace_kernels::{Activation, Floats, Linear, Matrix, Norm, Quantized, Rows};
 
 use crate::{PRECISIONS, Precision, Random, Stored, assert_close, cpus, dot};
 
@@ -37,12 +37,12 @@ impl Weights {
         let (codes, scales, biases) = (&self.codes, self.values.floats(), self.biases.floats());
         match self.format {
             None => Matrix::dense(scales, self.cols),
-            Some((bits, group)) => Matrix::quantised(Quantised { codes, scales, biases, bits, group }, self.cols),
+            Some((bits, group)) => Matrix::quantized(Quantized { codes, scales, biases, bits, group }, self.cols),
         }
     }
 }
 
-fn product(input: &[f32], parts: &[Weights]) -> Vec<f64> {
+fn matmul(input: &[f32], parts: &[Weights]) -> Vec<f64> {
     let rows = || parts.iter().flat_map(|part| part.exact.chunks(part.cols));
     input.chunks(parts[0].cols).flat_map(|token| rows().map(move |row| dot(token, row))).collect()
 }
@@ -58,8 +58,8 @@ fn check(linear: &Linear, expected: &[f64], tolerance: f64, case: &str) {
 #[test]
 fn every_format_at_every_tile_edge() {
     let mut random = Random(1);
-    let quantised = [(2, 64), (3, 32), (4, 32), (4, 64), (4, 128), (5, 64), (6, 128), (8, 32), (8, 64)];
-    for format in quantised.map(Some).into_iter().chain([None]) {
+    let quantized = [(2, 64), (3, 32), (4, 32), (4, 64), (4, 128), (5, 64), (6, 128), (8, 32), (8, 64)];
+    for format in quantized.map(Some).into_iter().chain([None]) {
         for precision in PRECISIONS {
             let unit = format.map_or(1, |(_, group)| group);
             for (tokens, rows, cols) in
@@ -75,7 +75,7 @@ fn every_format_at_every_tile_edge() {
                     _ => 1e-5,
                 };
                 let (case, weights) = (format!("{format:?} {precision:?} {tokens}x{rows}x{cols}"), [parts[0].matrix()]);
-                check(&Linear::new(Rows::new(&input, cols), &weights), &product(&input, &parts), tolerance, &case);
+                check(&Linear::new(Rows::new(&input, cols), &weights), &matmul(&input, &parts), tolerance, &case);
             }
         }
     }
@@ -86,9 +86,9 @@ fn the_largest_codes_and_values_do_not_overflow() {
     let (ones, zeros) = (Stored::new(vec![1.0; 8], Precision::Bf16), Stored::new(vec![0.0; 8], Precision::Bf16));
     for (bits, tokens, value) in [(4, 1, 1.0), (4, 40, 1.0), (4, 40, -1.0), (8, 1, -1.0), (8, 40, 1.0)] {
         let (codes, input) = (&vec![0xff; 128 * bits], vec![value; tokens * 128]);
-        let values = Quantised { codes, scales: ones.floats(), biases: zeros.floats(), bits, group: 128 };
+        let values = Quantized { codes, scales: ones.floats(), biases: zeros.floats(), bits, group: 128 };
         let expected = vec![f64::from(value) * 128.0 * f64::from((1 << bits) - 1); tokens * 8];
-        check(&Linear::new(Rows::new(&input, 128), &[Matrix::quantised(values, 128)]), &expected, 1e-6, "extremes");
+        check(&Linear::new(Rows::new(&input, 128), &[Matrix::quantized(values, 128)]), &expected, 1e-6, "extremes");
     }
 }
 
@@ -134,7 +134,7 @@ fn mixed_parts_with_everything_fused() {
             let size = (token.iter().map(|x| x * x).sum::<f32>() / cols as f32 + 1e-5).sqrt();
             token.iter().zip(&weight).map(move |(x, weight)| x / size * weight)
         });
-        let sums = product(&normed.collect::<Vec<_>>(), &parts);
+        let sums = matmul(&normed.collect::<Vec<_>>(), &parts);
         let expected = (0..tokens * half).map(|at| {
             let [gate, up] =
                 [at % half, at % half + half].map(|col| sums[at / half * 2 * half + col] + f64::from(bias[col]));

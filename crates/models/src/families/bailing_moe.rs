@@ -7,19 +7,19 @@ use super::deepseek;
 
 use crate::{
     Config,
-    blocks::{Biases, Layer, Moe, NormKind, Rotary, SelfAttention, Text},
     decoder::Decoder,
+    layers::{Biases, Layer, Moe, NormKind, Rotary, SelfAttention, TextBuilder},
     weights::Weights,
 };
 
 pub fn build(config: &Config, root: &Weights) -> Result<Decoder> {
-    let text = Text::new(config, root, NormKind::Rms)?;
+    let text = TextBuilder::new(config, root, NormKind::Rms)?;
     let rope = match config.optional_size("rotary_dim")? {
         Some(width) => Rotary::over(&Rotary::parameters(config)?, width)?.upload(root.loader.ops),
         None => text.rope()?,
     };
     let mut experts = deepseek::experts(&text, "num_shared_experts", 2)?;
-    experts.router.normalize &= experts.router.chosen > 1;
+    experts.router.normalize &= experts.router.top_k > 1;
     experts.router.scoring = match config.or("score_function", "softmax".to_string())?.as_str() {
         "softmax" => Scoring::Softmax,
         "sigmoid" => Scoring::Sigmoid,
@@ -47,10 +47,10 @@ pub fn build(config: &Config, root: &Weights) -> Result<Decoder> {
         })
     };
     // A quantised head was normalised before it was quantised.
-    let norms_head = config.flag("norm_head")? && !text.head.is_packed();
+    let norms_head = config.flag("norm_head")? && !text.lm_head.is_quantized();
     text.decoder_with_head(layer, |head| {
         let normalized = || Ok(with_unit_columns(head.read_floats()?, text.hidden));
-        if norms_head { text.head.computed(&[text.vocab_size, text.hidden], normalized) } else { Ok(head) }
+        if norms_head { text.lm_head.computed(&[text.vocab_size, text.hidden], normalized) } else { Ok(head) }
     })
 }
 

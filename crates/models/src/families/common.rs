@@ -5,12 +5,12 @@ use tailrace_ops::Linear;
 
 use crate::{
     ModelSpec,
-    blocks::{Layer, Rotary, Text},
     decoder::Decoder,
+    layers::{Layer, Rotary, TextBuilder},
     weights::{Rows, Weights},
 };
 
-impl Text<'_> {
+impl TextBuilder<'_> {
     pub fn decoder(&self, layer: impl Fn(usize, &Weights) -> Result<Layer>) -> Result<Decoder> {
         self.decoder_with_head(layer, Ok)
     }
@@ -24,19 +24,22 @@ impl Text<'_> {
         let (loader, shape) = (self.body.loader, [self.vocab_size, self.hidden]);
         let embedding = self.body.at_any(&["embed_tokens", "word_embeddings"]);
         let table = embedding.rows(&shape)?;
-        loader.footprint.borrow_mut().has_floats = !embedding.is_packed();
-        let own_head = self.own_head(&table)?.map(adjust).transpose()?;
+        loader.footprint.borrow_mut().has_floats = !embedding.is_quantized();
+        let untied_head = self.untied_head(&table)?.map(adjust).transpose()?;
         let embedding = loader.matrices(vec![vec![table]], false)?.remove(0);
-        let parts = match own_head {
+        let parts = match untied_head {
             Some(rows) => {
                 loader.footprint.borrow_mut().lookup_only = embedding.arrays().iter().map(|array| array.bytes()).sum();
                 loader.matrices(vec![vec![rows]], false)?
             }
             None => vec![embedding.clone()],
         };
-        let bias =
-            self.config.flag("lm_head_bias")?.then(|| self.head.at("bias").floats(&[self.vocab_size])).transpose()?;
-        let head = Linear { parts, bias: bias.map(|bias| self.head.upload(&bias)) };
+        let bias = self
+            .config
+            .flag("lm_head_bias")?
+            .then(|| self.lm_head.at("bias").floats(&[self.vocab_size]))
+            .transpose()?;
+        let lm_head = Linear { parts, bias: bias.map(|bias| self.lm_head.upload(&bias)) };
 
         let layers = (0..self.layers).map(|index| layer(index, &self.body.at("layers").at(index)));
         let layers: Vec<Layer> = layers.collect::<Result<_>>()?;
@@ -44,32 +47,33 @@ impl Text<'_> {
             vocab_size: self.vocab_size,
             hidden_size: self.hidden,
             context_length: Rotary::context_length(&self.config)?,
-            layers: layers.iter().map(|layer| layer.mixer.state()).collect(),
+            layers: layers.iter().map(|layer| layer.mixer.cache_spec()).collect(),
         };
         let norm = self.norm(&self.body.at("norm"))?;
-        Ok(Decoder { spec, embedding, embedding_scale: 1.0, layers, norm, head, logit_scale: 1.0 })
+        Ok(Decoder { spec, embedding, embedding_scale: 1.0, layers, norm, lm_head, logit_scale: 1.0 })
     }
 
     /// The output layer, unless it is the embedding table. As in transformers, a stored one that differs wins.
-    fn own_head(&self, table: &Rows) -> Result<Option<Rows>> {
+    fn untied_head(&self, table: &Rows) -> Result<Option<Rows>> {
         let tied: Option<bool> = self.config.optional("tie_word_embeddings")?;
-        if !self.head.at("weight").exists() && tied != Some(false) {
+        if !self.lm_head.at("weight").exists() && tied != Some(false) {
             return Ok(None);
         }
-        let head = self.head.rows(&[self.vocab_size, self.hidden])?;
+        let lm_head = self.lm_head.rows(&[self.vocab_size, self.hidden])?;
         if tied == Some(true) {
             // Training that moves a head moves all of it, so a few rows tell. Headers alone leave only the flag.
             let row = |rows: &Rows, at| rows.slice(at, 1).read_floats().ok();
-            if (0..self.vocab_size).step_by(self.vocab_size.div_ceil(32)).all(|at| row(&head, at) == row(table, at)) {
-                self.head.ignore();
+            if (0..self.vocab_size).step_by(self.vocab_size.div_ceil(32)).all(|at| row(&lm_head, at) == row(table, at))
+            {
+                self.lm_head.ignore();
                 return Ok(None);
             }
-            if !self.body.loader.is_survey {
+            if !self.body.loader.is_dry_run {
                 tracing::warn!(
                     "`tie_word_embeddings` is true, but the checkpoint has an lm_head of its own; using that"
                 );
             }
         }
-        Ok(Some(head))
+        Ok(Some(lm_head))
     }
 }

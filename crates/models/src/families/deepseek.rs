@@ -6,14 +6,17 @@ use tailrace_ops::{Groups, Scoring};
 
 use crate::{
     Config,
-    blocks::{LatentAttention, Layer, Moe, MoeShape, NormKind, Text, top_k},
     decoder::Decoder,
+    layers::{LatentAttention, Layer, Moe, MoeShape, NormKind, TextBuilder, softmax_top_k},
     weights::Weights,
 };
 
 pub fn build_v2(config: &Config, root: &Weights) -> Result<Decoder> {
-    let text =
-        Text::new(&config.with_defaults(json!({ "q_lora_rank": 1536, "n_shared_experts": 2 })), root, NormKind::Rms)?;
+    let text = TextBuilder::new(
+        &config.with_defaults(json!({ "q_lora_rank": 1536, "n_shared_experts": 2 })),
+        root,
+        NormKind::Rms,
+    )?;
     let mut experts = experts(&text, "n_shared_experts", 1)?;
     if config.or("topk_method", "greedy".to_string())? == "greedy" {
         experts.router.groups = None;
@@ -26,7 +29,7 @@ pub fn build_v3(config: &Config, root: &Weights) -> Result<Decoder> {
         "first_k_dense_replace": 3, "n_group": 8, "n_shared_experts": 1, "norm_topk_prob": true, "q_lora_rank": 1536,
         "routed_scaling_factor": 2.5, "topk_group": 4,
     });
-    let text = Text::new(&config.with_defaults(defaults), root, NormKind::Rms)?;
+    let text = TextBuilder::new(&config.with_defaults(defaults), root, NormKind::Rms)?;
     let mut experts = experts(&text, "n_shared_experts", 2)?;
     (experts.router.scoring, experts.router_bias) = (Scoring::Sigmoid, Some("gate.e_score_correction_bias"));
     decoder(&text, &experts)
@@ -34,19 +37,19 @@ pub fn build_v3(config: &Config, root: &Weights) -> Result<Decoder> {
 
 pub fn build_mistral4(config: &Config, root: &Weights) -> Result<Decoder> {
     let defaults = json!({ "n_shared_experts": 1, "norm_topk_prob": true, "q_lora_rank": 1024 });
-    let text = Text::new(&config.with_defaults(defaults), root, NormKind::Rms)?;
+    let text = TextBuilder::new(&config.with_defaults(defaults), root, NormKind::Rms)?;
     decoder(&text, &experts(&text, "n_shared_experts", 2)?)
 }
 
 /// Scaled top-k within the best groups, each ranked by its best `ranked_by` experts, beside an ungated shared expert.
-pub(super) fn experts(text: &Text, shared_key: &str, ranked_by: usize) -> Result<MoeShape> {
+pub(super) fn experts(text: &TextBuilder, shared_key: &str, ranked_by: usize) -> Result<MoeShape> {
     let config = &text.config;
-    let mut shape = top_k(text, "moe_intermediate_size", config.flag("norm_topk_prob")?)?;
+    let mut shape = softmax_top_k(text, "moe_intermediate_size", config.flag("norm_topk_prob")?)?;
     shape.router.scale = config.or("routed_scaling_factor", 1.0)?;
     if let Some(count) = config.optional::<usize>("n_group")?.filter(|&count| count > 1) {
         let (kept, size) = (config.size("topk_group")?, shape.experts / count);
         let fits =
-            size * count == shape.experts && ranked_by <= size && kept <= count && shape.router.chosen <= kept * size;
+            size * count == shape.experts && ranked_by <= size && kept <= count && shape.router.top_k <= kept * size;
         ensure!(fits, "`n_group` and `topk_group` do not fit the number of experts");
         shape.router.groups = Some(Groups { count, kept, ranked_by });
     }
@@ -56,7 +59,7 @@ pub(super) fn experts(text: &Text, shared_key: &str, ranked_by: usize) -> Result
     Ok(shape)
 }
 
-fn decoder(text: &Text, experts: &MoeShape) -> Result<Decoder> {
+fn decoder(text: &TextBuilder, experts: &MoeShape) -> Result<Decoder> {
     let (rope, dense_layers) = (LatentAttention::rope(text)?, text.config.or("first_k_dense_replace", 0)?);
     text.decoder(|index, layer| {
         let attention = LatentAttention::load(text, layer, &rope)?;

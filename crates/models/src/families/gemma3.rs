@@ -6,8 +6,8 @@ use tailrace_ops::Attention;
 
 use crate::{
     Config,
-    blocks::{Biases, Layer, Mlp, NormKind, Rotary, SelfAttention, Text},
     decoder::Decoder,
+    layers::{Biases, Layer, Mlp, NormKind, Rotary, SelfAttention, TextBuilder},
     weights::Weights,
 };
 
@@ -21,7 +21,7 @@ pub fn build(config: &Config, root: &Weights) -> Result<Decoder> {
         ensure!(!config.has(key), "`{key}` is not supported");
     }
     ensure!(!config.flag("use_bidirectional_attention")?, "this is an embedding model, which cannot generate text");
-    let text = Text::new(&config, root, NormKind::RmsOnePlus)?;
+    let text = TextBuilder::new(&config, root, NormKind::RmsOnePlus)?;
     let pattern = config.size("sliding_window_pattern")?;
     let windows = text.windows(|index| !(index + 1).is_multiple_of(pattern))?;
 

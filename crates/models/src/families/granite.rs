@@ -6,8 +6,11 @@ use tailrace_ops::Attention;
 
 use crate::{
     Config,
-    blocks::{Biases, FeedForward, Layer, Mamba, Mixer, Mlp, Moe, MoeShape, NormKind, SelfAttention, Text, top_k},
     decoder::Decoder,
+    layers::{
+        Biases, FeedForward, Layer, Mamba, Mixer, Mlp, Moe, MoeShape, NormKind, SelfAttention, TextBuilder,
+        softmax_top_k,
+    },
     weights::Weights,
 };
 
@@ -36,19 +39,19 @@ pub fn build_hybrid(config: &Config, root: &Weights) -> Result<Decoder> {
     })
 }
 
-fn experts(text: &Text) -> Result<MoeShape> {
-    top_k(text, "intermediate_size", true)
+fn experts(text: &TextBuilder) -> Result<MoeShape> {
+    softmax_top_k(text, "intermediate_size", true)
 }
 
 fn decoder(
     config: &Config,
     root: &Weights,
     is_hybrid: bool,
-    feed_forward: fn(&Text, &Weights) -> Result<Box<dyn FeedForward>>,
+    feed_forward: fn(&TextBuilder, &Weights) -> Result<Box<dyn FeedForward>>,
 ) -> Result<Decoder> {
     let multiplier = |key| config.or(key, 1f32);
-    let mut text = Text::new(config, root, NormKind::Rms)?;
-    text.stack.residual_scale = multiplier("residual_multiplier")?;
+    let mut text = TextBuilder::new(config, root, NormKind::Rms)?;
+    text.hparams.residual_scale = multiplier("residual_multiplier")?;
     let is_mamba = text.layer_types(&["mamba", "linear_attention"])?.unwrap_or(vec![is_hybrid; text.layers]);
     let has_positions = !is_hybrid || config.optional::<String>("position_embedding_type")?.as_deref() == Some("rope");
     let rope = has_positions.then(|| text.rope()).transpose()?;

@@ -6,13 +6,13 @@ use tailrace_ops::{Attention, Norm};
 
 use crate::{
     Config,
-    blocks::{Biases, Layer, NormKind, SelfAttention, Text},
     decoder::Decoder,
+    layers::{Biases, Layer, NormKind, SelfAttention, TextBuilder},
     weights::Weights,
 };
 
 pub fn build(config: &Config, root: &Weights) -> Result<Decoder> {
-    let text = Text::new(&config.with_defaults(json!({ "rms_norm_eps": 1e-5 })), root, NormKind::Rms)?;
+    let text = TextBuilder::new(&config.with_defaults(json!({ "rms_norm_eps": 1e-5 })), root, NormKind::Rms)?;
     let rope = text.rope()?;
     text.decoder(|_, layer| {
         let [query, key] = ["query_layernorm", "key_layernorm"].map(|name| layer.at("self_attn").at(name).at("weight"));

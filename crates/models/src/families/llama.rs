@@ -6,8 +6,8 @@ use tailrace_ops::Attention;
 
 use crate::{
     Config,
-    blocks::{Biases, Layer, NormKind, Rotary, SelfAttention, Text},
     decoder::Decoder,
+    layers::{Biases, Layer, NormKind, Rotary, SelfAttention, TextBuilder},
     weights::Weights,
 };
 
@@ -25,11 +25,11 @@ pub fn build_ministral3(config: &Config, root: &Weights) -> Result<Decoder> {
 }
 
 fn decoder(config: &Config, root: &Weights, slides: bool) -> Result<Decoder> {
-    let text = Text::new(config, root, NormKind::Rms)?;
+    let text = TextBuilder::new(config, root, NormKind::Rms)?;
     let (rope, windows) = (text.rope()?, text.windows(|_| slides)?);
-    let query_growth = Rotary::query_growth(&Rotary::parameters(config)?)?;
+    let query_scaling = Rotary::query_scaling(&Rotary::parameters(config)?)?;
     text.decoder(|index, layer| {
-        let spec = Attention { window: windows[index], query_growth, ..text.attention(Some(&rope)) };
+        let spec = Attention { window: windows[index], query_scaling, ..text.attention(Some(&rope)) };
         let attention = SelfAttention::load(&text, layer, spec, Biases::all(config.flag("attention_bias")?))?;
         Ok(Layer::new(attention, text.mlp(layer, config.flag("mlp_bias")?)?))
     })

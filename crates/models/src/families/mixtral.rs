@@ -6,15 +6,16 @@ use tailrace_ops::Attention;
 
 use crate::{
     Config,
-    blocks::{Biases, Layer, Moe, NormKind, SelfAttention, Text, top_k},
     decoder::Decoder,
+    layers::{Biases, Layer, Moe, NormKind, SelfAttention, TextBuilder, softmax_top_k},
     weights::Weights,
 };
 
 pub fn build(config: &Config, root: &Weights) -> Result<Decoder> {
     let defaults = json!({ "num_key_value_heads": 8, "rms_norm_eps": 1e-5, "rope_theta": 1e6 });
-    let text = Text::new(&config.with_defaults(defaults), root, NormKind::Rms)?;
-    let (rope, windows, experts) = (text.rope()?, text.windows(|_| true)?, top_k(&text, "intermediate_size", true)?);
+    let text = TextBuilder::new(&config.with_defaults(defaults), root, NormKind::Rms)?;
+    let (rope, windows, experts) =
+        (text.rope()?, text.windows(|_| true)?, softmax_top_k(&text, "intermediate_size", true)?);
     text.decoder(|index, layer| {
         let spec = Attention { window: windows[index], ..text.attention(Some(&rope)) };
         Ok(Layer::new(SelfAttention::load(&text, layer, spec, Biases::all(false))?, Moe::load(&text, layer, &experts)?))

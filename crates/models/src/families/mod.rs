@@ -18,7 +18,7 @@ use anyhow::{Context, Result};
 use serde_json::json;
 
 use crate::{
-    Checkpoint, Config, Tower,
+    Checkpoint, Config, VisionTower,
     decoder::Decoder,
     vision::{self, Wrapper},
     weights::Weights,
@@ -72,7 +72,7 @@ pub fn check_family(checkpoint: &Checkpoint) -> Result<()> {
     find(&checkpoint.config).map(drop)
 }
 
-pub(crate) fn build(config: &Config, root: &Weights) -> Result<(Decoder, Option<Tower>)> {
+pub(crate) fn build(config: &Config, root: &Weights) -> Result<(Decoder, Option<VisionTower>)> {
     let (build, wrapped) = find(config)?;
     let Some((text, wrapper)) = wrapped else { return Ok((build(config, root)?, None)) };
     Ok((build(&text, root)?, wrapper.load(config, &text, root)?))

@@ -6,19 +6,19 @@ use tailrace_ops::Attention;
 
 use crate::{
     Config,
-    blocks::{Biases, Layer, Moe, NormKind, SelfAttention, Text, top_k},
     decoder::Decoder,
+    layers::{Biases, Layer, Moe, NormKind, SelfAttention, TextBuilder, softmax_top_k},
     weights::Weights,
 };
 
 pub fn build(config: &Config, root: &Weights) -> Result<Decoder> {
-    let text = Text::new(&config.with_defaults(json!({ "rms_norm_eps": 1e-5 })), root, NormKind::Rms)?;
-    let (rope, experts) = (text.rope()?, top_k(&text, "intermediate_size", config.flag("norm_topk_prob")?)?);
+    let text = TextBuilder::new(&config.with_defaults(json!({ "rms_norm_eps": 1e-5 })), root, NormKind::Rms)?;
+    let (rope, experts) = (text.rope()?, softmax_top_k(&text, "intermediate_size", config.flag("norm_topk_prob")?)?);
     text.decoder(|_, layer| {
         let spec = Attention { clip: config.optional("clip_qkv")?, ..text.attention(Some(&rope)) };
         let mut attention = SelfAttention::load(&text, layer, spec, Biases::all(config.flag("attention_bias")?))?;
         let norm = |name, heads: usize| text.norm_over(&layer.at("self_attn").at(name), heads * text.head_dim);
-        attention.whole_norms = Some([norm("q_norm", text.heads)?, norm("k_norm", text.kv_heads)?]);
+        attention.full_width_norms = Some([norm("q_norm", text.heads)?, norm("k_norm", text.kv_heads)?]);
         Ok(Layer::new(attention, Moe::load(&text, layer, &experts)?))
     })
 }

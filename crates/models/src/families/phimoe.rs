@@ -6,16 +6,16 @@ use tailrace_ops::{Attention, Scoring};
 
 use crate::{
     Config,
-    blocks::{Biases, Layer, Moe, NormKind, SelfAttention, Text, top_k},
     decoder::Decoder,
+    layers::{Biases, Layer, Moe, NormKind, SelfAttention, TextBuilder, softmax_top_k},
     weights::Weights,
 };
 
 pub fn build(config: &Config, root: &Weights) -> Result<Decoder> {
     let defaults = json!({ "num_key_value_heads": 8, "rms_norm_eps": 1e-5, "rope_theta": 1e6 });
-    let text = Text::new(&config.with_defaults(defaults), root, NormKind::Layer)?;
+    let text = TextBuilder::new(&config.with_defaults(defaults), root, NormKind::Layer)?;
     let (rope, windows) = (text.rope()?, text.windows(|_| true)?);
-    let mut experts = top_k(&text, "intermediate_size", false)?;
+    let mut experts = softmax_top_k(&text, "intermediate_size", false)?;
     experts.router.scoring = Scoring::SparseMixer { jitter: config.or("router_jitter_noise", 0.01)? };
     text.decoder(|index, layer| {
         let spec = Attention { window: windows[index], ..text.attention(Some(&rope)) };

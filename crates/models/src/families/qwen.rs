@@ -6,8 +6,8 @@ use tailrace_ops::Attention;
 
 use crate::{
     Config,
-    blocks::{Biases, Layer, Moe, MoeShape, NormKind, SelfAttention, Text, top_k},
     decoder::Decoder,
+    layers::{Biases, Layer, Moe, MoeShape, NormKind, SelfAttention, TextBuilder, softmax_top_k},
     weights::Weights,
 };
 
@@ -36,17 +36,17 @@ pub fn build_qwen2_moe(config: &Config, root: &Weights) -> Result<Decoder> {
 
 pub fn build_qwen3_moe(config: &Config, root: &Weights) -> Result<Decoder> {
     let text = text(config, root)?;
-    let experts = top_k(&text, "moe_intermediate_size", config.flag("norm_topk_prob")?)?;
+    let experts = softmax_top_k(&text, "moe_intermediate_size", config.flag("norm_topk_prob")?)?;
     decoder(&text, Generation::Three, Some(experts), |_, _| true)
 }
 
-pub(super) fn with_shared_expert(text: &Text, normalize: bool) -> Result<MoeShape> {
+pub(super) fn with_shared_expert(text: &TextBuilder, normalize: bool) -> Result<MoeShape> {
     let shared = Some(("mlp.shared_expert", text.config.size("shared_expert_intermediate_size")?));
-    Ok(MoeShape { shared, gates_shared: true, ..top_k(text, "moe_intermediate_size", normalize)? })
+    Ok(MoeShape { shared, gates_shared: true, ..softmax_top_k(text, "moe_intermediate_size", normalize)? })
 }
 
-fn text<'a>(config: &Config, root: &Weights<'a>) -> Result<Text<'a>> {
-    Text::new(
+fn text<'a>(config: &Config, root: &Weights<'a>) -> Result<TextBuilder<'a>> {
+    TextBuilder::new(
         &config.with_defaults(json!({ "max_position_embeddings": 32_768, "sliding_window": 4096 })),
         root,
         NormKind::Rms,
@@ -55,7 +55,7 @@ fn text<'a>(config: &Config, root: &Weights<'a>) -> Result<Text<'a>> {
 
 /// `slides` says, from a layer's index and `max_window_layers`, whether it has a window when windows are on.
 fn decoder(
-    text: &Text,
+    text: &TextBuilder,
     generation: Generation,
     experts: Option<MoeShape>,
     slides: fn(usize, usize) -> bool,

@@ -7,8 +7,8 @@ use tailrace_ops::Attention;
 use super::qwen::with_shared_expert;
 use crate::{
     Config,
-    blocks::{DeltaNet, FeedForward, Layer, Mixer, Moe, NormKind, Rotary, SelfAttention, Text},
     decoder::Decoder,
+    layers::{DeltaNet, FeedForward, Layer, Mixer, Moe, NormKind, Rotary, SelfAttention, TextBuilder},
     weights::Weights,
 };
 
@@ -23,11 +23,11 @@ pub fn build_moe(config: &Config, root: &Weights) -> Result<Decoder> {
 fn decoder(
     config: &Config,
     root: &Weights,
-    feed_forward: fn(&Text, &Weights) -> Result<Box<dyn FeedForward>>,
+    feed_forward: fn(&TextBuilder, &Weights) -> Result<Box<dyn FeedForward>>,
 ) -> Result<Decoder> {
     let config =
         config.with_defaults(json!({ "head_dim": 256, "partial_rotary_factor": 0.25, "full_attention_interval": 4 }));
-    let mut text = Text::new(&config, root, NormKind::RmsOnePlus)?;
+    let mut text = TextBuilder::new(&config, root, NormKind::RmsOnePlus)?;
     ensure!(!config.flag("attention_bias")?, "`attention_bias` is not supported in this family");
     let interval = config.size("full_attention_interval")?;
     let by_interval = || (1..=text.layers).map(|number| !number.is_multiple_of(interval)).collect();
@@ -35,7 +35,7 @@ fn decoder(
     // MLX's files have the one added already. They also put the convolution's axis of length one last.
     let conv = |index| text.body.at("layers").at(index).at("linear_attn.conv1d.weight").shape();
     if (0..text.layers).find_map(conv).is_some_and(|shape| shape.last() == Some(&1)) {
-        text.stack.norm_kind = NormKind::Rms;
+        text.hparams.norm_kind = NormKind::Rms;
     }
 
     let mut rotary = Rotary::read(&config, text.head_dim)?;
@@ -56,7 +56,7 @@ fn decoder(
 }
 
 /// `q_proj` holds each head's query and then its gate. Loading gathers the queries first and the gates last.
-fn gated_attention(text: &Text, layer: &Weights, spec: Attention) -> Result<SelfAttention> {
+fn gated_attention(text: &TextBuilder, layer: &Weights, spec: Attention) -> Result<SelfAttention> {
     let (weights, dim) = (layer.at("self_attn"), text.head_dim);
     let paired = weights.at("q_proj").rows(&[2 * text.heads * dim, text.hidden])?;
     let [queries, gates] =
@@ -65,7 +65,7 @@ fn gated_attention(text: &Text, layer: &Weights, spec: Attention) -> Result<Self
     Ok(SelfAttention {
         norm: text.norm(&layer.at("input_layernorm"))?,
         qkv: weights.assemble([queries, vec![keys?, values?], gates].concat(), None)?,
-        whole_norms: None,
+        full_width_norms: None,
         spec: text.with_head_norms(spec, &weights, ["q_norm", "k_norm"])?,
         output: text.output(&weights.at("o_proj"), text.heads * dim, false)?,
     })

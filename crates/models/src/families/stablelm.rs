@@ -6,14 +6,14 @@ use tailrace_ops::Norm;
 
 use crate::{
     Config,
-    blocks::{Biases, Layer, Mlp, NormKind, SelfAttention, Text},
     decoder::Decoder,
+    layers::{Biases, Layer, Mlp, NormKind, SelfAttention, TextBuilder},
     weights::Weights,
 };
 
 pub fn build(config: &Config, root: &Weights) -> Result<Decoder> {
     let defaults = json!({ "layer_norm_eps": 1e-5, "partial_rotary_factor": 0.25 });
-    let text = Text::new(&config.with_defaults(defaults), root, NormKind::Layer)?;
+    let text = TextBuilder::new(&config.with_defaults(defaults), root, NormKind::Layer)?;
     let (rope, biases) = (text.rope()?, Biases { qkv: config.flag("use_qkv_bias")?, output: false });
     text.decoder(|_, layer| {
         let mut spec = text.attention(Some(&rope));
@@ -36,7 +36,7 @@ pub fn build(config: &Config, root: &Weights) -> Result<Decoder> {
     })
 }
 
-fn norm_for_each_head(text: &Text, weights: &Weights, heads: usize) -> Result<Norm> {
+fn norm_for_each_head(text: &TextBuilder, weights: &Weights, heads: usize) -> Result<Norm> {
     let by_head = (0..heads).map(|head| weights.at("norms").at(head).at("weight").floats(&[text.head_dim]));
     let weight = weights.upload(&by_head.collect::<Result<Vec<_>>>()?.concat());
     Ok(Norm { centered: true, span: text.head_dim, eps: text.eps, weight, bias: None })

@@ -4,7 +4,7 @@ use anyhow::Result;
 
 use crate::{
     Config,
-    blocks::{NormKind, Stack},
+    layers::{HParams, NormKind},
 };
 
 pub struct Configs<'a> {
@@ -12,14 +12,14 @@ pub struct Configs<'a> {
     pub text: &'a Config,
     pub vision: Config,
     /// The image processor's.
-    pub recipe: Config,
+    pub image_processor: Config,
 }
 
-pub(super) fn stack(vision: &Config, norm_kind: NormKind, eps: f32, activation: &str) -> Result<Stack> {
+pub(super) fn hparams(vision: &Config, norm_kind: NormKind, eps: f32, activation: &str) -> Result<HParams> {
     let (hidden, heads) =
         (vision.size("hidden_size")?, vision.size(vision.spelling(&["num_attention_heads", "num_heads"]))?);
     let activation = vision.activation("hidden_act", activation)?;
-    Ok(Stack {
+    Ok(HParams {
         hidden,
         heads,
         kv_heads: heads,

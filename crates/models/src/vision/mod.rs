@@ -1,4 +1,4 @@
-//! Vision towers. One [`Tower`] runs them all; a family only says what it is made of.
+//! Vision towers. One [`VisionTower`] runs them all; a family only says what it is made of.
 
 mod configs;
 mod idefics3;
@@ -9,7 +9,7 @@ mod tower;
 
 use anyhow::Result;
 use configs::Configs;
-pub use tower::Tower;
+pub use tower::VisionTower;
 
 use crate::{
     Config,
@@ -20,7 +20,7 @@ use crate::{
 pub(crate) struct Wrapper {
     /// Every spelling of the names that its tensors lie under.
     prefixes: &'static [&'static str],
-    build: fn(&Configs<'_>, &Weights) -> Result<Tower>,
+    build: fn(&Configs<'_>, &Weights) -> Result<VisionTower>,
 }
 
 pub(crate) const IDEFICS3: Wrapper = Wrapper {
@@ -35,7 +35,7 @@ pub(crate) const QWEN: Wrapper = Wrapper { prefixes: &["model.visual", "vision_t
 
 impl Wrapper {
     /// There is no tower if none is wanted, or if the checkpoint was saved without it, as mlx-lm saves them.
-    pub fn load(&self, outer: &Config, text: &Config, root: &Weights) -> Result<Option<Tower>> {
+    pub fn load(&self, outer: &Config, text: &Config, root: &Weights) -> Result<Option<VisionTower>> {
         let is_stored = root.loader.is_random() || self.prefixes.iter().any(|prefix| root.at(prefix).exists());
         let Some(vision) = outer.section("vision_config")?.filter(|_| is_stored && !root.loader.options.text_only)
         else {
@@ -47,9 +47,11 @@ impl Wrapper {
             file.exists().then(|| Config::read(&file)).transpose()
         };
         let nested = read("processor_config.json")?.unwrap_or_default().section("image_processor")?;
-        let recipe = if nested.is_some() { nested } else { read("preprocessor_config.json")? }.unwrap_or_default();
+        let image_processor =
+            if nested.is_some() { nested } else { read("preprocessor_config.json")? }.unwrap_or_default();
         let before = root.loader.footprint.borrow().resident;
-        let tower = (self.build)(&Configs { outer, text, vision, recipe }, &root.with_precision(Precision::AsStored))?;
+        let tower =
+            (self.build)(&Configs { outer, text, vision, image_processor }, &root.with_precision(Precision::AsStored))?;
         let mut footprint = root.loader.footprint.borrow_mut();
         footprint.tower = footprint.resident - before;
         Ok(Some(tower))

@@ -19,10 +19,14 @@ pub struct Patches {
 
 impl Patches {
     /// The recipe's mean and deviation, or the given ones.
-    pub fn new(recipe: &Config, side: usize, merge: usize, [mean, deviation]: [[f32; 3]; 2]) -> Result<Self> {
-        let rescale = if recipe.or("do_rescale", true)? { recipe.or("rescale_factor", 1.0 / 255.0)? } else { 1.0 };
-        let (mean, deviation) = match recipe.or("do_normalize", true)? {
-            true => (recipe.or("image_mean", mean)?, recipe.or("image_std", deviation)?),
+    pub fn new(image_processor: &Config, side: usize, merge: usize, [mean, deviation]: [[f32; 3]; 2]) -> Result<Self> {
+        let rescale = if image_processor.or("do_rescale", true)? {
+            image_processor.or("rescale_factor", 1.0 / 255.0)?
+        } else {
+            1.0
+        };
+        let (mean, deviation) = match image_processor.or("do_normalize", true)? {
+            true => (image_processor.or("image_mean", mean)?, image_processor.or("image_std", deviation)?),
             false => ([0.0; 3], [1.0; 3]),
         };
         let level = |channel: usize, byte: usize| (byte as f32 * rescale - mean[channel]) / deviation[channel];
@@ -102,7 +106,7 @@ impl PositionTable {
         ensure!(entries.isqrt().pow(2) == entries, "the tower's {entries} position embeddings do not make a square");
         let rows = weights.rows(&[entries, hidden])?;
         Ok(Self {
-            values: if weights.loader.is_survey { Vec::new() } else { rows.read_floats()? },
+            values: if weights.loader.is_dry_run { Vec::new() } else { rows.read_floats()? },
             side: entries.isqrt(),
         })
     }

@@ -1,12 +1,12 @@
 //! Running a vision tower over one tile.
 
-use tailrace_ops::{Activation, AroundNorm, Batch, Fused, Linear, Norm, Ops, Sequence, Tokens};
+use tailrace_ops::{Activation, AroundNorm, Batch, BatchSequence, Fused, HiddenStates, Linear, Norm, Ops};
 use tailrace_types::{Tile, TileKey};
 
 use super::patches::{Patches, PositionTable};
-use crate::blocks::Layer;
+use crate::layers::Layer;
 
-pub struct Tower {
+pub struct VisionTower {
     pub(super) patches: Patches,
     pub(super) embedding: Linear,
     pub(super) position_table: Option<PositionTable>,
@@ -23,21 +23,21 @@ pub struct Tower {
     pub(super) inner: usize,
 }
 
-impl Tower {
+impl VisionTower {
     /// `[features, hidden]`, to stand in for the embeddings of the tile's slots.
-    pub fn encode(&self, ops: &Ops, tile: &Tile) -> Tokens {
+    pub fn encode(&self, ops: &Ops, tile: &Tile) -> HiddenStates {
         let places = self.patches.places(tile);
         let (count, merged) = (places.len(), self.patches_per_feature());
         assert_eq!(count / merged, tile.features(), "the tower and the image recipe disagree on a tile's features");
         let upload = |values: Vec<f32>| {
-            Tokens::new(ops.upload_as(&values, &[count, values.len() / count], ops.activation_dtype()))
+            HiddenStates::new(ops.upload_as(&values, &[count, values.len() / count], ops.activation_dtype()))
         };
         let grid = [tile.height, tile.width].map(|pixels| pixels / self.patches.side);
 
         // No layer needs another's keys, so they share one cache.
-        let mut cache = [self.layers[0].mixer.state().allocate(ops, count)];
+        let mut cache = [self.layers[0].mixer.cache_spec().allocate(ops, count)];
         let mut batch = Batch {
-            sequences: vec![Sequence { rows: 0..count, held: 0, layers: &mut cache }],
+            sequences: vec![BatchSequence { rows: 0..count, kv_len: 0, layers: &mut cache }],
             positions: places.iter().map(|&[row, column]| [0, row as i32, column as i32]).collect(),
             ..Batch::default()
         };
@@ -55,7 +55,7 @@ impl Tower {
             if self.merges_by_channel {
                 blocks = blocks.reshape(&[count / merged, merged, x.width()]).transpose(&[0, 2, 1]);
             }
-            x = Tokens::new(blocks.reshape(&[count / merged, merged * x.width()]));
+            x = HiddenStates::new(blocks.reshape(&[count / merged, merged * x.width()]));
             self.projector.iter().fold(x, |x, (linear, activation)| {
                 ops.linear(&x, linear, Fused { activation: *activation, ..Fused::default() })
             })

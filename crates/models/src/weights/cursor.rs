@@ -45,7 +45,7 @@ impl<'a> Weights<'a> {
         self.loader.ignore(format!("{}.", self.path));
     }
 
-    pub fn is_packed(&self) -> bool {
+    pub fn is_quantized(&self) -> bool {
         self.at("scales").exists()
     }
 }

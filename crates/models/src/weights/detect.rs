@@ -12,8 +12,8 @@ impl Weights<'_> {
         // Fused experts are parameters themselves, not modules with a weight.
         let name = if self.shape().is_some() { self.path.clone() } else { self.at("weight").path };
         let data = self.loader.claim(&name)?.clone();
-        if self.is_packed() {
-            return self.packed_source(data, shape);
+        if self.is_quantized() {
+            return self.quantized_source(data, shape);
         }
         ensure!(data.shape == shape, wrong_shape(&data, shape));
         if data.is_fp8() {
@@ -27,7 +27,7 @@ impl Weights<'_> {
         Ok(Source::Float(data))
     }
 
-    fn packed_source(&self, words: Tensor, shape: &[usize]) -> Result<Source> {
+    fn quantized_source(&self, words: Tensor, shape: &[usize]) -> Result<Source> {
         let (&columns, leading) = shape.split_last().expect("a matrix has columns");
         let [scales, biases] = ["scales", "biases"].map(|name| self.loader.claim(&self.at(name).path).cloned());
         let (scales, biases) = (scales?, biases?);
@@ -37,7 +37,7 @@ impl Weights<'_> {
             [32, 64, 128].into_iter().find(|&group| columns.is_multiple_of(group) && fits(&scales, columns / group));
         match bits.zip(group) {
             Some((bits, group)) if words.is_u32() && biases.shape == scales.shape => {
-                Ok(Source::Packed { words, scales, biases, bits, group })
+                Ok(Source::Quantized { words, scales, biases, bits, group })
             }
             _ => bail!(
                 "the tensor {} has shape {:?} and scales {:?}, which is no affine quantisation of the {shape:?} that the config implies",

@@ -9,13 +9,13 @@ pub struct Footprint {
     pub tower: usize,
     /// Routed experts in each layer that has them, and how many a token uses.
     pub experts: usize,
-    pub chosen_experts: usize,
+    pub experts_per_token: usize,
     /// Bytes of one expert from every such layer.
     pub expert_slot: usize,
     /// Bytes of the embedding table, when it is not the output layer too: a step reads only a few rows of it.
     pub lookup_only: usize,
     /// The most inputs and outputs that one token has in any product of the text model.
-    pub widest_product: usize,
+    pub widest_matmul: usize,
     /// Whether the text model's matrices are stored as floats, which `--quantize` can shrink.
     pub has_floats: bool,
     /// Tensors that are never read, with their stored sizes.
@@ -32,6 +32,6 @@ impl Footprint {
 
     /// Bytes of weights that decoding one token reads.
     pub fn read_per_token(&self) -> usize {
-        self.weights(Some(self.chosen_experts)) - self.lookup_only - self.tower
+        self.weights(Some(self.experts_per_token)) - self.lookup_only - self.tower
     }
 }

@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 use rayon::prelude::*;
-use tailrace_mlx::{Array, Dtype, Packed};
+use tailrace_mlx::{Array, Dtype, Quantized};
 use tailrace_ops::{Matrix, Ops, Storage};
 
 use super::{Rows, source::Format};
@@ -61,9 +61,9 @@ impl Layout {
             self.arrays(dtype).into_iter().map(|(width, dtype)| new(&shape(width), dtype)).collect();
         Matrix::new(match self.members[0][0].format {
             Format::Dense => Storage::Dense(arrays[0].clone()),
-            Format::Packed { bits, group } => {
+            Format::Quantized { bits, group } => {
                 let [words, scales, biases] = [0, 1, 2].map(|index| arrays[index].clone());
-                Storage::Packed(Packed { words, scales, biases, bits, group })
+                Storage::Quantized(Quantized { words, scales, biases, bits, group })
             }
         })
     }

@@ -6,7 +6,9 @@ use anyhow::{Context, Result};
 use tailrace_mlx::{Array, Dtype};
 use tailrace_ops::{Matrix, Ops};
 
-use super::{Checkpoint, Footprint, Layout, LoadOptions, Paging, Precision, Rows, source::Format, tensor::Tensor};
+use super::{
+    Checkpoint, ExpertOffload, Footprint, Layout, LoadOptions, Precision, Rows, source::Format, tensor::Tensor,
+};
 
 /// Endings of tensors that no family needs: rotary tables, and the scales for quantising activations.
 const NEVER_NEEDED: [&str; 4] = ["rotary_emb.inv_freq", "activation_scale", "input_scale", "position_ids"];
@@ -16,17 +18,17 @@ pub struct Loader<'a> {
     pub ops: &'a Ops,
     pub options: &'a LoadOptions,
     /// A survey checks names and shapes and adds up sizes, but reads no weights and allocates none.
-    pub is_survey: bool,
+    pub is_dry_run: bool,
     pub footprint: RefCell<Footprint>,
-    pub paging: Rc<Paging>,
+    pub offload: Rc<ExpertOffload>,
     used: RefCell<BTreeSet<String>>,
     ignored: RefCell<Vec<String>>,
 }
 
 impl<'a> Loader<'a> {
-    pub fn new(checkpoint: &'a Checkpoint, ops: &'a Ops, options: &'a LoadOptions, is_survey: bool) -> Self {
-        let (footprint, paging, used, ignored) = Default::default();
-        Self { checkpoint, ops, options, is_survey, footprint, paging, used, ignored }
+    pub fn new(checkpoint: &'a Checkpoint, ops: &'a Ops, options: &'a LoadOptions, is_dry_run: bool) -> Self {
+        let (footprint, offload, used, ignored) = Default::default();
+        Self { checkpoint, ops, options, is_dry_run, footprint, offload, used, ignored }
     }
 
     pub fn finish(self) -> Footprint {
@@ -67,15 +69,15 @@ impl<'a> Loader<'a> {
     pub(super) fn format(&self, columns: usize, precision: Precision) -> Format {
         let group = [64, 32].into_iter().find(|&group| columns.is_multiple_of(group));
         match (self.options.quantize.zip(group), precision) {
-            (Some((bits, group)), Precision::Any) => Format::Packed { bits, group },
-            (Some((_, group)), Precision::AtLeast8Bits) => Format::Packed { bits: 8, group },
+            (Some((bits, group)), Precision::Any) => Format::Quantized { bits, group },
+            (Some((_, group)), Precision::AtLeast8Bits) => Format::Quantized { bits: 8, group },
             _ => Format::Dense,
         }
     }
 
     pub fn vector(&self, values: &[f32], shape: &[usize], dtype: Dtype) -> Array {
         self.footprint.borrow_mut().resident += values.len() * dtype.size();
-        if self.is_survey { Array::zeros(shape, dtype) } else { self.ops.upload_as(values, shape, dtype) }
+        if self.is_dry_run { Array::zeros(shape, dtype) } else { self.ops.upload_as(values, shape, dtype) }
     }
 
     /// Loads matrices that stay resident: side-by-side parts of a lone matrix, or of a stack.
@@ -87,14 +89,14 @@ impl<'a> Loader<'a> {
     }
 
     /// The layouts of a layer's routed experts: the parts of gate and up, then down.
-    pub fn expert_layouts(&self, gate_up: Vec<Vec<Rows>>, down: Vec<Vec<Rows>>, chosen: usize) -> Result<Vec<Layout>> {
+    pub fn expert_layouts(&self, gate_up: Vec<Vec<Rows>>, down: Vec<Vec<Rows>>, top_k: usize) -> Result<Vec<Layout>> {
         let mut footprint = self.footprint.borrow_mut();
-        (footprint.experts, footprint.chosen_experts) = (down.len(), chosen);
+        (footprint.experts, footprint.experts_per_token) = (down.len(), top_k);
         let layouts: Vec<Layout> = Layout::split(gate_up)?.into_iter().chain(Layout::split(down)?).collect();
         footprint.expert_slot += self.member_bytes(&layouts);
         // Each choice has the inputs and outputs of the down projection. The gate's product is consumed as it is made.
         let widths = layouts.last().map_or(0, |down| down.columns() + down.rows());
-        footprint.widest_product = footprint.widest_product.max(chosen * widths);
+        footprint.widest_matmul = footprint.widest_matmul.max(top_k * widths);
         Ok(layouts)
     }
 
@@ -102,11 +104,11 @@ impl<'a> Loader<'a> {
     pub fn load(&self, layouts: &[Layout], slots: Option<usize>, filled: usize) -> Result<Vec<Matrix>> {
         // MLX allocates nothing for an array that is never evaluated.
         let new = |shape: &[usize], dtype| {
-            if self.is_survey { Array::zeros(shape, dtype) } else { self.ops.zeros(shape, dtype) }
+            if self.is_dry_run { Array::zeros(shape, dtype) } else { self.ops.zeros(shape, dtype) }
         };
         let matrices: Vec<Matrix> =
             layouts.iter().map(|layout| layout.allocate(slots, self.ops.dtype(), new)).collect();
-        if !self.is_survey {
+        if !self.is_dry_run {
             let placements: Vec<_> = (0..filled).map(|member| (member, member)).collect();
             Layout::fill(self.ops, &layouts.iter().zip(&matrices).collect::<Vec<_>>(), &placements)?;
         }

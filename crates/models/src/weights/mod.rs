@@ -22,7 +22,7 @@ pub(crate) use cursor::Weights;
 pub use footprint::Footprint;
 pub(crate) use layout::Layout;
 pub(crate) use loader::Loader;
-pub use offload::Paging;
+pub use offload::ExpertOffload;
 pub use options::LoadOptions;
 pub(crate) use options::Precision;
 pub(crate) use shard::FileChanged;

@@ -4,7 +4,7 @@ use std::cell::Cell;
 
 /// Totals over every layer. An expert counts once for each step that needs it.
 #[derive(Debug, Default)]
-pub struct Paging {
+pub struct ExpertOffload {
     pub hits: Cell<u64>,
     pub misses: Cell<u64>,
     pub bytes_read: Cell<u64>,

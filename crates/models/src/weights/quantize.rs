@@ -68,11 +68,11 @@ mod tests {
     #[test]
     fn dequantising_matches_mlx() {
         for bits in [2, 3, 4, 5, 6, 8] {
-            let packed = Array::from_slice(&sample(), &[4, 128]).quantize(bits, 32);
+            let quantized = Array::from_slice(&sample(), &[4, 128]).quantize(bits, 32);
             let (words, scales, biases) =
-                (packed.words.to_vec::<u32>(), packed.scales.to_vec(), packed.biases.to_vec());
+                (quantized.words.to_vec::<u32>(), quantized.scales.to_vec(), quantized.biases.to_vec());
             let values = dequantize(bytemuck::cast_slice(&words), &scales, &biases, bits, 32);
-            assert!(values.iter().zip(packed.dequantize().to_vec::<f32>()).all(|(a, b)| (a - b).abs() < 1e-6));
+            assert!(values.iter().zip(quantized.dequantize().to_vec::<f32>()).all(|(a, b)| (a - b).abs() < 1e-6));
         }
     }
 }

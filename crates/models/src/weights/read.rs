@@ -26,7 +26,7 @@ impl Weights<'_> {
         let tensor = self.loader.claim(&self.path)?;
         let squeezed = |shape: &[usize]| shape.iter().copied().filter(|&dim| dim != 1).collect::<Vec<_>>();
         ensure!(squeezed(&tensor.shape) == squeezed(shape), wrong_shape(tensor, shape));
-        if self.loader.is_survey { Ok(vec![0.0; size]) } else { tensor.read_floats(0..size) }
+        if self.loader.is_dry_run { Ok(vec![0.0; size]) } else { tensor.read_floats(0..size) }
     }
 
     /// Uploads a norm's weights, a bias or the like.
@@ -42,7 +42,7 @@ impl Weights<'_> {
 
     /// Rows made on the host from other tensors. A survey does not call `compute`.
     pub fn computed(&self, shape: &[usize], compute: impl FnOnce() -> Result<Vec<f32>>) -> Result<Rows> {
-        Ok(self.rows_from(Source::Computed(if self.loader.is_survey { Vec::new() } else { compute()? }), shape))
+        Ok(self.rows_from(Source::Computed(if self.loader.is_dry_run { Vec::new() } else { compute()? }), shape))
     }
 
     pub fn linear(&self, outputs: usize, inputs: usize, biased: bool) -> Result<Linear> {
@@ -61,7 +61,7 @@ impl Weights<'_> {
         let linear =
             Linear { parts: self.loader.matrices(vec![rows], false)?, bias: bias.map(|bias| self.upload(&bias)) };
         if self.precision != Precision::AsStored {
-            let widest = &mut self.loader.footprint.borrow_mut().widest_product;
+            let widest = &mut self.loader.footprint.borrow_mut().widest_matmul;
             *widest = (linear.inputs() + linear.outputs()).max(*widest);
         }
         Ok(linear)
@@ -75,7 +75,7 @@ impl Weights<'_> {
     fn rows_from(&self, source: Source, shape: &[usize]) -> Rows {
         let (&columns, leading) = shape.split_last().expect("a matrix has columns");
         let format = match source {
-            Source::Packed { bits, group, .. } => Format::Packed { bits, group },
+            Source::Quantized { bits, group, .. } => Format::Quantized { bits, group },
             _ => self.loader.format(columns, self.precision),
         };
         Rows {

@@ -13,7 +13,7 @@ use super::{
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Format {
     Dense,
-    Packed { bits: usize, group: usize },
+    Quantized { bits: usize, group: usize },
 }
 
 impl Format {
@@ -21,7 +21,7 @@ impl Format {
     pub fn arrays(self, columns: usize, dtype: Dtype) -> Vec<(usize, Dtype)> {
         match self {
             Self::Dense => vec![(columns, dtype)],
-            Self::Packed { bits, group } => {
+            Self::Quantized { bits, group } => {
                 vec![(columns * bits / 32, Dtype::U32), (columns / group, dtype), (columns / group, dtype)]
             }
         }
@@ -38,7 +38,7 @@ pub enum Source {
         rows: usize,
         block: [usize; 2],
     },
-    Packed {
+    Quantized {
         words: Tensor,
         scales: Tensor,
         biases: Tensor,
@@ -91,7 +91,7 @@ impl Rows {
                 }
                 Ok(floats)
             }
-            Source::Packed { words, scales, biases, bits, group } => {
+            Source::Quantized { words, scales, biases, bits, group } => {
                 let mut bytes = vec![0; elements.len() * bits / 8];
                 words.read_bytes(elements.start * bits / 8, &mut bytes)?;
                 let groups = elements.start / group..elements.end / group;
@@ -111,13 +111,13 @@ impl Rows {
         let first = self.range.start * self.columns;
         match (&*self.source, self.format) {
             (Source::Float(tensor), Format::Dense) => tensor.read_as(first, dtype, arrays[0])?,
-            (Source::Packed { words, scales, biases, bits, group }, _) => {
+            (Source::Quantized { words, scales, biases, bits, group }, _) => {
                 words.read_bytes(first * bits / 8, arrays[0])?;
                 scales.read_as(first / group, dtype, arrays[1])?;
                 biases.read_as(first / group, dtype, arrays[2])?;
             }
             (_, Format::Dense) => write_floats(&self.read_floats()?, dtype, arrays[0]),
-            (_, Format::Packed { bits, group }) => {
+            (_, Format::Quantized { bits, group }) => {
                 let (scales, biases) = quantize(&self.read_floats()?, bits, group, arrays[0]);
                 write_floats(&scales, dtype, arrays[1]);
                 write_floats(&biases, dtype, arrays[2]);

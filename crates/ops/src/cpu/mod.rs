@@ -11,8 +11,8 @@ use tailrace_mlx::{Array, Dtype};
 use views::{Input, optional_inputs, optional_rows};
 
 use crate::{
-    AroundNorm, Attention, Batch, Choice, Conv, Download, Experts, Fused, GatedDelta, Linear, Matrix, Move, NO_TOKEN,
-    Norm, Projections, Router, Routing, Ssm, Token, Tokens, Waves, backend::Backend, gumbel,
+    AroundNorm, Attention, Batch, Conv, Download, Experts, Fused, GatedDelta, HiddenStates, KvCopy, Linear, Matrix,
+    NO_TOKEN, Norm, Projections, Router, Routing, SamplingParams, Ssm, Token, Waves, backend::Backend, gumbel,
 };
 
 pub(crate) struct Cpu {
@@ -27,13 +27,13 @@ impl Cpu {
 
 /// # Safety
 /// As for [`Array::filled`].
-unsafe fn output(count: usize, width: usize, fill: impl FnOnce(&mut [f32])) -> Tokens {
+unsafe fn output(count: usize, width: usize, fill: impl FnOnce(&mut [f32])) -> HiddenStates {
     let fill = |out: &mut [f32]| {
         kernels::offer_huge_pages(out);
         fill(out);
     };
     // SAFETY: the contract is the same.
-    Tokens::new(unsafe { Array::filled(&[count, width], fill) })
+    HiddenStates::new(unsafe { Array::filled(&[count, width], fill) })
 }
 
 impl Backend for Cpu {
@@ -66,11 +66,11 @@ impl Backend for Cpu {
         Box::new(Copied(arrays.iter().map(bits).collect()))
     }
 
-    fn step(&self, batch: &mut Batch<'_>, forward: &mut dyn FnMut(&mut Batch<'_>) -> Tokens) -> Tokens {
+    fn step(&self, batch: &mut Batch<'_>, forward: &mut dyn FnMut(&mut Batch<'_>) -> HiddenStates) -> HiddenStates {
         forward(batch)
     }
 
-    fn embed(&self, table: &Matrix, scale: f32, batch: &Batch<'_>) -> Tokens {
+    fn embed(&self, table: &Matrix, scale: f32, batch: &Batch<'_>) -> HiddenStates {
         let sampled = batch.last_sampled.as_ref().map(Array::evaluated);
         let sampled: &[u32] = sampled.as_ref().map_or(&[], Array::as_slice);
         let row = |token: &Token| match *token {
@@ -85,7 +85,7 @@ impl Backend for Cpu {
         }
     }
 
-    fn select_rows(&self, x: &Tokens, rows: &[usize]) -> Tokens {
+    fn select_rows(&self, x: &HiddenStates, rows: &[usize]) -> HiddenStates {
         let input = Input::new(x);
         // SAFETY: each row is copied whole.
         unsafe {
@@ -95,7 +95,7 @@ impl Backend for Cpu {
         }
     }
 
-    fn norm(&self, x: &Tokens, norm: &Norm, around: AroundNorm<'_>) -> Tokens {
+    fn norm(&self, x: &HiddenStates, norm: &Norm, around: AroundNorm<'_>) -> HiddenStates {
         let (input, others) =
             (Input::new(x), optional_inputs([around.gate_before, around.gate_after, around.residual]));
         let [gate_before, gate_after, residual] = optional_rows(&others);
@@ -104,7 +104,7 @@ impl Backend for Cpu {
         unsafe { output(x.count(), x.width(), |out| self.kernels.norm(input.rows(), &views::norm(norm), around, out)) }
     }
 
-    fn linear(&self, x: &Tokens, linear: &Linear, fused: Fused<'_>) -> Tokens {
+    fn linear(&self, x: &HiddenStates, linear: &Linear, fused: Fused<'_>) -> HiddenStates {
         let (input, others) = (Input::new(x), optional_inputs([fused.gate, fused.residual]));
         let [gate, residual] = optional_rows(&others);
         let spec = kernels::Linear {
@@ -122,7 +122,7 @@ impl Backend for Cpu {
         unsafe { output(x.count(), fused.output_width(linear), |out| self.kernels.linear(&spec, out)) }
     }
 
-    fn linear_by_head(&self, x: &Tokens, stack: &Matrix) -> Tokens {
+    fn linear_by_head(&self, x: &HiddenStates, stack: &Matrix) -> HiddenStates {
         let (input, heads) = (Input::new(x), stack.count());
         // SAFETY: the kernel writes every element, and reads only what it has written.
         unsafe {
@@ -132,12 +132,12 @@ impl Backend for Cpu {
         }
     }
 
-    fn attend(&self, inputs: Projections<'_>, spec: &Attention, batch: &mut Batch<'_>, layer: usize) -> Tokens {
+    fn attend(&self, inputs: Projections<'_>, spec: &Attention, batch: &mut Batch<'_>, layer: usize) -> HiddenStates {
         let (queries, keys) = (Input::new(inputs.queries), Input::new(inputs.keys));
         let others = optional_inputs([inputs.values, inputs.gate]);
         let [values, gate] = optional_rows(&others);
         let positions = &batch.positions.clone();
-        let scale = |position: &[i32; 3]| spec.scale * spec.query_growth.map_or(1.0, |it| it.factor(position[0]));
+        let scale = |position: &[i32; 3]| spec.scale * spec.query_scaling.map_or(1.0, |it| it.factor(position[0]));
         let scales = &positions.iter().map(scale).collect::<Vec<_>>();
         let inputs =
             kernels::Projections { queries: queries.rows(), keys: keys.rows(), values, gate, positions, scales };
@@ -149,18 +149,25 @@ impl Backend for Cpu {
         }
     }
 
-    fn conv(&self, x: &Tokens, conv: &Conv, batch: &mut Batch<'_>, layer: usize) -> Tokens {
+    fn conv(&self, x: &HiddenStates, conv: &Conv, batch: &mut Batch<'_>, layer: usize) -> HiddenStates {
         let spec = kernels::Conv { weight: views::rows(&conv.weight), bias: views::vector(&conv.bias) };
         let (input, (mut states, _)) = (Input::new(x), views::recurrent_states(batch, layer));
         // SAFETY: the kernel writes every element, and reads only what it has written.
         unsafe { output(x.count(), x.width(), |out| self.kernels.conv(input.rows(), &spec, &mut states, out)) }
     }
 
-    fn ssm(&self, xbc: &Tokens, step: &Tokens, ssm: &Ssm, batch: &mut Batch<'_>, layer: usize) -> Tokens {
-        let Ssm { head_dim, state_dim, groups, step_limit, .. } = *ssm;
-        let [rate, step_bias, skip] = [&ssm.rate, &ssm.step_bias, &ssm.skip].map(Array::as_slice);
-        let spec = kernels::Ssm { head_dim, state_dim, groups, step_limit, rate, step_bias, skip };
-        let ([input, steps], (_, mut states)) = ([xbc, step].map(Input::new), views::recurrent_states(batch, layer));
+    fn ssm(
+        &self,
+        xbc: &HiddenStates,
+        dt: &HiddenStates,
+        ssm: &Ssm,
+        batch: &mut Batch<'_>,
+        layer: usize,
+    ) -> HiddenStates {
+        let Ssm { head_dim, state_dim, groups, dt_limit, .. } = *ssm;
+        let [rate, dt_bias, skip] = [&ssm.rate, &ssm.dt_bias, &ssm.skip].map(Array::as_slice);
+        let spec = kernels::Ssm { head_dim, state_dim, groups, dt_limit, rate, dt_bias, skip };
+        let ([input, steps], (_, mut states)) = ([xbc, dt].map(Input::new), views::recurrent_states(batch, layer));
         // SAFETY: the kernel writes every element, and reads only what it has written.
         unsafe {
             output(xbc.count(), ssm.heads * head_dim, |out| {
@@ -171,16 +178,16 @@ impl Backend for Cpu {
 
     fn gated_delta(
         &self,
-        qkv: &Tokens,
-        step_beta: &Tokens,
+        qkv: &HiddenStates,
+        dt_beta: &HiddenStates,
         delta: &GatedDelta,
         batch: &mut Batch<'_>,
         layer: usize,
-    ) -> Tokens {
+    ) -> HiddenStates {
         let GatedDelta { key_heads, key_dim, value_dim, .. } = *delta;
-        let [rate, step_bias] = [&delta.rate, &delta.step_bias].map(Array::as_slice);
-        let spec = kernels::GatedDelta { key_heads, key_dim, value_dim, rate, step_bias };
-        let [input, gates] = [qkv, step_beta].map(Input::new);
+        let [rate, dt_bias] = [&delta.rate, &delta.dt_bias].map(Array::as_slice);
+        let spec = kernels::GatedDelta { key_heads, key_dim, value_dim, rate, dt_bias };
+        let [input, gates] = [qkv, dt_beta].map(Input::new);
         let (_, mut states) = views::recurrent_states(batch, layer);
         // SAFETY: the kernel writes every element, and reads only what it has written.
         unsafe {
@@ -190,8 +197,8 @@ impl Backend for Cpu {
         }
     }
 
-    fn route(&self, logits: &Tokens, router: &Router) -> Routing {
-        let (input, shape) = (Input::new(logits), [logits.count(), router.chosen]);
+    fn route(&self, logits: &HiddenStates, router: &Router) -> Routing {
+        let (input, shape) = (Input::new(logits), [logits.count(), router.top_k]);
         let mut weights = self.zeros(&shape, Dtype::F32);
         let mut experts = self.zeros(&shape, Dtype::U32);
         self.kernels.route(input.rows(), &views::router(router), experts.as_mut_slice(), weights.as_mut_slice());
@@ -200,13 +207,13 @@ impl Backend for Cpu {
 
     fn experts(
         &self,
-        x: &Tokens,
+        x: &HiddenStates,
         weights: &Array,
         waves: Waves<'_>,
         experts: &Experts,
         scale: f32,
-        residual: &Tokens,
-    ) -> Tokens {
+        residual: &HiddenStates,
+    ) -> HiddenStates {
         let ([input, residual], weights) = ([x, residual].map(Input::new), weights.evaluated());
         // SAFETY: `ExpertResults` reads only the rows that a wave has written, and the mix writes all of `out`.
         unsafe {
@@ -230,37 +237,37 @@ impl Backend for Cpu {
         }
     }
 
-    fn sample(&self, logits: &Tokens, choices: &[Choice<'_>]) -> Array {
-        let choices: Vec<_> = choices.iter().map(views::choice).collect();
-        let draws = self.kernels.sample(Input::new(logits).rows(), &choices, gumbel);
-        Array::from_slice(&draws.iter().map(|draw| draw.unwrap_or(NO_TOKEN)).collect::<Vec<_>>(), &[draws.len()])
+    fn sample(&self, logits: &HiddenStates, row_params: &[SamplingParams<'_>]) -> Array {
+        let row_params: Vec<_> = row_params.iter().map(views::sampling_params).collect();
+        let sampled = self.kernels.sample(Input::new(logits).rows(), &row_params, gumbel);
+        Array::from_slice(&sampled.iter().map(|token| token.unwrap_or(NO_TOKEN)).collect::<Vec<_>>(), &[sampled.len()])
     }
 
-    fn score(&self, logits: &Tokens, targets: &Array, top: usize) -> Array {
+    fn logprobs(&self, logits: &HiddenStates, targets: &Array, top: usize) -> Array {
         let (input, targets) = (Input::new(logits), targets.evaluated());
         let mut out = self.zeros(&[logits.count(), 1 + 2 * top], Dtype::F32);
-        self.kernels.score(input.rows(), targets.as_slice(), top, out.as_mut_slice());
+        self.kernels.logprobs(input.rows(), targets.as_slice(), top, out.as_mut_slice());
         out
     }
 
-    fn move_entries(&self, source: &Array, moved: &Move<'_>) -> Array {
+    fn copy_kv(&self, source: &Array, kv_copy: &KvCopy<'_>) -> Array {
         let (source, heads, dim) = (source.evaluated(), source.dim(1), source.dim(3));
         let entry = dim * source.dtype().size();
-        let tail = moved.head..moved.head + moved.tail.len();
+        let tail = kv_copy.head..kv_copy.head + kv_copy.tail.len();
         let copy = |out: &mut [u8]| {
             for head in 0..heads {
                 let from = &source.as_bytes()[head * source.dim(2) * entry..];
-                let to = &mut out[head * moved.capacity * entry..];
-                to[..moved.head * entry].copy_from_slice(&from[..moved.head * entry]);
+                let to = &mut out[head * kv_copy.capacity * entry..];
+                to[..kv_copy.head * entry].copy_from_slice(&from[..kv_copy.head * entry]);
                 to[tail.start * entry..tail.end * entry]
-                    .copy_from_slice(&from[moved.tail.start * entry..moved.tail.end * entry]);
-                to[tail.end * entry..moved.capacity * entry].fill(0);
+                    .copy_from_slice(&from[kv_copy.tail.start * entry..kv_copy.tail.end * entry]);
+                to[tail.end * entry..kv_copy.capacity * entry].fill(0);
             }
         };
         // SAFETY: `copy` writes the kept entries and the room after them, for every head.
-        let mut array = unsafe { Array::filled_bytes(&[1, heads, moved.capacity, dim], source.dtype(), copy) };
-        if let Some((rope, positions)) = moved.turn.filter(|_| !tail.is_empty()) {
-            self.kernels.turn_keys(views::floats_mut(&mut array), [heads, dim], tail, &views::rope(rope), positions);
+        let mut array = unsafe { Array::filled_bytes(&[1, heads, kv_copy.capacity, dim], source.dtype(), copy) };
+        if let Some((rope, positions)) = kv_copy.rope_shift.filter(|_| !tail.is_empty()) {
+            self.kernels.shift_keys(views::floats_mut(&mut array), [heads, dim], tail, &views::rope(rope), positions);
         }
         array
     }

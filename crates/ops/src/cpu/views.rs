@@ -5,7 +5,7 @@ use std::ops::Range;
 use tailrace_kernels::{self as kernels, Floats, FloatsMut, Rows};
 use tailrace_mlx::{Array, Dtype};
 
-use crate::{Activation, Attention, Batch, Choice, Matrix, Norm, Rope, Router, Scoring, Storage, Tokens};
+use crate::{Activation, Attention, Batch, HiddenStates, Matrix, Norm, Rope, Router, SamplingParams, Scoring, Storage};
 
 /// Activations that have been computed.
 pub struct Input {
@@ -14,7 +14,7 @@ pub struct Input {
 }
 
 impl Input {
-    pub fn new(tokens: &Tokens) -> Self {
+    pub fn new(tokens: &HiddenStates) -> Self {
         let (array, first) = tokens.backing();
         Self { array: array.evaluated(), columns: first..first + tokens.width() }
     }
@@ -28,7 +28,7 @@ impl Input {
     }
 }
 
-pub fn optional_inputs<const N: usize>(tokens: [Option<&Tokens>; N]) -> [Option<Input>; N] {
+pub fn optional_inputs<const N: usize>(tokens: [Option<&HiddenStates>; N]) -> [Option<Input>; N] {
     tokens.map(|tokens| tokens.map(Input::new))
 }
 
@@ -64,10 +64,11 @@ pub fn floats_mut(array: &mut Array) -> FloatsMut<'_> {
 pub fn matrix(matrix: &Matrix) -> kernels::Matrix<'_> {
     match &matrix.storage {
         Storage::Dense(array) => kernels::Matrix::dense(floats(array), matrix.columns()),
-        Storage::Packed(packed) => {
-            let (codes, scales, biases) = (packed.words.as_bytes(), floats(&packed.scales), floats(&packed.biases));
-            let values = kernels::Quantised { codes, scales, biases, bits: packed.bits, group: packed.group };
-            kernels::Matrix::quantised(values, matrix.columns())
+        Storage::Quantized(quantized) => {
+            let (codes, scales, biases) =
+                (quantized.words.as_bytes(), floats(&quantized.scales), floats(&quantized.biases));
+            let values = kernels::Quantized { codes, scales, biases, bits: quantized.bits, group: quantized.group };
+            kernels::Matrix::quantized(values, matrix.columns())
         }
     }
 }
@@ -114,7 +115,7 @@ pub fn caches<'a>(batch: &'a mut Batch<'_>, layer: usize) -> Vec<kernels::Cache<
     let caches = batch.sequences.iter_mut().map(|sequence| {
         let (keys, values) = sequence.layers[layer].arrays_mut();
         let (keys, values) = (floats_mut(keys), values.map(floats_mut));
-        kernels::Cache { tokens: sequence.rows.clone(), held: sequence.held, keys, values }
+        kernels::Cache { tokens: sequence.rows.clone(), kv_len: sequence.kv_len, keys, values }
     });
     caches.collect()
 }
@@ -132,18 +133,18 @@ pub fn recurrent_states<'a>(batch: &'a mut Batch<'_>, layer: usize) -> (States<'
 }
 
 pub fn router(router: &Router) -> kernels::Router<'_> {
-    let Router { chosen, normalize, scale, .. } = *router;
+    let Router { top_k, normalize, scale, .. } = *router;
     let scoring = match router.scoring {
         Scoring::Softmax => kernels::Scoring::Softmax,
         Scoring::Sigmoid => kernels::Scoring::Sigmoid,
         Scoring::SparseMixer { jitter } => kernels::Scoring::SparseMixer { jitter },
     };
     let groups = router.groups.map(|it| kernels::Groups { count: it.count, kept: it.kept, ranked_by: it.ranked_by });
-    kernels::Router { chosen, scoring, bias: vector(&router.bias), groups, normalize, scale }
+    kernels::Router { top_k, scoring, bias: vector(&router.bias), groups, normalize, scale }
 }
 
-pub fn choice<'a>(choice: &'a Choice<'_>) -> kernels::Choice<'a> {
-    let Choice { allowed, temperature, top_k, top_p, min_p, key, .. } = *choice;
-    let adjustments = bytemuck::cast_slice(&choice.adjustments);
-    kernels::Choice { adjustments, allowed, temperature, top_k, top_p, min_p, key }
+pub fn sampling_params<'a>(params: &'a SamplingParams<'_>) -> kernels::SamplingParams<'a> {
+    let SamplingParams { allowed, temperature, top_k, top_p, min_p, key, .. } = *params;
+    let adjustments = bytemuck::cast_slice(&params.adjustments);
+    kernels::SamplingParams { adjustments, allowed, temperature, top_k, top_p, min_p, key }
 }

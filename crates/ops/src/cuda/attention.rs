@@ -11,7 +11,7 @@ use super::{
     layout::{self, Rows},
     memory::address,
 };
-use crate::{Attention, Batch, Projections, Tokens};
+use crate::{Attention, Batch, HiddenStates, Projections};
 
 /// `Attention` in `cpp/cuda/attention.cuh`.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -27,15 +27,15 @@ struct AttentionLayout {
     causal: u32,
     window: u32,
     norm_after_rope: u32,
-    growth_period: u32,
-    growth_beta: f32,
+    scaling_period: u32,
+    scaling_beta: f32,
     clip: f32,
     scale: f32,
     padding: u32,
 }
 
 impl AttentionLayout {
-    fn of(spec: &Attention, inputs: &[Option<Tokens>; 4], out: &Tokens) -> Self {
+    fn of(spec: &Attention, inputs: &[Option<HiddenStates>; 4], out: &HiddenStates) -> Self {
         let int = |value: usize| value.min(i32::MAX as usize) as u32;
         Self {
             inputs: inputs.each_ref().map(Rows::optional),
@@ -48,8 +48,8 @@ impl AttentionLayout {
             causal: spec.causal.into(),
             window: int(spec.window.unwrap_or(usize::MAX)),
             norm_after_rope: spec.norm_after_rope.into(),
-            growth_period: spec.query_growth.map_or(0, |growth| int(growth.period)),
-            growth_beta: spec.query_growth.map_or(0.0, |growth| growth.beta),
+            scaling_period: spec.query_scaling.map_or(0, |scaling| int(scaling.period)),
+            scaling_beta: spec.query_scaling.map_or(0.0, |scaling| scaling.beta),
             clip: spec.clip.unwrap_or(f32::INFINITY),
             scale: spec.scale * LOG2_E,
             padding: 0,
@@ -75,7 +75,7 @@ impl Cuda {
         spec: &Attention,
         batch: &Batch<'_>,
         layer: usize,
-    ) -> Tokens {
+    ) -> HiddenStates {
         let (tokens, sequences, table) = (batch.token_count(), batch.sequences.len(), self.table.get());
         let inputs = [Some(inputs.queries), Some(inputs.keys), inputs.values, inputs.gate]
             .map(|x| x.map(|x| self.own_tokens(x)));
@@ -93,30 +93,30 @@ impl Cuda {
         }
 
         if tokens > sequences || decode.is_none() {
-            let placed = self.output(tokens, spec.heads * spec.key_dim, self.dtype);
-            let launch = self.kernels.get(&plain, c"place_heads").over([tokens, 1, 1], 256);
-            let launch = launch.with(layout).with(step).with_int(decode.is_some()).with(Rows::of(&placed));
-            // SAFETY: `Ops::attend` has checked the inputs, and that each KV cache has room. `placed` has a row for each token.
+            let rotated_queries = self.output(tokens, spec.heads * spec.key_dim, self.dtype);
+            let launch = self.kernels.get(&plain, c"rope_and_cache").over([tokens, 1, 1], 256);
+            let launch = launch.with(layout).with(step).with_int(decode.is_some()).with(Rows::of(&rotated_queries));
+            // SAFETY: `Ops::attend` has checked the inputs, and that each KV cache has room. `rotated_queries` has a row for each token.
             unsafe { self.launch(launch) };
             let launch = match prefill {
                 Some(Tiled { module, shared_bytes, slices }) => self
                     .kernels
-                    .get(&module, c"attend_spans")
+                    .get(&module, c"prefill_attention")
                     .over([spec.heads * slices, table.spans, 1], 128)
                     .shared_bytes(shared_bytes),
-                None => self.kernels.get(&plain, c"attend_plainly").over([tokens, spec.heads, 1], 256),
+                None => self.kernels.get(&plain, c"plain_attention").over([tokens, spec.heads, 1], 256),
             };
-            let launch = launch.with(layout).with(step).with_int(decode.is_some()).with(Rows::of(&placed));
+            let launch = launch.with(layout).with(step).with_int(decode.is_some()).with(Rows::of(&rotated_queries));
             // SAFETY: as above.
             unsafe { self.launch(launch) };
         }
 
-        let lone_tokens = batch.sequences.iter().filter(|sequence| sequence.rows.len() == 1).count();
-        if let Some(Tiled { module, shared_bytes, slices }) = decode.filter(|_| lone_tokens > 0) {
+        let decodes = batch.sequences.iter().filter(|sequence| sequence.rows.len() == 1).count();
+        if let Some(Tiled { module, shared_bytes, slices }) = decode.filter(|_| decodes > 0) {
             let blocks = spec.kv_heads * group.div_ceil(16) * slices;
-            let splits = (2 * self.gpu.multiprocessors / (blocks * lone_tokens)).clamp(1, 32);
+            let splits = (2 * self.gpu.multiprocessors / (blocks * decodes)).clamp(1, 32);
             let partials = self.scratch(&[sequences, spec.heads, splits, spec.value_dim + 2], Dtype::F32);
-            let launch = self.kernels.get(&module, c"attend_splits").over([splits, blocks, sequences], 128);
+            let launch = self.kernels.get(&module, c"decode_attention").over([splits, blocks, sequences], 128);
             let launch = launch.shared_bytes(shared_bytes).with(layout).with(step).with(address(&partials));
             // SAFETY: as above, and `partials` has a result for each split of each head.
             unsafe { self.launch(launch) };

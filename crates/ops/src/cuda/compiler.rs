@@ -33,15 +33,15 @@ const SOURCES: &[(&str, &str)] = embedded![
     "matrix.cuh",
     "norm.cu",
     "norm.cuh",
-    "product.cuh",
+    "matmul.cuh",
     "rope.cuh",
     "routing.cu",
     "sample.cu",
     "scan.cu",
-    "score.cu",
+    "logprobs.cu",
     "step.cuh",
     "tensor_cores.cuh",
-    "tiled_product.cu"
+    "tiled_matmul.cu"
 ];
 
 /// The machine code of a source file.

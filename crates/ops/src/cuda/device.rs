@@ -17,7 +17,7 @@ use super::{
     memory::Allocator,
     table::Table,
 };
-use crate::Tokens;
+use crate::HiddenStates;
 
 pub(crate) struct Cuda {
     pub(super) gpu: Gpu,
@@ -68,7 +68,7 @@ impl Cuda {
             allocator,
         };
         // These depend on no model, so they compile while it loads.
-        for module in ["finish.cu", "sample.cu", "score.cu"].map(Module::new).iter().chain([&routing_module()]) {
+        for module in ["finish.cu", "sample.cu", "logprobs.cu"].map(Module::new).iter().chain([&routing_module()]) {
             cuda.kernels.prepare(module);
         }
         // One is loaded now, to learn whether the compiler and the driver agree.
@@ -89,8 +89,8 @@ impl Cuda {
         }
     }
 
-    pub(super) fn output(&self, count: usize, width: usize, dtype: Dtype) -> Tokens {
-        Tokens::new(self.scratch(&[count, width], dtype))
+    pub(super) fn output(&self, count: usize, width: usize, dtype: Dtype) -> HiddenStates {
+        HiddenStates::new(self.scratch(&[count, width], dtype))
     }
 
     pub(super) fn enqueue(&self, work: impl Fn() + 'static) {

@@ -8,10 +8,10 @@ use super::{
     fused::Inputs,
     layout::{Epilogue, Rows},
     linear::by_part,
+    matmul::Operands,
     memory::{address, optional_address},
-    product::Operands,
 };
-use crate::{Experts, Fused, Router, Routing, Scoring, Tokens, Waves};
+use crate::{Experts, Fused, HiddenStates, Router, Routing, Scoring, Waves};
 
 /// `Router` in `cpp/cuda/routing.cu`.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -19,7 +19,7 @@ use crate::{Experts, Fused, Router, Routing, Scoring, Tokens, Waves};
 struct RouterLayout {
     bias: u64,
     experts: u32,
-    chosen: u32,
+    top_k: u32,
     scoring: u32,
     groups: [u32; 3],
     normalize: u32,
@@ -29,10 +29,10 @@ struct RouterLayout {
 }
 
 impl Cuda {
-    pub(super) fn run_route(&self, logits: &Tokens, router: &Router) -> Routing {
+    pub(super) fn run_route(&self, logits: &HiddenStates, router: &Router) -> Routing {
         let logits = self.own_tokens(logits);
         let [experts, weights] =
-            [Dtype::U32, Dtype::F32].map(|dtype| self.scratch(&[logits.count(), router.chosen], dtype));
+            [Dtype::U32, Dtype::F32].map(|dtype| self.scratch(&[logits.count(), router.top_k], dtype));
         let (scoring, jitter) = match router.scoring {
             Scoring::Softmax => (0, 0.0),
             Scoring::Sigmoid => (1, 0.0),
@@ -42,7 +42,7 @@ impl Cuda {
         let layout = RouterLayout {
             bias: optional_address(&router.bias),
             experts: logits.width() as u32,
-            chosen: router.chosen as u32,
+            top_k: router.top_k as u32,
             scoring,
             groups: groups.map(|value| value as u32),
             normalize: router.normalize.into(),
@@ -52,30 +52,30 @@ impl Cuda {
         };
         let Rows { data, stride } = Rows::of(&logits);
         let launch = self.kernels.get(&routing_module(), c"route").over([logits.count(), 1, 1], 32);
-        let launch = launch.shared_bytes(4 * (2 * logits.width() + router.chosen + groups[0]));
+        let launch = launch.shared_bytes(4 * (2 * logits.width() + router.top_k + groups[0]));
         let launch = launch.with(data).with(stride).with(layout).with(address(&experts)).with(address(&weights));
-        // SAFETY: both outputs have `chosen` columns for each row of logits, and `Ops::route` has checked the router.
+        // SAFETY: both outputs have `top_k` columns for each row of logits, and `Ops::route` has checked the router.
         unsafe { self.launch(launch) };
         Routing { experts, weights }
     }
 
     pub(super) fn run_experts(
         &self,
-        x: &Tokens,
+        x: &HiddenStates,
         weights: &Array,
         waves: Waves<'_>,
         experts: &Experts,
         scale: f32,
-        residual: &Tokens,
-    ) -> Tokens {
+        residual: &HiddenStates,
+    ) -> HiddenStates {
         let ([x, residual], weights) = ([x, residual].map(|x| self.own_tokens(x)), self.own(weights));
         let out = self.output(x.count(), experts.down.rows(), self.dtype);
         if x.count() == 0 {
             return out;
         }
-        experts.gate_up.parts.iter().chain([&experts.down]).for_each(|matrix| self.prepare_products(matrix));
+        experts.gate_up.parts.iter().chain([&experts.down]).for_each(|matrix| self.prepare_matmuls(matrix));
         let outputs = self.output(weights.size(), experts.down.rows(), Dtype::F32);
-        waves.for_each(|indices| self.each_choice(&x, &self.own(&indices), experts, &outputs));
+        waves.for_each(|indices| self.each_assignment(&x, &self.own(&indices), experts, &outputs));
 
         let epilogue = Epilogue::of(&Fused { scale, residual: Some(&residual), ..Fused::default() }, 0, &out);
         let launch = self.finish(c"mix_experts", 1, &out).with(Rows::of(&outputs).data);
@@ -86,47 +86,48 @@ impl Cuda {
     }
 
     /// Fills the row of `outputs` of each choice that is not skipped.
-    fn each_choice(&self, x: &Tokens, indices: &Array, experts: &Experts, outputs: &Tokens) {
-        let (Experts { gate_up, down, activation }, choices, chosen) = (experts, indices.size(), indices.dim(1));
-        let inner = self.output(choices, down.columns(), self.dtype);
+    fn each_assignment(&self, x: &HiddenStates, indices: &Array, experts: &Experts, outputs: &HiddenStates) {
+        let (Experts { gate_up, down, activation }, assignments, top_k) = (experts, indices.size(), indices.dim(1));
+        let inner = self.output(assignments, down.columns(), self.dtype);
         let activate =
             Epilogue::of(&Fused { activation: Some(*activation), gated: true, ..Fused::default() }, 0, &inner);
 
         // While few choices share an expert, reading it once for each is quicker than grouping them.
         let fuses =
             gate_up.parts.len() == 1 && self.can_fuse(&gate_up.parts[0], x, 1) && self.can_fuse(down, &inner, 1);
-        if fuses && choices <= down.count().max(chosen) {
-            self.fused_linear(&gate_up.parts[0], Inputs::Choices { x, experts: indices, chosen }, activate);
+        if fuses && assignments <= down.count().max(top_k) {
+            self.fused_linear(&gate_up.parts[0], Inputs::Assignments { x, experts: indices, top_k }, activate);
             let store = Epilogue::of(&Fused { f32_output: true, ..Fused::default() }, 0, outputs);
-            self.fused_linear(down, Inputs::Choices { x: &inner, experts: indices, chosen: 1 }, store);
+            self.fused_linear(down, Inputs::Assignments { x: &inner, experts: indices, top_k: 1 }, store);
         } else {
             let suits = gate_up.parts.iter().all(|part| self.suits_tensor_cores(part, Rows::of(x)));
             let on_tensor_cores = suits && self.suits_tensor_cores(down, Rows::of(&inner));
-            let tile_size = self.tile_size(on_tensor_cores, choices / down.count());
+            let tile_size = self.tile_size(on_tensor_cores, assignments / down.count());
             let (order, tiles) = self.group(indices, down.count(), tile_size);
-            let grouped = |matrix, x, chosen: usize, out: &Tokens| {
+            let grouped = |matrix, x, top_k: usize, out: &HiddenStates| {
                 let operands = Operands {
                     tiles: address(&tiles),
                     order: address(&order),
-                    chosen: chosen as u32,
+                    top_k: top_k as u32,
                     ..Operands::new(x, out)
                 };
-                self.product(matrix, operands, tile_size, tiles.dim(0), 1);
+                self.matmul(matrix, operands, tile_size, tiles.dim(0), 1);
             };
-            let products = self.output(choices, gate_up.outputs(), Dtype::F32);
-            by_part(gate_up, &products).for_each(|(part, columns)| grouped(part, x, chosen, &columns));
-            self.finish_splits(&products, activate, &inner);
+            let matmul_out = self.output(assignments, gate_up.outputs(), Dtype::F32);
+            by_part(gate_up, &matmul_out).for_each(|(part, columns)| grouped(part, x, top_k, &columns));
+            self.finish_splits(&matmul_out, activate, &inner);
             grouped(down, &inner, 1, outputs);
         }
     }
 
     /// The choices in order of expert, and as many tiles as they could need.
     fn group(&self, indices: &Array, experts: usize, tile_size: usize) -> (Array, Array) {
-        let choices = indices.size();
-        let tile_count = (choices / tile_size + experts).min(choices);
-        let (order, tiles) = (self.scratch(&[choices], Dtype::I32), self.scratch(&[tile_count, 3], Dtype::I32));
-        let launch = self.kernels.get(&routing_module(), c"group_choices").over([1; 3], 1024).shared_bytes(8 * experts);
-        let launch = launch.with(address(indices)).with_int(choices).with_int(experts).with_int(tile_size);
+        let assignments = indices.size();
+        let tile_count = (assignments / tile_size + experts).min(assignments);
+        let (order, tiles) = (self.scratch(&[assignments], Dtype::I32), self.scratch(&[tile_count, 3], Dtype::I32));
+        let launch =
+            self.kernels.get(&routing_module(), c"group_by_expert").over([1; 3], 1024).shared_bytes(8 * experts);
+        let launch = launch.with(address(indices)).with_int(assignments).with_int(experts).with_int(tile_size);
         let launch = launch.with(address(&order)).with(address(&tiles)).with_int(tile_count);
         // SAFETY: `order` has a place for each choice, and `tiles` has `tile_count` rows.
         unsafe { self.launch(launch) };

@@ -7,7 +7,7 @@ use super::{
     layout::{self, Epilogue, Rows, bits, for_format},
     memory::address,
 };
-use crate::{Matrix, Norm, Tokens};
+use crate::{HiddenStates, Matrix, Norm};
 
 /// The matrix instruction has this many columns.
 const MOST_TOKENS: usize = 8;
@@ -17,14 +17,14 @@ const WARPS_PER_MULTIPROCESSOR: usize = 32;
 
 pub enum Inputs<'a> {
     /// With an RMS norm, or none.
-    Tokens(&'a Tokens, Option<&'a Norm>),
-    /// Each row goes through the next `chosen` of these experts.
-    Choices { x: &'a Tokens, experts: &'a Array, chosen: usize },
+    HiddenStates(&'a HiddenStates, Option<&'a Norm>),
+    /// Each row goes through the next `top_k` of these experts.
+    Assignments { x: &'a HiddenStates, experts: &'a Array, top_k: usize },
 }
 
 impl Cuda {
     /// Every block stages all the inputs, which soon costs more than its weights do.
-    pub(super) fn can_fuse(&self, matrix: &Matrix, x: &Tokens, tokens: usize) -> bool {
+    pub(super) fn can_fuse(&self, matrix: &Matrix, x: &HiddenStates, tokens: usize) -> bool {
         let most_inputs = if bits(matrix) == 0 { 32768 } else { 24576 };
         let fits =
             tokens <= MOST_TOKENS && matrix.columns() <= MOST_COLUMNS && tokens * matrix.columns() <= most_inputs;
@@ -32,9 +32,9 @@ impl Cuda {
     }
 
     pub(super) fn fused_linear(&self, matrix: &Matrix, inputs: Inputs<'_>, epilogue: Epilogue) {
-        let (x, tokens, norm, experts, chosen) = match inputs {
-            Inputs::Tokens(x, norm) => (x, x.count(), norm, None, 1),
-            Inputs::Choices { x, experts, chosen } => (x, 1, None, Some(experts), chosen),
+        let (x, tokens, norm, experts, top_k) = match inputs {
+            Inputs::HiddenStates(x, norm) => (x, x.count(), norm, None, 1),
+            Inputs::Assignments { x, experts, top_k } => (x, 1, None, Some(experts), top_k),
         };
         let (rows, columns, is_dense) = (matrix.rows(), matrix.columns(), bits(matrix) == 0);
         let step = if is_dense { 32 } else { 128 };
@@ -61,7 +61,7 @@ impl Cuda {
         let (norm_weight, eps) = norm.map_or((0, 0.0), |norm| (address(&norm.weight), norm.eps));
         let launch =
             launch.with(layout::Matrix::of(matrix)).with(Rows::of(x)).with_int(tokens).with(norm_weight).with(eps);
-        let launch = launch.with(epilogue).with(experts.map_or(0, address)).with_int(chosen);
+        let launch = launch.with(epilogue).with(experts.map_or(0, address)).with_int(top_k);
         // SAFETY: the kernel is compiled for this matrix, and `can_fuse` has checked the sizes and alignment of the inputs.
         unsafe { self.launch(launch) };
     }

@@ -6,7 +6,7 @@ use cudarc::driver::{result, sys};
 use tailrace_mlx::{Array, Dtype, catch, raise};
 
 use super::gpu::{Gpu, check};
-use crate::{Batch, LayerState, Tokens};
+use crate::{Batch, HiddenStates, LayerCache};
 
 /// Starts a kernel or a library call on the stream.
 pub type Work = Box<dyn Fn()>;
@@ -15,7 +15,7 @@ pub struct CudaGraph {
     executable: sys::CUgraphExec,
     /// The step's description on the device, which is rewritten before each replay.
     pub table: Array,
-    pub output: Tokens,
+    pub output: HiddenStates,
     layers: Vec<LayerShape>,
     /// The graph holds their addresses.
     _weights: Vec<Array>,
@@ -28,7 +28,7 @@ impl CudaGraph {
         work: &[Work],
         batch: &Batch<'_>,
         table: Array,
-        output: Tokens,
+        output: HiddenStates,
         weights: Vec<Array>,
     ) -> Self {
         let layers = batch.sequences[0].layers.iter().map(LayerShape::of).collect();
@@ -53,7 +53,7 @@ impl CudaGraph {
     /// token, and the shapes that the ops accepted at the capture.
     pub fn check_fits(&self, batch: &Batch<'_>) {
         for sequence in &batch.sequences {
-            let fits = |(layer, shape): (&LayerState, &LayerShape)| shape.fits(layer, sequence.held);
+            let fits = |(layer, shape): (&LayerCache, &LayerShape)| shape.fits(layer, sequence.kv_len);
             let all_fit =
                 sequence.layers.len() == self.layers.len() && sequence.layers.iter().zip(&self.layers).all(fits);
             assert!(
@@ -86,14 +86,14 @@ struct LayerShape {
 }
 
 impl LayerShape {
-    fn of(layer: &LayerState) -> Self {
+    fn of(layer: &LayerCache) -> Self {
         let (first, second) = layer.arrays();
         let arrays = [Some(first), second].map(|array| array.map(|array| (array.dtype(), array.dims().to_vec())));
-        Self { is_recurrent: matches!(layer, LayerState::Recurrent { .. }), arrays }
+        Self { is_recurrent: matches!(layer, LayerCache::Recurrent { .. }), arrays }
     }
 
-    /// Only the capacity of keys and values may differ, and it must be more than `held`.
-    fn fits(&self, layer: &LayerState, held: usize) -> bool {
+    /// Only the capacity of keys and values may differ, and it must be more than `kv_len`.
+    fn fits(&self, layer: &LayerCache, kv_len: usize) -> bool {
         let (first, second) = layer.arrays();
         let capacity = first.dim(2);
         let matches = |array: Option<&Array>, captured: &Option<(Dtype, Vec<i32>)>| match (array, captured) {
@@ -103,8 +103,8 @@ impl LayerShape {
             }
             (array, captured) => array.is_none() && captured.is_none(),
         };
-        self.is_recurrent == matches!(layer, LayerState::Recurrent { .. })
-            && (self.is_recurrent || held < capacity)
+        self.is_recurrent == matches!(layer, LayerCache::Recurrent { .. })
+            && (self.is_recurrent || kv_len < capacity)
             && matches(Some(first), &self.arrays[0])
             && matches(second, &self.arrays[1])
     }

@@ -7,7 +7,7 @@ use super::{
     kernels::Module,
     memory::{address, optional_address},
 };
-use crate::{Activation, Fused, Storage, Tokens};
+use crate::{Activation, Fused, HiddenStates, Storage};
 
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]
@@ -17,12 +17,12 @@ pub struct Rows {
 }
 
 impl Rows {
-    pub fn of(x: &Tokens) -> Self {
+    pub fn of(x: &HiddenStates) -> Self {
         let (array, first) = x.backing();
         Self { data: address(array) + (first * x.dtype().size()) as u64, stride: array.dim(1) }
     }
 
-    pub fn optional(x: &Option<Tokens>) -> Self {
+    pub fn optional(x: &Option<HiddenStates>) -> Self {
         x.as_ref().map(Self::of).unwrap_or_default()
     }
 
@@ -46,7 +46,7 @@ impl Matrix {
     pub fn of(matrix: &crate::Matrix) -> Self {
         let [words, scales, biases] = match &matrix.storage {
             Storage::Dense(array) => [address(array), 0, 0],
-            Storage::Packed(packed) => packed.arrays().map(address),
+            Storage::Quantized(quantized) => quantized.arrays().map(address),
         };
         Self { words, scales, biases, rows: matrix.rows() as u32, columns: matrix.columns() as u32 }
     }
@@ -58,12 +58,12 @@ impl Matrix {
 
 /// Zero for a dense matrix.
 pub fn bits(matrix: &crate::Matrix) -> usize {
-    if let Storage::Packed(packed) = &matrix.storage { packed.bits } else { 0 }
+    if let Storage::Quantized(quantized) = &matrix.storage { quantized.bits } else { 0 }
 }
 
 /// A source file, compiled for the matrix's format.
 pub fn for_format(file: &'static str, matrix: &crate::Matrix) -> Module {
-    let group = if let Storage::Packed(packed) = &matrix.storage { packed.group } else { 32 };
+    let group = if let Storage::Quantized(quantized) = &matrix.storage { quantized.group } else { 32 };
     Module::new(file).with("BITS", bits(matrix)).with("GROUP", group)
 }
 
@@ -127,7 +127,7 @@ impl Epilogue {
     }
 
     /// `out` is a whole array, and the inputs in `fused` are in this back end's memory.
-    pub fn of(fused: &Fused<'_>, bias: u64, out: &Tokens) -> Self {
+    pub fn of(fused: &Fused<'_>, bias: u64, out: &HiddenStates) -> Self {
         let [gate, residual] = [fused.gate, fused.residual].map(|x| x.map(Rows::of).unwrap_or_default());
         let activation = match fused.activation {
             None => 0,

@@ -10,17 +10,17 @@ use super::{
     kernels::Module,
     launch::Launch,
     layout::{Epilogue, Rows, bits},
+    matmul::Operands,
     memory::{address, optional_address},
-    product::Operands,
 };
-use crate::{AroundNorm, Fused, Linear, Matrix, Tokens};
+use crate::{AroundNorm, Fused, HiddenStates, Linear, Matrix};
 
 /// Beyond this many tokens, dequantising the whole matrix for cuBLASLt repays its traffic.
 const MOST_TILED: usize = 128;
 
-/// The columns of `products` that each part of the layer writes.
-pub fn by_part<'a>(linear: &'a Linear, products: &Tokens) -> impl Iterator<Item = (&'a Matrix, Tokens)> {
-    linear.parts.iter().scan(products.clone(), |rest, part| {
+/// The columns of `matmul_out` that each part of the layer writes.
+pub fn by_part<'a>(linear: &'a Linear, matmul_out: &HiddenStates) -> impl Iterator<Item = (&'a Matrix, HiddenStates)> {
+    linear.parts.iter().scan(matmul_out.clone(), |rest, part| {
         let columns;
         [columns, *rest] = rest.split([part.rows(), rest.width() - part.rows()]);
         Some((part, columns))
@@ -28,7 +28,7 @@ pub fn by_part<'a>(linear: &'a Linear, products: &Tokens) -> impl Iterator<Item 
 }
 
 impl Cuda {
-    pub(super) fn run_linear(&self, x: &Tokens, linear: &Linear, fused: Fused<'_>) -> Tokens {
+    pub(super) fn run_linear(&self, x: &HiddenStates, linear: &Linear, fused: Fused<'_>) -> HiddenStates {
         let (mut x, tokens) = (self.own_tokens(x), x.count());
         let [gate, residual] = [fused.gate, fused.residual].map(|x| x.map(|x| self.own_tokens(x)));
         let fused = Fused { gate: gate.as_ref(), residual: residual.as_ref(), ..fused };
@@ -37,7 +37,7 @@ impl Cuda {
         if tokens == 0 {
             return out;
         }
-        linear.parts.iter().for_each(|part| self.prepare_products(part));
+        linear.parts.iter().for_each(|part| self.prepare_matmuls(part));
         let epilogue = Epilogue::of(&fused, optional_address(&linear.bias), &out);
         let fuses = linear.parts.len() == 1 && self.can_fuse(&linear.parts[0], &x, tokens);
         // The fused norm weighs the input before dividing it, which could overflow f16.
@@ -56,79 +56,93 @@ impl Cuda {
             (false, false) => 8,
         };
         if fuses {
-            self.fused_linear(&linear.parts[0], Inputs::Tokens(&x, fused_norm), epilogue);
+            self.fused_linear(&linear.parts[0], Inputs::HiddenStates(&x, fused_norm), epilogue);
         } else if tokens <= most_tiled {
             self.linear_in_tiles(&x, linear, on_tensor_cores, epilogue, &out);
         } else {
-            self.linear_by_library(&x, linear, &fused, epilogue, &out);
+            self.linear_by_cublas(&x, linear, &fused, epilogue, &out);
         }
         out
     }
 
-    fn linear_in_tiles(&self, x: &Tokens, linear: &Linear, on_tensor_cores: bool, epilogue: Epilogue, out: &Tokens) {
+    fn linear_in_tiles(
+        &self,
+        x: &HiddenStates,
+        linear: &Linear,
+        on_tensor_cores: bool,
+        epilogue: Epilogue,
+        out: &HiddenStates,
+    ) {
         let tile_size = self.tile_size(on_tensor_cores, x.count());
         let tiles = x.count().div_ceil(tile_size);
         let splits = self.splits(&linear.parts[0], tile_size, tiles);
-        let products = self.output(splits * x.count(), linear.outputs(), Dtype::F32);
-        for (part, columns) in by_part(linear, &products) {
-            self.product(part, Operands { splits: splits as u32, ..Operands::new(x, &columns) }, tile_size, tiles, 1);
+        let matmul_out = self.output(splits * x.count(), linear.outputs(), Dtype::F32);
+        for (part, columns) in by_part(linear, &matmul_out) {
+            self.matmul(part, Operands { splits: splits as u32, ..Operands::new(x, &columns) }, tile_size, tiles, 1);
         }
-        self.finish_splits(&products, epilogue, out);
+        self.finish_splits(&matmul_out, epilogue, out);
     }
 
-    fn linear_by_library(&self, x: &Tokens, linear: &Linear, fused: &Fused<'_>, epilogue: Epilogue, out: &Tokens) {
+    fn linear_by_cublas(
+        &self,
+        x: &HiddenStates,
+        linear: &Linear,
+        fused: &Fused<'_>,
+        epilogue: Epilogue,
+        out: &HiddenStates,
+    ) {
         // The library can scale and add by itself, if all is in one type.
         let is_simple = linear.bias.is_none() && fused.activation.is_none() && fused.gate.is_none();
         if is_simple && linear.parts.len() == 1 && fused.residual.is_none_or(|residual| residual.dtype() == out.dtype())
         {
-            return self.library_product(&linear.parts[0], x, fused.scale, fused.residual, out);
+            return self.cublas_matmul(&linear.parts[0], x, fused.scale, fused.residual, out);
         }
-        let products = self.output(x.count(), linear.outputs(), out.dtype());
-        for (part, columns) in by_part(linear, &products) {
-            self.library_product(part, x, 1.0, None, &columns);
+        let matmul_out = self.output(x.count(), linear.outputs(), out.dtype());
+        for (part, columns) in by_part(linear, &matmul_out) {
+            self.cublas_matmul(part, x, 1.0, None, &columns);
         }
-        if products.dtype() == Dtype::F32 {
-            self.finish_splits(&products, epilogue, out);
+        if matmul_out.dtype() == Dtype::F32 {
+            self.finish_splits(&matmul_out, epilogue, out);
         } else {
-            let launch = self.finish(c"finish_rounded", 8, out).with(Rows::of(&products)).with(epilogue);
-            // SAFETY: `products` has all the outputs of the layer for each row of `out`.
+            let launch = self.finish(c"finish_rounded", 8, out).with(Rows::of(&matmul_out)).with(epilogue);
+            // SAFETY: `matmul_out` has all the outputs of the layer for each row of `out`.
             unsafe { self.launch(launch) };
         }
     }
 
-    pub(super) fn run_linear_by_head(&self, x: &Tokens, stack: &Matrix) -> Tokens {
+    pub(super) fn run_linear_by_head(&self, x: &HiddenStates, stack: &Matrix) -> HiddenStates {
         let (x, heads) = (self.own_tokens(x), stack.count());
         let x_head = x.width() / heads;
         let out_head = stack.rows() + x_head - stack.columns();
-        let [products, out] = [Dtype::F32, self.dtype].map(|dtype| self.output(x.count(), heads * out_head, dtype));
-        self.prepare_products(stack);
+        let [matmul_out, out] = [Dtype::F32, self.dtype].map(|dtype| self.output(x.count(), heads * out_head, dtype));
+        self.prepare_matmuls(stack);
         // Each head starts a row of its own, as far as alignment goes.
         let head_rows =
             Rows { stride: if x_head.is_multiple_of(8) { Rows::of(&x).stride } else { x_head }, ..Rows::of(&x) };
         let tile_size = self.tile_size(self.suits_tensor_cores(stack, head_rows), x.count());
-        let operands = Operands { x_head: x_head as u32, out_head: out_head as u32, ..Operands::new(&x, &products) };
-        self.product(stack, operands, tile_size, x.count().div_ceil(tile_size), heads);
+        let operands = Operands { x_head: x_head as u32, out_head: out_head as u32, ..Operands::new(&x, &matmul_out) };
+        self.matmul(stack, operands, tile_size, x.count().div_ceil(tile_size), heads);
         let launch = self.finish(c"finish_heads", 2, &out).with(operands.out).with(operands.x);
         let launch = launch.with_int(stack.rows()).with_int(x_head).with_int(out_head).with(Epilogue::of(
             &Fused::default(),
             0,
             &out,
         ));
-        // SAFETY: `products` and `out` have `out_head` columns for each head, and `x` has `x_head`.
+        // SAFETY: `matmul_out` and `out` have `out_head` columns for each head, and `x` has `x_head`.
         unsafe { self.launch(launch) };
         out
     }
 
     /// Sums f32 products, which have a block of rows for each split.
-    pub(super) fn finish_splits(&self, products: &Tokens, epilogue: Epilogue, out: &Tokens) {
-        let launch = self.finish(c"finish_splits", 2, out).with(Rows::of(products).data).with_int(products.width());
-        let launch = launch.with_int(products.count() / out.count()).with(epilogue);
-        // SAFETY: `products` has a whole block of rows for each split of `out`.
+    pub(super) fn finish_splits(&self, matmul_out: &HiddenStates, epilogue: Epilogue, out: &HiddenStates) {
+        let launch = self.finish(c"finish_splits", 2, out).with(Rows::of(matmul_out).data).with_int(matmul_out.width());
+        let launch = launch.with_int(matmul_out.count() / out.count()).with(epilogue);
+        // SAFETY: `matmul_out` has a whole block of rows for each split of `out`.
         unsafe { self.launch(launch) };
     }
 
     /// A kernel of `finish.cu`, whose threads take `each` columns.
-    pub(super) fn finish(&self, name: &'static CStr, each: usize, out: &Tokens) -> Launch {
+    pub(super) fn finish(&self, name: &'static CStr, each: usize, out: &HiddenStates) -> Launch {
         self.kernels.get(&Module::new("finish.cu"), name).over([out.count(), out.width().div_ceil(256 * each), 1], 256)
     }
 }

@@ -19,8 +19,8 @@ mod launch;
 mod layout;
 mod libraries;
 mod linear;
+mod matmul;
 mod memory;
-mod product;
 mod recurrent;
 mod rows;
 mod sampling;
@@ -34,8 +34,8 @@ pub(crate) use device::Cuda;
 use tailrace_mlx::{Array, Dtype, device::Memory};
 
 use crate::{
-    AroundNorm, Attention, Batch, Choice, Conv, Download, Experts, Fused, GatedDelta, Linear, Matrix, Move, Norm,
-    Projections, Router, Routing, Ssm, Tokens, Waves, backend::Backend,
+    AroundNorm, Attention, Batch, Conv, Download, Experts, Fused, GatedDelta, HiddenStates, KvCopy, Linear, Matrix,
+    Norm, Projections, Router, Routing, SamplingParams, Ssm, Waves, backend::Backend,
 };
 
 impl Backend for Cuda {
@@ -65,79 +65,92 @@ impl Backend for Cuda {
         self.start_download(&arrays)
     }
 
-    fn step(&self, batch: &mut Batch<'_>, forward: &mut dyn FnMut(&mut Batch<'_>) -> Tokens) -> Tokens {
+    fn step(&self, batch: &mut Batch<'_>, forward: &mut dyn FnMut(&mut Batch<'_>) -> HiddenStates) -> HiddenStates {
         self.run_step(batch, forward)
     }
 
-    fn embed(&self, table: &Matrix, scale: f32, batch: &Batch<'_>) -> Tokens {
+    fn embed(&self, table: &Matrix, scale: f32, batch: &Batch<'_>) -> HiddenStates {
         self.run_embed(table, scale, batch)
     }
 
-    fn select_rows(&self, x: &Tokens, rows: &[usize]) -> Tokens {
+    fn select_rows(&self, x: &HiddenStates, rows: &[usize]) -> HiddenStates {
         self.run_select_rows(x, rows)
     }
 
-    fn norm(&self, x: &Tokens, norm: &Norm, around: AroundNorm<'_>) -> Tokens {
+    fn norm(&self, x: &HiddenStates, norm: &Norm, around: AroundNorm<'_>) -> HiddenStates {
         self.run_norm(x, norm, around)
     }
 
-    fn linear(&self, x: &Tokens, linear: &Linear, fused: Fused<'_>) -> Tokens {
+    fn linear(&self, x: &HiddenStates, linear: &Linear, fused: Fused<'_>) -> HiddenStates {
         self.run_linear(x, linear, fused)
     }
 
-    fn linear_by_head(&self, x: &Tokens, stack: &Matrix) -> Tokens {
+    fn linear_by_head(&self, x: &HiddenStates, stack: &Matrix) -> HiddenStates {
         self.run_linear_by_head(x, stack)
     }
 
-    fn attend(&self, inputs: Projections<'_>, attention: &Attention, batch: &mut Batch<'_>, layer: usize) -> Tokens {
+    fn attend(
+        &self,
+        inputs: Projections<'_>,
+        attention: &Attention,
+        batch: &mut Batch<'_>,
+        layer: usize,
+    ) -> HiddenStates {
         self.run_attend(inputs, attention, batch, layer)
     }
 
-    fn conv(&self, x: &Tokens, conv: &Conv, _: &mut Batch<'_>, layer: usize) -> Tokens {
+    fn conv(&self, x: &HiddenStates, conv: &Conv, _: &mut Batch<'_>, layer: usize) -> HiddenStates {
         self.run_conv(x, conv, layer)
     }
 
-    fn ssm(&self, xbc: &Tokens, step: &Tokens, ssm: &Ssm, batch: &mut Batch<'_>, layer: usize) -> Tokens {
-        self.run_ssm(xbc, step, ssm, batch, layer)
+    fn ssm(
+        &self,
+        xbc: &HiddenStates,
+        dt: &HiddenStates,
+        ssm: &Ssm,
+        batch: &mut Batch<'_>,
+        layer: usize,
+    ) -> HiddenStates {
+        self.run_ssm(xbc, dt, ssm, batch, layer)
     }
 
     fn gated_delta(
         &self,
-        qkv: &Tokens,
-        step_beta: &Tokens,
+        qkv: &HiddenStates,
+        dt_beta: &HiddenStates,
         delta: &GatedDelta,
         batch: &mut Batch<'_>,
         layer: usize,
-    ) -> Tokens {
-        self.run_gated_delta(qkv, step_beta, delta, batch, layer)
+    ) -> HiddenStates {
+        self.run_gated_delta(qkv, dt_beta, delta, batch, layer)
     }
 
-    fn route(&self, logits: &Tokens, router: &Router) -> Routing {
+    fn route(&self, logits: &HiddenStates, router: &Router) -> Routing {
         self.run_route(logits, router)
     }
 
     fn experts(
         &self,
-        x: &Tokens,
+        x: &HiddenStates,
         weights: &Array,
         waves: Waves<'_>,
         experts: &Experts,
         scale: f32,
-        residual: &Tokens,
-    ) -> Tokens {
+        residual: &HiddenStates,
+    ) -> HiddenStates {
         self.run_experts(x, weights, waves, experts, scale, residual)
     }
 
-    fn sample(&self, logits: &Tokens, choices: &[Choice<'_>]) -> Array {
-        self.run_sample(logits, choices)
+    fn sample(&self, logits: &HiddenStates, row_params: &[SamplingParams<'_>]) -> Array {
+        self.run_sample(logits, row_params)
     }
 
-    fn score(&self, logits: &Tokens, targets: &Array, top: usize) -> Array {
-        self.run_score(logits, targets, top)
+    fn logprobs(&self, logits: &HiddenStates, targets: &Array, top: usize) -> Array {
+        self.run_logprobs(logits, targets, top)
     }
 
-    fn move_entries(&self, source: &Array, moved: &Move<'_>) -> Array {
-        self.run_move_entries(source, moved)
+    fn copy_kv(&self, source: &Array, kv_copy: &KvCopy<'_>) -> Array {
+        self.run_copy_kv(source, kv_copy)
     }
 
     fn memory(&self) -> Memory {

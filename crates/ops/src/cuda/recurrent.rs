@@ -8,7 +8,7 @@ use super::{
     layout::Rows,
     memory::{address, optional_address},
 };
-use crate::{Batch, Conv, GatedDelta, Ssm, Tokens};
+use crate::{Batch, Conv, GatedDelta, HiddenStates, Ssm};
 
 /// `Scan` in `cpp/cuda/scan.cu`.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -21,11 +21,11 @@ struct Scan {
     by_head: [u64; 3],
     rows: u32,
     heads_per_key: u32,
-    step_limit: [f32; 2],
+    dt_limit: [f32; 2],
 }
 
 impl Cuda {
-    pub(super) fn run_conv(&self, x: &Tokens, conv: &Conv, layer: usize) -> Tokens {
+    pub(super) fn run_conv(&self, x: &HiddenStates, conv: &Conv, layer: usize) -> HiddenStates {
         let (x, table) = (self.own_tokens(x), self.table.get());
         let out = self.output(x.count(), x.width(), self.dtype);
         let kernel = self.kernels.get(&Module::new("conv.cu").with("TAPS", conv.taps()), c"convolve");
@@ -37,17 +37,24 @@ impl Cuda {
         out
     }
 
-    pub(super) fn run_ssm(&self, xbc: &Tokens, step: &Tokens, ssm: &Ssm, batch: &Batch<'_>, layer: usize) -> Tokens {
-        let (shared, step) = (ssm.groups * ssm.state_dim, self.own_tokens(step));
+    pub(super) fn run_ssm(
+        &self,
+        xbc: &HiddenStates,
+        dt: &HiddenStates,
+        ssm: &Ssm,
+        batch: &Batch<'_>,
+        layer: usize,
+    ) -> HiddenStates {
+        let (shared, dt) = (ssm.groups * ssm.state_dim, self.own_tokens(dt));
         let [x, b, c] = self.own_tokens(xbc).split([ssm.heads * ssm.head_dim, shared, shared]);
         let out = self.output(x.count(), x.width(), self.dtype);
         let scan = Scan {
-            inputs: [&x, &b, &c, &step, &step].map(Rows::of),
+            inputs: [&x, &b, &c, &dt, &dt].map(Rows::of),
             out: Rows::of(&out),
-            by_head: [&ssm.rate, &ssm.step_bias, &ssm.skip].map(address),
+            by_head: [&ssm.rate, &ssm.dt_bias, &ssm.skip].map(address),
             rows: ssm.head_dim as u32,
             heads_per_key: (ssm.heads / ssm.groups) as u32,
-            step_limit: ssm.step_limit.into(),
+            dt_limit: ssm.dt_limit.into(),
         };
         self.scan(scan, false, ssm.heads, ssm.state_dim, batch, layer);
         out
@@ -55,24 +62,24 @@ impl Cuda {
 
     pub(super) fn run_gated_delta(
         &self,
-        qkv: &Tokens,
-        step_beta: &Tokens,
+        qkv: &HiddenStates,
+        dt_beta: &HiddenStates,
         delta: &GatedDelta,
         batch: &Batch<'_>,
         layer: usize,
-    ) -> Tokens {
+    ) -> HiddenStates {
         let GatedDelta { key_heads, value_heads, key_dim, value_dim, .. } = *delta;
         let [queries, keys, values] =
             self.own_tokens(qkv).split([key_heads * key_dim, key_heads * key_dim, value_heads * value_dim]);
-        let [steps, betas] = self.own_tokens(step_beta).split([value_heads; 2]);
+        let [steps, betas] = self.own_tokens(dt_beta).split([value_heads; 2]);
         let out = self.output(values.count(), values.width(), self.dtype);
         let scan = Scan {
             inputs: [&values, &keys, &queries, &steps, &betas].map(Rows::of),
             out: Rows::of(&out),
-            by_head: [address(&delta.rate), address(&delta.step_bias), 0],
+            by_head: [address(&delta.rate), address(&delta.dt_bias), 0],
             rows: value_dim as u32,
             heads_per_key: (value_heads / key_heads) as u32,
-            step_limit: [0.0, f32::INFINITY],
+            dt_limit: [0.0, f32::INFINITY],
         };
         self.scan(scan, true, value_heads, key_dim, batch, layer);
         out

@@ -8,15 +8,15 @@ use super::{
     layout::{self, Rows, for_format},
     memory::address,
 };
-use crate::{AroundNorm, Batch, Matrix, Move, Norm, Tokens};
+use crate::{AroundNorm, Batch, HiddenStates, KvCopy, Matrix, Norm};
 
 /// The length of `RowList` in `cpp/cuda/copies.cu`.
 const LISTED_ROWS: usize = 256;
 
 impl Cuda {
-    pub(super) fn run_embed(&self, table: &Matrix, scale: f32, batch: &Batch<'_>) -> Tokens {
+    pub(super) fn run_embed(&self, table: &Matrix, scale: f32, batch: &Batch<'_>) -> HiddenStates {
         let out = self.output(batch.token_count(), table.columns(), self.dtype);
-        self.prepare_products(table);
+        self.prepare_matmuls(table);
         let launch = self
             .kernels
             .get(&for_format("matrix.cu", table), c"embed")
@@ -28,7 +28,7 @@ impl Cuda {
         out
     }
 
-    pub(super) fn run_select_rows(&self, x: &Tokens, rows: &[usize]) -> Tokens {
+    pub(super) fn run_select_rows(&self, x: &HiddenStates, rows: &[usize]) -> HiddenStates {
         let x = self.own_tokens(x);
         if rows.iter().copied().eq(0..x.count()) {
             return x;
@@ -50,7 +50,7 @@ impl Cuda {
         out
     }
 
-    pub(super) fn run_norm(&self, x: &Tokens, norm: &Norm, around: AroundNorm<'_>) -> Tokens {
+    pub(super) fn run_norm(&self, x: &HiddenStates, norm: &Norm, around: AroundNorm<'_>) -> HiddenStates {
         let x = self.own_tokens(x);
         let others = [around.gate_before, around.gate_after, around.residual].map(|x| x.map(|x| self.own_tokens(x)));
         let [gate_before, gate_after, residual] = others.each_ref().map(Rows::optional);
@@ -66,24 +66,24 @@ impl Cuda {
         out
     }
 
-    pub(super) fn run_move_entries(&self, source: &Array, moved: &Move<'_>) -> Array {
+    pub(super) fn run_copy_kv(&self, source: &Array, kv_copy: &KvCopy<'_>) -> Array {
         let (source, module) = (self.own(source), Module::new("copies.cu"));
         let (heads, width) = (source.dim(1), source.dim(3));
-        let target = self.allocator.array(&[1, heads, moved.capacity, width], source.dtype());
+        let target = self.allocator.array(&[1, heads, kv_copy.capacity, width], source.dtype());
         let entry_bytes = width * source.dtype().size();
         let entry = |array, index: usize| address(array) + (index * entry_bytes) as u64;
-        for (entries, first) in [(0..moved.head, 0), (moved.tail.clone(), moved.head)] {
+        for (entries, first) in [(0..kv_copy.head, 0), (kv_copy.tail.clone(), kv_copy.head)] {
             let bytes = entries.len() * entry_bytes;
             let launch = self.kernels.get(&module, c"copy_heads").over([bytes.div_ceil(8192), heads, 1], 256);
             let launch = launch.with(entry(&source, entries.start)).with(source.dim(2) * entry_bytes);
-            let launch = launch.with(entry(&target, first)).with(moved.capacity * entry_bytes).with(bytes);
-            // SAFETY: `Ops::move_entries` has checked that the entries lie inside both arrays.
+            let launch = launch.with(entry(&target, first)).with(kv_copy.capacity * entry_bytes).with(bytes);
+            // SAFETY: `Ops::copy_kv` has checked that the entries lie inside both arrays.
             unsafe { self.launch(launch) };
         }
-        if let Some((rope, shift)) = moved.turn {
+        if let Some((rope, shift)) = kv_copy.rope_shift {
             assert_eq!(source.dtype(), self.dtype, "only entries in the model's precision can be turned");
-            let launch = self.kernels.get(&module, c"turn_entries").over([moved.tail.len(), heads, 1], 64);
-            let launch = launch.with(entry(&target, moved.head)).with(moved.capacity * width).with_int(width);
+            let launch = self.kernels.get(&module, c"shift_keys").over([kv_copy.tail.len(), heads, 1], 64);
+            let launch = launch.with(entry(&target, kv_copy.head)).with(kv_copy.capacity * width).with_int(width);
             let launch = launch.with(layout::Rope::of(rope)).with(shift);
             // SAFETY: as above, and that the rotation fits an entry.
             unsafe { self.launch(launch) };

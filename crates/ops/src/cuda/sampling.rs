@@ -4,14 +4,14 @@ use bytemuck::{Pod, Zeroable};
 use tailrace_mlx::{Array, Dtype};
 
 use super::{device::Cuda, kernels::Module, layout::Rows, memory::address};
-use crate::{Choice, Tokens};
+use crate::{HiddenStates, SamplingParams};
 
 const SLICE: usize = 2048;
 
-/// `Choice` in `cpp/cuda/sample.cu`.
+/// `SamplingParams` in `cpp/cuda/sample.cu`.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-struct ChoiceLayout {
+struct SamplingParamsLayout {
     /// Each is an offset in words, and a count.
     adjustments: [u32; 2],
     allowed: [u32; 2],
@@ -24,24 +24,24 @@ struct ChoiceLayout {
 }
 
 /// The choices, followed by their adjustments and masks.
-fn pack(choices: &[Choice<'_>], vocabulary: usize) -> Vec<u32> {
-    const WORDS: usize = size_of::<ChoiceLayout>() / 4;
-    let mut words = vec![0; WORDS * choices.len()];
-    for (row, choice) in choices.iter().enumerate() {
+fn pack(row_params: &[SamplingParams<'_>], vocabulary: usize) -> Vec<u32> {
+    const WORDS: usize = size_of::<SamplingParamsLayout>() / 4;
+    let mut words = vec![0; WORDS * row_params.len()];
+    for (row, params) in row_params.iter().enumerate() {
         let mut append = |list: &[u32], count: usize| {
             words.extend_from_slice(list);
             [(words.len() - list.len()) as u32, count as u32]
         };
-        let allowed = choice.allowed.unwrap_or_default();
-        let layout = ChoiceLayout {
-            adjustments: append(bytemuck::cast_slice(&choice.adjustments), choice.adjustments.len()),
+        let allowed = params.allowed.unwrap_or_default();
+        let layout = SamplingParamsLayout {
+            adjustments: append(bytemuck::cast_slice(&params.adjustments), params.adjustments.len()),
             allowed: append(allowed, allowed.len()),
-            has_mask: choice.allowed.is_some().into(),
-            top_k: if choice.top_k < vocabulary { choice.top_k as u32 } else { 0 },
-            temperature: choice.temperature,
-            top_p: choice.top_p,
-            log_min_p: choice.min_p.ln(),
-            key: choice.key,
+            has_mask: params.allowed.is_some().into(),
+            top_k: if params.top_k < vocabulary { params.top_k as u32 } else { 0 },
+            temperature: params.temperature,
+            top_p: params.top_p,
+            log_min_p: params.min_p.ln(),
+            key: params.key,
         };
         words[row * WORDS..][..WORDS].copy_from_slice(bytemuck::cast_slice(&[layout]));
     }
@@ -49,33 +49,33 @@ fn pack(choices: &[Choice<'_>], vocabulary: usize) -> Vec<u32> {
 }
 
 impl Cuda {
-    pub(super) fn run_sample(&self, logits: &Tokens, choices: &[Choice<'_>]) -> Array {
-        let (logits, rows, vocabulary) = (self.own_tokens(logits), choices.len(), logits.width());
-        let (words, slices) = (pack(choices, vocabulary), vocabulary.div_ceil(SLICE));
-        let noisy_rows = choices.iter().rposition(|choice| choice.temperature > 0.0).map_or(0, |row| row + 1);
+    pub(super) fn run_sample(&self, logits: &HiddenStates, row_params: &[SamplingParams<'_>]) -> Array {
+        let (logits, rows, vocabulary) = (self.own_tokens(logits), row_params.len(), logits.width());
+        let (words, slices) = (pack(row_params, vocabulary), vocabulary.div_ceil(SLICE));
+        let noisy_rows = row_params.iter().rposition(|params| params.temperature > 0.0).map_or(0, |row| row + 1);
         let shapes = [[1, words.len()], [noisy_rows, 2 * slices * SLICE], [rows * slices, 4]];
         let [packed, scratch, summaries] = shapes.map(|shape| self.allocator.array(&shape, Dtype::U32));
         let tokens = self.allocator.array(&[rows], Dtype::U32);
         self.write(&packed, 0, bytemuck::cast_slice(&words));
 
         let (module, Rows { data, stride }) = (Module::new("sample.cu"), Rows::of(&logits));
-        let launch = self.kernels.get(&module, c"survey_logits").over([slices, rows, 1], 256).with(data).with(stride);
+        let launch = self.kernels.get(&module, c"prepare_logits").over([slices, rows, 1], 256).with(data).with(stride);
         let launch =
             launch.with_int(vocabulary).with(address(&packed)).with(address(&scratch)).with(address(&summaries));
         // SAFETY: `Ops::sample` has checked the logits and the adjusted tokens, and the buffers are sized for `slices`.
         unsafe { self.launch(launch) };
-        let launch = self.kernels.get(&module, c"draw_tokens").over([rows, 1, 1], 1024).with(address(&packed));
+        let launch = self.kernels.get(&module, c"sample_tokens").over([rows, 1, 1], 1024).with(address(&packed));
         let launch = launch.with(address(&scratch)).with(address(&summaries)).with_int(slices).with(address(&tokens));
         // SAFETY: the launch before has filled the buffers, and `tokens` has one for each row.
         unsafe { self.launch(launch) };
         tokens
     }
 
-    pub(super) fn run_score(&self, logits: &Tokens, targets: &Array, top: usize) -> Array {
+    pub(super) fn run_logprobs(&self, logits: &HiddenStates, targets: &Array, top: usize) -> Array {
         let (logits, targets) = (self.own_tokens(logits), self.own(targets));
         let (out, Rows { data, stride }) =
             (self.scratch(&[logits.count(), 1 + 2 * top], Dtype::F32), Rows::of(&logits));
-        let launch = self.kernels.get(&Module::new("score.cu"), c"score_rows").over([logits.count(), 1, 1], 1024);
+        let launch = self.kernels.get(&Module::new("logprobs.cu"), c"row_logprobs").over([logits.count(), 1, 1], 1024);
         let launch = launch
             .with(data)
             .with(stride)

@@ -9,21 +9,21 @@ use super::{
     table::{Table, describe},
     transfer::with_backing,
 };
-use crate::{Batch, Tokens};
+use crate::{Batch, HiddenStates};
 
 /// A larger step takes long enough to hide its launches.
 const MAX_GRAPH_BATCH_SIZE: usize = 256;
 
-type Forward<'a> = &'a mut dyn FnMut(&mut Batch<'_>) -> Tokens;
+type Forward<'a> = &'a mut dyn FnMut(&mut Batch<'_>) -> HiddenStates;
 
 impl Cuda {
-    pub(super) fn run_step(&self, batch: &mut Batch<'_>, forward: Forward<'_>) -> Tokens {
+    pub(super) fn run_step(&self, batch: &mut Batch<'_>, forward: Forward<'_>) -> HiddenStates {
         self.allocator.trim();
         batch.last_sampled = batch.last_sampled.as_ref().map(|array| self.own(array));
         let description = describe(batch);
         let size = batch.sequences.len();
         let new_table = || self.allocator.array(&[description.len()], Dtype::U8);
-        if !batch.repeatable || !(1..=MAX_GRAPH_BATCH_SIZE).contains(&size) {
+        if !batch.allow_cuda_graph || !(1..=MAX_GRAPH_BATCH_SIZE).contains(&size) {
             let table = new_table();
             self.write(&table, 0, &description);
             return self.with_table(&table, batch, forward).unwrap_or_else(|error| raise(error));
@@ -45,7 +45,7 @@ impl Cuda {
         table: &Array,
         batch: &mut Batch<'_>,
         forward: Forward<'_>,
-    ) -> Result<Tokens, tailrace_mlx::Error> {
+    ) -> Result<HiddenStates, tailrace_mlx::Error> {
         let output = catch(|| {
             self.table.set(Table::of(batch, table));
             self.own_tokens(&forward(batch))

@@ -24,7 +24,7 @@ struct Slot {
     first: u64,
     second: u64,
     capacity: u32,
-    held: u32,
+    kv_len: u32,
     row: u32,
     count: u32,
 }
@@ -61,8 +61,8 @@ pub fn describe(batch: &Batch<'_>) -> Vec<u8> {
         for row in sequence.rows.clone() {
             let (sampled, id) = match (batch.tokens.get(row), &batch.last_sampled) {
                 (Some(&crate::Token::Id(id)), _) => (0, id),
-                (Some(&crate::Token::Sampled(at)), Some(drawn)) if at < drawn.size() => {
-                    (address(drawn) + 4 * at as u64, 0)
+                (Some(&crate::Token::Sampled(at)), Some(sampled)) if at < sampled.size() => {
+                    (address(sampled) + 4 * at as u64, 0)
                 }
                 _ => (0, 0),
             };
@@ -77,9 +77,10 @@ pub fn describe(batch: &Batch<'_>) -> Vec<u8> {
     for layer in 0..layers {
         for sequence in &batch.sequences {
             let (first, second) = sequence.layers[layer].arrays();
-            let [capacity, held, row, count] = [first.dim(2), sequence.held, sequence.rows.start, sequence.rows.len()];
-            let [capacity, held, row, count] = [capacity, held, row, count].map(|value| value as u32);
-            let slot = Slot { first: address(first), second: second.map_or(0, address), capacity, held, row, count };
+            let [capacity, kv_len, row, count] =
+                [first.dim(2), sequence.kv_len, sequence.rows.start, sequence.rows.len()];
+            let [capacity, kv_len, row, count] = [capacity, kv_len, row, count].map(|value| value as u32);
+            let slot = Slot { first: address(first), second: second.map_or(0, address), capacity, kv_len, row, count };
             bytes.extend_from_slice(bytemuck::bytes_of(&slot));
         }
     }

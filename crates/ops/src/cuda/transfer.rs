@@ -4,7 +4,7 @@ use cudarc::driver::{result, sys};
 use tailrace_mlx::{Array, Dtype, cuda};
 
 use super::{device::Cuda, gpu::check, memory::address};
-use crate::{Download, Tokens};
+use crate::{Download, HiddenStates};
 
 impl Cuda {
     pub(super) fn zeroed(&self, shape: &[usize], dtype: Dtype) -> Array {
@@ -46,7 +46,7 @@ impl Cuda {
         self.copy_in(array)
     }
 
-    pub(super) fn own_tokens(&self, x: &Tokens) -> Tokens {
+    pub(super) fn own_tokens(&self, x: &HiddenStates) -> HiddenStates {
         with_backing(x, self.own(x.backing().0))
     }
 
@@ -57,9 +57,9 @@ impl Cuda {
 }
 
 /// The same columns of another array.
-pub fn with_backing(x: &Tokens, backing: Array) -> Tokens {
+pub fn with_backing(x: &HiddenStates, backing: Array) -> HiddenStates {
     let first = x.backing().1;
     let rest = backing.dim(1) - first - x.width();
-    let [_, columns, _] = Tokens::new(backing).split([first, x.width(), rest]);
+    let [_, columns, _] = HiddenStates::new(backing).split([first, x.width(), rest]);
     columns
 }

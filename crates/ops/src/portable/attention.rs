@@ -8,11 +8,11 @@ use super::{
     arrays::indices,
     dense::{flat, heads_first, normalize},
 };
-use crate::{Attention, Batch, Move, Norm, Projections, Rope, Tokens};
+use crate::{Attention, Batch, HiddenStates, KvCopy, Norm, Projections, Rope};
 
 pub fn attend(inputs: Projections<'_>, spec: &Attention, batch: &mut Batch<'_>, layer: usize) -> Array {
     let count = batch.token_count();
-    let clipped = |x: &Tokens| {
+    let clipped = |x: &HiddenStates| {
         let x = x.to_array();
         spec.clip.map_or(x.clone(), |limit| x.minimum(&x.constant(limit)).maximum(&x.constant(-limit)))
     };
@@ -26,31 +26,31 @@ pub fn attend(inputs: Projections<'_>, spec: &Attention, batch: &mut Batch<'_>, 
 
     let mut outputs = Vec::new();
     for sequence in &mut batch.sequences {
-        let (rows, held) = (sequence.rows.clone(), sequence.held);
+        let (rows, kv_len) = (sequence.rows.clone(), sequence.kv_len);
         let positions = &batch.positions[rows.clone()];
-        let placed = |x: &Array, norm| {
+        let rotated_and_normed = |x: &Array, norm| {
             let x = x.slice(2, rows.clone());
             norm_heads(spec.rope.as_ref().map_or(x.clone(), |rope| rotate(&x, rope, positions, rope.scale)), norm)
         };
-        let first_seen = spec.visible(held, held + rows.len()).start;
+        let first_visible = spec.visible(kv_len, kv_len + rows.len()).start;
         let append = |cache: &mut Array, new: Array| {
-            *cache = cache.with_slice(2, held, &new);
-            cache.slice(2, first_seen..held + rows.len())
+            *cache = cache.with_slice(2, kv_len, &new);
+            cache.slice(2, first_visible..kv_len + rows.len())
         };
         let (key_cache, value_cache) = sequence.layers[layer].arrays_mut();
-        let seen_keys = append(key_cache, placed(&keys, norms_after[1]));
-        let seen_values = match value_cache.zip(values.as_ref()) {
+        let visible_keys = append(key_cache, rotated_and_normed(&keys, norms_after[1]));
+        let visible_values = match value_cache.zip(values.as_ref()) {
             Some((cache, values)) => append(cache, values.slice(2, rows.clone())),
-            None => seen_keys.slice(3, 0..spec.value_dim),
+            None => visible_keys.slice(3, 0..spec.value_dim),
         };
-        let queries = grown(placed(&queries, norms_after[0]), spec, positions);
+        let queries = scaled_by_position(rotated_and_normed(&queries, norms_after[0]), spec, positions);
         let mask = match (spec.causal, spec.window) {
             _ if rows.len() == 1 => Mask::None,
             (true, window) => Mask::Causal { window },
             (false, None) => Mask::None,
-            (false, Some(_)) => Mask::Allowed(window_mask(spec, held..held + rows.len(), first_seen)),
+            (false, Some(_)) => Mask::Allowed(window_mask(spec, kv_len..kv_len + rows.len(), first_visible)),
         };
-        outputs.push(queries.attention(&seen_keys, &seen_values, spec.scale, &mask));
+        outputs.push(queries.attention(&visible_keys, &visible_values, spec.scale, &mask));
     }
     let output = flat(&Array::concatenate(&outputs, 2));
     inputs.gate.map_or(output.clone(), |gate| output * gate.to_array().sigmoid())
@@ -66,14 +66,14 @@ fn window_mask(spec: &Attention, queries: Range<usize>, first_key: usize) -> Arr
     bound(|visible| visible.start).less_equal(&keys).and(&keys.less(&bound(|visible| visible.end)))
 }
 
-pub fn move_entries(source: &Array, moved: &Move<'_>) -> Array {
-    let mut tail = source.slice(2, moved.tail.clone());
-    if let Some((rope, shift)) = moved.turn.filter(|_| !moved.tail.is_empty()) {
-        tail = turn(&tail, rope, 1.0, |x| rotate_freely(x, rope, &[[shift; 3]]));
+pub fn copy_kv(source: &Array, kv_copy: &KvCopy<'_>) -> Array {
+    let mut tail = source.slice(2, kv_copy.tail.clone());
+    if let Some((rope, shift)) = kv_copy.rope_shift.filter(|_| !kv_copy.tail.is_empty()) {
+        tail = rotate_part(&tail, rope, 1.0, |x| rotate_freely(x, rope, &[[shift; 3]]));
     }
-    let room = moved.capacity - moved.head - moved.tail.len();
+    let room = kv_copy.capacity - kv_copy.head - kv_copy.tail.len();
     let room = Array::zeros(&[1, source.dim(1), room, source.dim(3)], source.dtype());
-    Array::concatenate(&[source.slice(2, 0..moved.head), tail, room], 2)
+    Array::concatenate(&[source.slice(2, 0..kv_copy.head), tail, room], 2)
 }
 
 fn norm_heads(x: Array, norm: Option<&Norm>) -> Array {
@@ -87,9 +87,9 @@ fn norm_heads(x: Array, norm: Option<&Norm>) -> Array {
     if norm.span == x.dim(3) { normed } else { Array::concatenate(&[normed, rest], 3) }
 }
 
-fn grown(queries: Array, spec: &Attention, positions: &[[i32; 3]]) -> Array {
-    let Some(growth) = spec.query_growth else { return queries };
-    let factors: Vec<f32> = positions.iter().map(|position| growth.factor(position[0])).collect();
+fn scaled_by_position(queries: Array, spec: &Attention, positions: &[[i32; 3]]) -> Array {
+    let Some(scaling) = spec.query_scaling else { return queries };
+    let factors: Vec<f32> = positions.iter().map(|position| scaling.factor(position[0])).collect();
     if factors.iter().all(|&factor| factor == factors[0]) {
         return queries.scaled(factors[0]);
     }
@@ -99,20 +99,20 @@ fn grown(queries: Array, spec: &Attention, positions: &[[i32; 3]]) -> Array {
 fn rotate(x: &Array, rope: &Rope, positions: &[[i32; 3]], scale: f32) -> Array {
     let first = positions[0][0];
     if !positions.iter().zip(first..).all(|(position, expected)| *position == [expected; 3]) {
-        return turn(x, rope, scale, |x| rotate_freely(x, rope, positions));
+        return rotate_part(x, rope, scale, |x| rotate_freely(x, rope, positions));
     }
     let periods = rope.periods.get_or_init(|| rope.frequencies.constant(1.0) / &rope.frequencies);
     if rope.first == 0 && scale == 1.0 {
         return x.rope(periods, rope.interleaved, first);
     }
-    turn(x, rope, scale, |x| x.rope(periods, rope.interleaved, first))
+    rotate_part(x, rope, scale, |x| x.rope(periods, rope.interleaved, first))
 }
 
 /// Applies `rotation` and `scale` to the dimensions that turn.
-fn turn(x: &Array, rope: &Rope, scale: f32, rotation: impl Fn(&Array) -> Array) -> Array {
+fn rotate_part(x: &Array, rope: &Rope, scale: f32, rotation: impl Fn(&Array) -> Array) -> Array {
     let end = rope.first + 2 * rope.pairs();
-    let turned = rotation(&x.slice(3, rope.first..end)).scaled(scale);
-    let parts = [x.slice(3, 0..rope.first), turned, x.slice(3, end..x.dim(3))];
+    let rotated = rotation(&x.slice(3, rope.first..end)).scaled(scale);
+    let parts = [x.slice(3, 0..rope.first), rotated, x.slice(3, end..x.dim(3))];
     Array::concatenate(&parts.into_iter().filter(|part| part.dim(3) > 0).collect::<Vec<_>>(), 3)
 }
 
@@ -127,6 +127,6 @@ fn rotate_freely(x: &Array, rope: &Rope, positions: &[[i32; 3]]) -> Array {
     let (cos, sin) = (angles.cos(), angles.sin());
     let paired = x.reshape(&[x.dim(1), x.dim(2), rows, columns]);
     let (real, imaginary) = (paired.slice(axis, 0..1), paired.slice(axis, 1..2));
-    let turned = [&real * &cos - &imaginary * &sin, real * sin + imaginary * cos];
-    Array::concatenate(&turned, axis).reshape(&x.shape()).cast(x.dtype())
+    let rotated = [&real * &cos - &imaginary * &sin, real * sin + imaginary * cos];
+    Array::concatenate(&rotated, axis).reshape(&x.shape()).cast(x.dtype())
 }

@@ -5,7 +5,7 @@ use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
 use tailrace_mlx::{Array, Dtype, device::Device};
 
 use super::arrays::{index, indices, silu};
-use crate::{Activation, AroundNorm, Batch, Fused, Linear, Matrix, Norm, Storage, Token, Tokens};
+use crate::{Activation, AroundNorm, Batch, Fused, HiddenStates, Linear, Matrix, Norm, Storage, Token};
 
 pub fn embed(table: &Matrix, batch: &Batch<'_>) -> Array {
     let mut ids = indices(batch.tokens.iter().map(|token| if let Token::Id(id) = token { *id as usize } else { 0 }));
@@ -19,12 +19,12 @@ pub fn embed(table: &Matrix, batch: &Batch<'_>) -> Array {
     }
     match &table.storage {
         Storage::Dense(array) => array.take(&ids, 0),
-        Storage::Packed(packed) => packed.map(|array| array.take(&ids, 0)).dequantize(),
+        Storage::Quantized(quantized) => quantized.map(|array| array.take(&ids, 0)).dequantize(),
     }
 }
 
-pub fn norm(x: &Tokens, norm: &Norm, around: AroundNorm<'_>) -> Array {
-    let gated = |x: Array, gate: Option<&Tokens>| gate.map_or(x.clone(), |gate| x * silu(&gate.to_array()));
+pub fn norm(x: &HiddenStates, norm: &Norm, around: AroundNorm<'_>) -> Array {
+    let gated = |x: Array, gate: Option<&HiddenStates>| gate.map_or(x.clone(), |gate| x * silu(&gate.to_array()));
     let mut y = gated(x.to_array(), around.gate_before);
     if norm.span < x.width() {
         y = y.reshape(&[x.count(), x.width() / norm.span, norm.span]);
@@ -45,9 +45,9 @@ pub fn normalize(x: &Array, norm: &Norm) -> Array {
     norm.bias.as_ref().map_or(scaled.clone(), |bias| scaled + by_span(bias))
 }
 
-pub fn linear(x: &Tokens, linear: &Linear, fused: Fused<'_>) -> Array {
+pub fn linear(x: &HiddenStates, linear: &Linear, fused: Fused<'_>) -> Array {
     let x = fused.norm.map_or(x.to_array(), |norm| normalize(&x.to_array(), norm));
-    let mut y = Array::concatenate(&linear.parts.iter().map(|part| product(&x, part)).collect::<Vec<_>>(), -1);
+    let mut y = Array::concatenate(&linear.parts.iter().map(|part| matmul(&x, part)).collect::<Vec<_>>(), -1);
     if let Some(bias) = &linear.bias {
         y = y + bias;
     }
@@ -64,12 +64,12 @@ pub fn linear(x: &Tokens, linear: &Linear, fused: Fused<'_>) -> Array {
     fused.residual.map_or(y.clone(), |residual| residual.to_array() + y)
 }
 
-pub fn linear_by_head(x: &Tokens, stack: &Matrix) -> Array {
+pub fn linear_by_head(x: &HiddenStates, stack: &Matrix) -> Array {
     let (count, heads, inputs) = (x.count(), stack.count(), stack.columns());
     let head_width = x.width() / heads;
     let x = heads_first(&x.to_array(), count, heads, head_width);
     let [mapped, passed] = x.split(-1, [inputs, head_width - inputs]);
-    let y = product(&mapped, stack);
+    let y = matmul(&mapped, stack);
     flat(&if inputs < head_width { Array::concatenate(&[y, passed], -1) } else { y })
 }
 
@@ -88,14 +88,14 @@ pub fn flat(x: &Array) -> Array {
     if x.dim(2) == 1 { x.reshape(&shape) } else { x.transpose(&[0, 2, 1, 3]).reshape(&shape) }
 }
 
-fn product(x: &Array, matrix: &Matrix) -> Array {
+fn matmul(x: &Array, matrix: &Matrix) -> Array {
     match &matrix.storage {
         Storage::Dense(array) => x.matmul(transposed(matrix, array)),
         // On CUDA the stock product compiles for minutes whenever it meets a new number of rows, and refuses some stacks.
-        Storage::Packed(packed) if (x.dim(-2) > 1 || packed.words.rank() > 2) && on_cuda() => {
-            x.matmul(&swap_last_axes(&packed.dequantize()))
+        Storage::Quantized(quantized) if (x.dim(-2) > 1 || quantized.words.rank() > 2) && on_cuda() => {
+            x.matmul(&swap_last_axes(&quantized.dequantize()))
         }
-        Storage::Packed(packed) => x.quantized_matmul(packed),
+        Storage::Quantized(quantized) => x.quantized_matmul(quantized),
     }
 }
 

@@ -6,14 +6,14 @@ use super::{
     arrays::{index, indices},
     dense::{activate_gated, on_cuda, swap_last_axes, transposed},
 };
-use crate::{Experts, Groups, Matrix, Router, Routing, Scoring, Storage, Tokens, Waves};
+use crate::{Experts, Groups, HiddenStates, Matrix, Router, Routing, Scoring, Storage, Waves};
 
 /// From this many choices on, sorting them by expert repays its nodes: each expert is then read once.
 const SORT_FROM: usize = 64;
 
 pub fn route(logits: &Array, router: &Router) -> Routing {
     let (experts, mut weights) = match router.scoring {
-        Scoring::SparseMixer { jitter } => sparse_mixer(logits, router.chosen, jitter),
+        Scoring::SparseMixer { jitter } => sparse_mixer(logits, router.top_k, jitter),
         Scoring::Softmax => best(&logits.softmax(-1), router),
         Scoring::Sigmoid => best(&logits.sigmoid(), router),
     };
@@ -28,7 +28,7 @@ pub fn route(logits: &Array, router: &Router) -> Routing {
 fn best(scores: &Array, router: &Router) -> (Array, Array) {
     let biased = router.bias.as_ref().map_or(scores.clone(), |bias| scores + bias);
     let groups = router.groups.filter(|groups| groups.kept < groups.count);
-    let experts = groups.map_or(biased.clone(), |groups| only_best_groups(&biased, groups)).arg_top(router.chosen);
+    let experts = groups.map_or(biased.clone(), |groups| only_best_groups(&biased, groups)).arg_top(router.top_k);
     let weights = scores.take_along(&experts, -1);
     (experts, weights)
 }
@@ -41,10 +41,10 @@ fn only_best_groups(scores: &Array, groups: Groups) -> Array {
     grouped.put_along(&dropped, &scores.constant(f32::NEG_INFINITY), 1).reshape(&scores.shape())
 }
 
-fn sparse_mixer(logits: &Array, chosen: usize, jitter: f32) -> (Array, Array) {
+fn sparse_mixer(logits: &Array, top_k: usize, jitter: f32) -> (Array, Array) {
     let excluded = logits.constant(f32::NEG_INFINITY);
     let (mut remaining, mut experts, mut weights) = (logits.clone(), Vec::new(), Vec::new());
-    for _ in 0..chosen {
+    for _ in 0..top_k {
         let (expert, best) = (remaining.arg_max(-1), remaining.max(-1));
         let too_far = logits.constant(2.0 * jitter).less(&((&best - logits) / logits.abs().maximum(&best)));
         weights.push(too_far.select(&excluded, &remaining).softmax(-1).take_along(&expert, -1));
@@ -54,51 +54,58 @@ fn sparse_mixer(logits: &Array, chosen: usize, jitter: f32) -> (Array, Array) {
     (Array::concatenate(&experts, -1), Array::concatenate(&weights, -1))
 }
 
-pub fn mix(x: &Tokens, weights: &Array, waves: Waves<'_>, experts: &Experts) -> Array {
-    let (count, chosen, is_alone) = (x.count(), weights.dim(1), waves.len() == 1);
+pub fn mix(x: &HiddenStates, weights: &Array, waves: Waves<'_>, experts: &Experts) -> Array {
+    let (count, top_k, is_alone) = (x.count(), weights.dim(1), waves.len() == 1);
     let mut outputs = Array::zeros(&[], x.dtype());
-    for choices in waves {
+    for assignments in waves {
         if is_alone {
-            outputs = each_choice(x, &choices, experts);
+            outputs = each_assignment(x, &assignments, experts);
             continue;
         }
-        let present = choices.less(&index(Routing::SKIP));
-        let own = each_choice(x, &present.select(&choices, &index(0)), experts);
-        outputs = present.reshape(&[count, chosen, 1]).select(&own, &outputs);
+        let present = assignments.less(&index(Routing::SKIP));
+        let own = each_assignment(x, &present.select(&assignments, &index(0)), experts);
+        outputs = present.reshape(&[count, top_k, 1]).select(&own, &outputs);
         // A lazy graph would read the stack after the next wave has refilled it.
         tailrace_mlx::start([&outputs]);
     }
-    weights.cast(x.dtype()).reshape(&[count, 1, chosen]).matmul(&outputs).reshape(&[count, experts.down.rows()])
+    weights.cast(x.dtype()).reshape(&[count, 1, top_k]).matmul(&outputs).reshape(&[count, experts.down.rows()])
 }
 
-/// `[tokens, chosen, width]`.
-fn each_choice(x: &Tokens, choices: &Array, experts: &Experts) -> Array {
-    let (count, chosen) = (x.count(), choices.dim(1));
-    let mlp = |x: &Array, choices: &Array, sorted| {
-        let parts: Vec<_> = experts.gate_up.parts.iter().map(|part| gathered(x, part, choices, sorted)).collect();
-        gathered(&activate_gated(&Array::concatenate(&parts, -1), experts.activation), &experts.down, choices, sorted)
+/// `[tokens, top_k, width]`.
+fn each_assignment(x: &HiddenStates, assignments: &Array, experts: &Experts) -> Array {
+    let (count, top_k) = (x.count(), assignments.dim(1));
+    let mlp = |x: &Array, assignments: &Array, sorted| {
+        let parts: Vec<_> = experts.gate_up.parts.iter().map(|part| gathered(x, part, assignments, sorted)).collect();
+        gathered(
+            &activate_gated(&Array::concatenate(&parts, -1), experts.activation),
+            &experts.down,
+            assignments,
+            sorted,
+        )
     };
-    let outputs = if count * chosen < SORT_FROM {
-        mlp(&x.to_array().reshape(&[count, 1, 1, x.width()]), choices, false)
+    let outputs = if count * top_k < SORT_FROM {
+        mlp(&x.to_array().reshape(&[count, 1, 1, x.width()]), assignments, false)
     } else {
-        let choices = choices.reshape(&[count * chosen]);
-        let order = choices.arg_sort(0);
-        let tokens = indices((0..count * chosen).map(|choice| choice / chosen)).take(&order, 0);
+        let assignments = assignments.reshape(&[count * top_k]);
+        let order = assignments.arg_sort(0);
+        let tokens = indices((0..count * top_k).map(|assignment| assignment / top_k)).take(&order, 0);
         let inputs = x.to_array().reshape(&[count, 1, x.width()]).take(&tokens, 0);
-        mlp(&inputs, &choices.take(&order, 0), true).take(&order.arg_sort(0), 0)
+        mlp(&inputs, &assignments.take(&order, 0), true).take(&order.arg_sort(0), 0)
     };
-    outputs.reshape(&[count, chosen, experts.down.rows()])
+    outputs.reshape(&[count, top_k, experts.down.rows()])
 }
 
-fn gathered(x: &Array, stack: &Matrix, choices: &Array, sorted: bool) -> Array {
+fn gathered(x: &Array, stack: &Matrix, assignments: &Array, sorted: bool) -> Array {
     match &stack.storage {
         // MLX's CPU has this product in f32 alone.
         Storage::Dense(array) if Device::selected() == Device::Cpu => {
             let stack = transposed(stack, array).cast(Dtype::F32);
-            x.cast(Dtype::F32).gather_matmul(&stack, choices, sorted).cast(x.dtype())
+            x.cast(Dtype::F32).gather_matmul(&stack, assignments, sorted).cast(x.dtype())
         }
-        Storage::Dense(array) => x.gather_matmul(transposed(stack, array), choices, sorted),
-        Storage::Packed(packed) if on_cuda() => x.gather_matmul(&swap_last_axes(&packed.dequantize()), choices, sorted),
-        Storage::Packed(packed) => x.gather_quantized_matmul(packed, choices, sorted),
+        Storage::Dense(array) => x.gather_matmul(transposed(stack, array), assignments, sorted),
+        Storage::Quantized(quantized) if on_cuda() => {
+            x.gather_matmul(&swap_last_axes(&quantized.dequantize()), assignments, sorted)
+        }
+        Storage::Quantized(quantized) => x.gather_quantized_matmul(quantized, assignments, sorted),
     }
 }

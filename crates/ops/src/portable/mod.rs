@@ -13,8 +13,8 @@ use arrays::indices;
 use tailrace_mlx::{Array, Dtype};
 
 use crate::{
-    AroundNorm, Attention, Batch, Choice, Conv, Download, Experts, Fused, GatedDelta, Linear, Matrix, Move, Norm,
-    Projections, Router, Routing, Ssm, Tokens, Waves, backend::Backend,
+    AroundNorm, Attention, Batch, Conv, Download, Experts, Fused, GatedDelta, HiddenStates, KvCopy, Linear, Matrix,
+    Norm, Projections, Router, Routing, SamplingParams, Ssm, Waves, backend::Backend,
 };
 
 pub(crate) struct Portable {
@@ -57,82 +57,95 @@ impl Backend for Portable {
         Box::new(Started { arrays, failure: OnceCell::new() })
     }
 
-    fn step(&self, batch: &mut Batch<'_>, forward: &mut dyn FnMut(&mut Batch<'_>) -> Tokens) -> Tokens {
+    fn step(&self, batch: &mut Batch<'_>, forward: &mut dyn FnMut(&mut Batch<'_>) -> HiddenStates) -> HiddenStates {
         let output = forward(batch);
         // States too: one that the output does not depend on would otherwise grow a longer graph every step.
-        tailrace_mlx::start(batch.state_arrays().chain([output.backing().0]));
+        tailrace_mlx::start(batch.cache_arrays().chain([output.backing().0]));
         output
     }
 
-    fn embed(&self, table: &Matrix, scale: f32, batch: &Batch<'_>) -> Tokens {
-        Tokens::new(dense::embed(table, batch).scaled(scale))
+    fn embed(&self, table: &Matrix, scale: f32, batch: &Batch<'_>) -> HiddenStates {
+        HiddenStates::new(dense::embed(table, batch).scaled(scale))
     }
 
-    fn select_rows(&self, x: &Tokens, rows: &[usize]) -> Tokens {
-        Tokens::new(x.to_array().take(&indices(rows.iter().copied()), 0))
+    fn select_rows(&self, x: &HiddenStates, rows: &[usize]) -> HiddenStates {
+        HiddenStates::new(x.to_array().take(&indices(rows.iter().copied()), 0))
     }
 
-    fn norm(&self, x: &Tokens, norm: &Norm, around: AroundNorm<'_>) -> Tokens {
-        Tokens::new(dense::norm(x, norm, around))
+    fn norm(&self, x: &HiddenStates, norm: &Norm, around: AroundNorm<'_>) -> HiddenStates {
+        HiddenStates::new(dense::norm(x, norm, around))
     }
 
-    fn linear(&self, x: &Tokens, linear: &Linear, fused: Fused<'_>) -> Tokens {
-        Tokens::new(dense::linear(x, linear, fused))
+    fn linear(&self, x: &HiddenStates, linear: &Linear, fused: Fused<'_>) -> HiddenStates {
+        HiddenStates::new(dense::linear(x, linear, fused))
     }
 
-    fn linear_by_head(&self, x: &Tokens, stack: &Matrix) -> Tokens {
-        Tokens::new(dense::linear_by_head(x, stack))
+    fn linear_by_head(&self, x: &HiddenStates, stack: &Matrix) -> HiddenStates {
+        HiddenStates::new(dense::linear_by_head(x, stack))
     }
 
-    fn attend(&self, inputs: Projections<'_>, attention: &Attention, batch: &mut Batch<'_>, layer: usize) -> Tokens {
-        Tokens::new(attention::attend(inputs, attention, batch, layer))
+    fn attend(
+        &self,
+        inputs: Projections<'_>,
+        attention: &Attention,
+        batch: &mut Batch<'_>,
+        layer: usize,
+    ) -> HiddenStates {
+        HiddenStates::new(attention::attend(inputs, attention, batch, layer))
     }
 
-    fn conv(&self, x: &Tokens, conv: &Conv, batch: &mut Batch<'_>, layer: usize) -> Tokens {
-        Tokens::new(recurrent::conv(x, conv, batch, layer))
+    fn conv(&self, x: &HiddenStates, conv: &Conv, batch: &mut Batch<'_>, layer: usize) -> HiddenStates {
+        HiddenStates::new(recurrent::conv(x, conv, batch, layer))
     }
 
-    fn ssm(&self, xbc: &Tokens, step: &Tokens, ssm: &Ssm, batch: &mut Batch<'_>, layer: usize) -> Tokens {
-        Tokens::new(recurrent::ssm(xbc, step, ssm, batch, layer))
+    fn ssm(
+        &self,
+        xbc: &HiddenStates,
+        dt: &HiddenStates,
+        ssm: &Ssm,
+        batch: &mut Batch<'_>,
+        layer: usize,
+    ) -> HiddenStates {
+        HiddenStates::new(recurrent::ssm(xbc, dt, ssm, batch, layer))
     }
 
     fn gated_delta(
         &self,
-        qkv: &Tokens,
-        step_beta: &Tokens,
+        qkv: &HiddenStates,
+        dt_beta: &HiddenStates,
         delta: &GatedDelta,
         batch: &mut Batch<'_>,
         layer: usize,
-    ) -> Tokens {
-        Tokens::new(recurrent::gated_delta(qkv, step_beta, delta, batch, layer))
+    ) -> HiddenStates {
+        HiddenStates::new(recurrent::gated_delta(qkv, dt_beta, delta, batch, layer))
     }
 
-    fn route(&self, logits: &Tokens, router: &Router) -> Routing {
+    fn route(&self, logits: &HiddenStates, router: &Router) -> Routing {
         experts::route(&logits.to_array(), router)
     }
 
     fn experts(
         &self,
-        x: &Tokens,
+        x: &HiddenStates,
         weights: &Array,
         waves: Waves<'_>,
         experts: &Experts,
         scale: f32,
-        residual: &Tokens,
-    ) -> Tokens {
-        Tokens::new(residual.to_array() + experts::mix(x, weights, waves, experts).scaled(scale))
+        residual: &HiddenStates,
+    ) -> HiddenStates {
+        HiddenStates::new(residual.to_array() + experts::mix(x, weights, waves, experts).scaled(scale))
     }
 
-    fn sample(&self, logits: &Tokens, choices: &[Choice<'_>]) -> Array {
-        sampling::sample(&logits.to_array(), choices)
+    fn sample(&self, logits: &HiddenStates, row_params: &[SamplingParams<'_>]) -> Array {
+        sampling::sample(&logits.to_array(), row_params)
     }
 
-    fn score(&self, logits: &Tokens, targets: &Array, top: usize) -> Array {
-        sampling::score(&logits.to_array(), targets, top)
+    fn logprobs(&self, logits: &HiddenStates, targets: &Array, top: usize) -> Array {
+        sampling::logprobs(&logits.to_array(), targets, top)
     }
 
-    fn move_entries(&self, source: &Array, moved: &Move<'_>) -> Array {
-        let array = attention::move_entries(source, moved);
+    fn copy_kv(&self, source: &Array, kv_copy: &KvCopy<'_>) -> Array {
+        let array = attention::copy_kv(source, kv_copy);
         // At once, so that the source is freed before the next layer's copy is made.
         tailrace_mlx::start([&array]);
         array

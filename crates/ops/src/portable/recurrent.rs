@@ -5,12 +5,12 @@ use std::ops::Range;
 use tailrace_mlx::{Array, Dtype};
 
 use super::arrays::silu;
-use crate::{Batch, Conv, GatedDelta, LayerState, Ssm, Tokens};
+use crate::{Batch, Conv, GatedDelta, HiddenStates, LayerCache, Ssm};
 
 /// A scan over this many tokens is a few products, at a cost that grows with its square.
 const SCAN_BLOCK: usize = 128;
 
-pub fn conv(x: &Tokens, conv: &Conv, batch: &mut Batch<'_>, layer: usize) -> Array {
+pub fn conv(x: &HiddenStates, conv: &Conv, batch: &mut Batch<'_>, layer: usize) -> Array {
     let (count, channels) = (x.count(), conv.channels());
     let weight =
         conv.channels_first.get_or_init(|| conv.weight.transpose(&[1, 0]).reshape(&[channels, conv.taps(), 1]));
@@ -29,12 +29,12 @@ pub fn conv(x: &Tokens, conv: &Conv, batch: &mut Batch<'_>, layer: usize) -> Arr
     silu(&conv.bias.as_ref().map_or(y.clone(), |bias| y + bias))
 }
 
-pub fn ssm(xbc: &Tokens, step: &Tokens, ssm: &Ssm, batch: &mut Batch<'_>, layer: usize) -> Array {
-    let Ssm { heads, head_dim, state_dim, groups, step_limit: (shortest, longest), .. } = *ssm;
+pub fn ssm(xbc: &HiddenStates, dt: &HiddenStates, ssm: &Ssm, batch: &mut Batch<'_>, layer: usize) -> Array {
+    let Ssm { heads, head_dim, state_dim, groups, dt_limit: (shortest, longest), .. } = *ssm;
     let count = xbc.count();
     let [x, b, c] =
         xbc.to_array().cast(Dtype::F32).split(1, [heads * head_dim, groups * state_dim, groups * state_dim]);
-    let mut dt = softplus(&(step.to_array() + &ssm.step_bias));
+    let mut dt = softplus(&(dt.to_array() + &ssm.dt_bias));
     if shortest > 0.0 || longest.is_finite() {
         dt = dt.maximum(&dt.constant(shortest)).minimum(&dt.constant(longest));
     }
@@ -82,23 +82,29 @@ fn scan(state: &mut Array, [inputs, b, c, log_decay]: [Array; 4]) -> Array {
     y
 }
 
-pub fn gated_delta(qkv: &Tokens, step_beta: &Tokens, delta: &GatedDelta, batch: &mut Batch<'_>, layer: usize) -> Array {
+pub fn gated_delta(
+    qkv: &HiddenStates,
+    dt_beta: &HiddenStates,
+    delta: &GatedDelta,
+    batch: &mut Batch<'_>,
+    layer: usize,
+) -> Array {
     let GatedDelta { key_heads, value_heads, key_dim, value_dim, .. } = *delta;
     let count = qkv.count();
     let [queries_keys, values] = qkv.to_array().split(1, [2 * key_heads * key_dim, value_heads * value_dim]);
     let width = key_dim as f32;
-    let [factors, step_bias, zeros, rate] = delta.shaped.get_or_init(|| {
+    let [factors, dt_bias, zeros, rate] = delta.shaped.get_or_init(|| {
         // An RMS norm is the L2 norm times the square root of the width.
         let factors = [width.recip(), width.sqrt().recip()].map(|factor| vec![factor; key_heads * key_dim]).concat();
         let factors = Array::from_slice(&factors, &[1, 1, 2 * key_heads, key_dim]).cast(qkv.dtype());
         let by_head = [1, 1, value_heads];
-        [factors, delta.step_bias.reshape(&by_head), Array::zeros(&by_head, Dtype::F32), delta.rate.reshape(&by_head)]
+        [factors, delta.dt_bias.reshape(&by_head), Array::zeros(&by_head, Dtype::F32), delta.rate.reshape(&by_head)]
     });
     let normed = queries_keys.reshape(&[1, count, 2 * key_heads, key_dim]).rms_norm(None, 1e-6 / width) * factors;
     let [queries, keys] = normed.split(2, [key_heads; 2]);
     let values = values.reshape(&[1, count, value_heads, value_dim]);
-    let [step, beta] = step_beta.to_array().reshape(&[1, count, 2 * value_heads]).split(2, [value_heads; 2]);
-    let (decay, beta) = (((step + step_bias).log_add_exp(zeros) * rate).exp(), beta.sigmoid());
+    let [dt, beta] = dt_beta.to_array().reshape(&[1, count, 2 * value_heads]).split(2, [value_heads; 2]);
+    let (decay, beta) = (((dt + dt_bias).log_add_exp(zeros) * rate).exp(), beta.sigmoid());
 
     let y = each_sequence(batch, layer, 1, |rows, state| {
         let [queries, keys, values, decay, beta] =
@@ -116,13 +122,13 @@ fn each_sequence(
     batch: &mut Batch<'_>,
     layer: usize,
     axis: i32,
-    mix: impl Fn(Range<usize>, &mut LayerState) -> Array,
+    mix: impl Fn(Range<usize>, &mut LayerCache) -> Array,
 ) -> Array {
     let outputs = batch.sequences.iter_mut().map(|sequence| mix(sequence.rows.clone(), &mut sequence.layers[layer]));
     Array::concatenate(&outputs.collect::<Vec<_>>(), axis)
 }
 
-fn matrices(state: &mut LayerState) -> &mut Array {
+fn matrices(state: &mut LayerCache) -> &mut Array {
     state.arrays_mut().1.expect("a recurrent state has matrices")
 }
 

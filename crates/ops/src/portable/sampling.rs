@@ -4,60 +4,63 @@ use tailrace_mlx::{Array, Dtype};
 
 use super::arrays::{index, indices};
 use crate::{
-    Adjustment, Choice, NO_TOKEN,
+    LogitAdjustment, NO_TOKEN, SamplingParams,
     sampling::{HASH_ROUNDS, TOKEN_STRIDE},
 };
 
-pub fn sample(logits: &Array, choices: &[Choice<'_>]) -> Array {
-    let is_plain =
-        |choice: &Choice<'_>| choice.temperature == 0.0 && choice.adjustments.is_empty() && choice.allowed.is_none();
-    let scores = if choices.iter().all(is_plain) {
+pub fn sample(logits: &Array, row_params: &[SamplingParams<'_>]) -> Array {
+    let is_plain = |params: &SamplingParams<'_>| {
+        params.temperature == 0.0 && params.adjustments.is_empty() && params.allowed.is_none()
+    };
+    let scores = if row_params.iter().all(is_plain) {
         logits.clone()
     } else {
-        let rows = choices.iter().enumerate().map(|(row, choice)| noisy_scores(logits.slice(0, row..row + 1), choice));
+        let rows =
+            row_params.iter().enumerate().map(|(row, params)| noisy_scores(logits.slice(0, row..row + 1), params));
         Array::concatenate(&rows.collect::<Vec<_>>(), 0)
     };
     // A NaN spreads to the maximum, and fails either comparison.
     let are_numbers = logits.max(-1).less(&logits.constant(f32::INFINITY));
     let any_allowed = logits.constant(f32::NEG_INFINITY).less(&scores.max(-1));
-    are_numbers.and(&any_allowed).select(&scores.arg_max(-1), &index(NO_TOKEN)).reshape(&[choices.len()])
+    are_numbers.and(&any_allowed).select(&scores.arg_max(-1), &index(NO_TOKEN)).reshape(&[row_params.len()])
 }
 
 /// One row, whose largest element is the draw.
-fn noisy_scores(mut logits: Array, choice: &Choice<'_>) -> Array {
+fn noisy_scores(mut logits: Array, params: &SamplingParams<'_>) -> Array {
     let vocabulary = logits.dim(1);
     let excluded = logits.constant(f32::NEG_INFINITY);
-    if !choice.adjustments.is_empty() {
-        logits = adjusted(&logits, &choice.adjustments);
+    if !params.adjustments.is_empty() {
+        logits = adjusted(&logits, &params.adjustments);
     }
-    if let Some(words) = choice.allowed {
+    if let Some(words) = params.allowed {
         let bit = |token: usize| words.get(token / 32).map_or(0, |word| (word >> (token % 32)) as u8 & 1);
         let allowed = Array::from_slice(&(0..vocabulary).map(bit).collect::<Vec<_>>(), &[vocabulary]);
         logits = allowed.select(&logits, &excluded);
     }
-    if choice.temperature == 0.0 {
+    if params.temperature == 0.0 {
         return logits;
     }
-    let z = (&logits - logits.max(-1)) / logits.constant(choice.temperature);
-    let mut floor = z.constant(choice.min_p.ln());
-    let top_k = if choice.top_k == 0 { vocabulary } else { choice.top_k.min(vocabulary) };
-    if top_k < vocabulary || choice.top_p < 1.0 {
+    let z = (&logits - logits.max(-1)) / logits.constant(params.temperature);
+    let mut floor = z.constant(params.min_p.ln());
+    let top_k = if params.top_k == 0 { vocabulary } else { params.top_k.min(vocabulary) };
+    if top_k < vocabulary || params.top_p < 1.0 {
         let descending = z.negative().sort(-1).negative();
         let kth = descending.slice(-1, top_k - 1..top_k);
         floor = floor.maximum(&kth);
-        if choice.top_p < 1.0 {
+        if params.top_p < 1.0 {
             let shares = descending.less(&kth).select(&excluded, &descending).softmax(-1);
-            let inside = (shares.cum_sum(-1) - shares).less(&z.constant(choice.top_p.max(f32::MIN_POSITIVE)));
+            let inside = (shares.cum_sum(-1) - shares).less(&z.constant(params.top_p.max(f32::MIN_POSITIVE)));
             floor = floor.maximum(&inside.select(&descending.negative(), &excluded).max(-1).negative());
         }
     }
-    floor.less_equal(&z).select(&(&z + gumbel_row(choice.key, vocabulary)), &excluded)
+    floor.less_equal(&z).select(&(&z + gumbel_row(params.key, vocabulary)), &excluded)
 }
 
-fn adjusted(logits: &Array, adjustments: &[Adjustment]) -> Array {
+fn adjusted(logits: &Array, adjustments: &[LogitAdjustment]) -> Array {
     let shape = [1, adjustments.len()];
-    let column =
-        |field: fn(&Adjustment) -> f32| Array::from_slice(&adjustments.iter().map(field).collect::<Vec<_>>(), &shape);
+    let column = |field: fn(&LogitAdjustment) -> f32| {
+        Array::from_slice(&adjustments.iter().map(field).collect::<Vec<_>>(), &shape)
+    };
     let tokens = indices(adjustments.iter().map(|adjustment| adjustment.token as usize)).reshape(&shape);
     let (old, repetition) = (logits.take_along(&tokens, -1), column(|adjustment| adjustment.repetition));
     let new = old.constant(0.0).less(&old).select(&(&old / &repetition), &(&old * &repetition));
@@ -74,7 +77,7 @@ fn gumbel_row(key: u32, vocabulary: usize) -> Array {
     (whole.constant(0.5) + whole).scaled(1.0 / (1 << 23) as f32).log().negative().log().negative()
 }
 
-pub fn score(logits: &Array, targets: &Array, top: usize) -> Array {
+pub fn logprobs(logits: &Array, targets: &Array, top: usize) -> Array {
     let logprobs = logits - logits.log_sum_exp(-1);
     let targets = targets.minimum(&index(logits.dim(1) as u32 - 1)).reshape(&[logits.dim(0), 1]);
     let mut columns = vec![logprobs.take_along(&targets, -1)];

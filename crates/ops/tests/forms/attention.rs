@@ -1,11 +1,11 @@
 use std::rc::Rc;
 
 use tailrace_mlx::Dtype;
-use tailrace_ops::{Attention, LayerState, Move, Projections, QueryGrowth, Rope, Tokens};
+use tailrace_ops::{Attention, HiddenStates, KvCopy, LayerCache, Projections, QueryScaling, Rope};
 
 use crate::harness::{Comparison, DTYPES, Maker, compare, portable, text_position, token_count, tuned};
 
-/// As `(held, new)`: decode alone, a batch of decodes, a first chunk, and chunks mixed with decodes.
+/// As `(kv_len, new)`: decode alone, a batch of decodes, a first chunk, and chunks mixed with decodes.
 const BATCHES: [&[(usize, usize)]; 4] =
     [&[(37, 1)], &[(0, 1), (300, 1), (64, 1)], &[(0, 70)], &[(129, 1), (50, 65), (3, 2)]];
 
@@ -30,7 +30,7 @@ fn plain(make: &Maker, heads: usize, kv_heads: usize, dim: usize) -> Attention {
         key_norm: None,
         norm_after_rope: false,
         rope: Some(rope(make, dim / 2, 0, false, 1.0)),
-        query_growth: None,
+        query_scaling: None,
     }
 }
 
@@ -50,11 +50,11 @@ fn check(
     comparison.case(format!("{name} over {sequences:?}"), |make| {
         let (spec, count) = (spec(make), token_count(sequences));
         let cache = |entries: usize, dim| make.array(&[1, spec.kv_heads, entries + 5, dim], 0.0, 1.0, make.ops.dtype());
-        let state = |&(held, new): &(usize, usize)| LayerState::Entries {
-            keys: cache(held + new, spec.key_dim),
-            values: (!spec.latent).then(|| cache(held + new, spec.value_dim)),
+        let layer_cache = |&(kv_len, new): &(usize, usize)| LayerCache::Kv {
+            keys: cache(kv_len + new, spec.key_dim),
+            values: (!spec.latent).then(|| cache(kv_len + new, spec.value_dim)),
         };
-        let mut states: Vec<_> = sequences.iter().map(state).collect();
+        let mut caches: Vec<_> = sequences.iter().map(layer_cache).collect();
         let [queries, keys] = [spec.heads, spec.kv_heads].map(|heads| make.tokens(count, heads * spec.key_dim));
         let [gate, values] = [spec.heads, spec.kv_heads].map(|heads| make.tokens(count, heads * spec.value_dim));
         let (values, gate) = ((!spec.latent).then_some(&values), odd.then_some(&gate));
@@ -62,8 +62,8 @@ fn check(
         let position =
             |index| if odd { [index as i32, index as i32 / 7, index as i32 % 7] } else { text_position(index) };
         let mut outputs =
-            vec![make.step(&mut states, sequences, position, |batch| make.ops.attend(inputs, &spec, batch, 0))];
-        for (keys, values) in states.iter().map(LayerState::arrays) {
+            vec![make.step(&mut caches, sequences, position, |batch| make.ops.attend(inputs, &spec, batch, 0))];
+        for (keys, values) in caches.iter().map(LayerCache::arrays) {
             outputs.extend(std::iter::once(keys).chain(values).map(|cache| cache.to_vec()));
         }
         outputs
@@ -101,7 +101,7 @@ fn attention_of_every_kind() {
                 value_dim: 32,
                 key_norm: Some(make.norm(false, 32, 32)),
                 rope: Some(rope(make, 8, 32, true, 1.1)),
-                query_growth: Some(QueryGrowth { beta: 0.3, period: 32 }),
+                query_scaling: Some(QueryScaling { beta: 0.3, period: 32 }),
                 ..plain(make, 3, 1, 48)
             });
         }
@@ -121,23 +121,25 @@ fn a_window_reaches_equally_far_each_way_unless_causal() {
         let units: Vec<f32> = (0..LEN * LEN).map(|at| f32::from(at / LEN == at % LEN)).collect();
         let windows = [None, Some(1), Some(5), Some(70), Some(usize::MAX >> 40)];
         for (causal, window) in windows.into_iter().flat_map(|window| [(true, window), (false, window)]) {
-            for (held, new) in [(0, 128), (30, 70), (90, 1)] {
+            for (kv_len, new) in [(0, 128), (30, 70), (90, 1)] {
                 let spec = Attention { causal, window, rope: None, ..plain(&make, 1, 1, LEN) };
                 let cache = || make.ops.upload_as(&units, &[1, 1, LEN, LEN], make.ops.dtype());
-                let mut states = [LayerState::Entries { keys: cache(), values: Some(cache()) }];
+                let mut caches = [LayerCache::Kv { keys: cache(), values: Some(cache()) }];
                 let dtype = make.ops.activation_dtype();
-                let zeros = Tokens::new(make.ops.zeros(&[new, LEN], dtype));
-                let values = Tokens::new(make.ops.upload_as(&units[held * LEN..][..new * LEN], &[new, LEN], dtype));
+                let zeros = HiddenStates::new(make.ops.zeros(&[new, LEN], dtype));
+                let values =
+                    HiddenStates::new(make.ops.upload_as(&units[kv_len * LEN..][..new * LEN], &[new, LEN], dtype));
                 let inputs = Projections { queries: &zeros, keys: &zeros, values: Some(&values), gate: None };
-                let output = make
-                    .step(&mut states, &[(held, new)], text_position, |batch| make.ops.attend(inputs, &spec, batch, 0));
-                for (own, weights) in (held..).zip(output.chunks(LEN)) {
+                let output = make.step(&mut caches, &[(kv_len, new)], text_position, |batch| {
+                    make.ops.attend(inputs, &spec, batch, 0)
+                });
+                for (own, weights) in (kv_len..).zip(output.chunks(LEN)) {
                     let is_near = |entry: usize| window.is_none_or(|window| entry.abs_diff(own) < window);
                     let expected: Vec<usize> =
-                        (0..held + new).filter(|&entry| is_near(entry) && (!causal || entry <= own)).collect();
+                        (0..kv_len + new).filter(|&entry| is_near(entry) && (!causal || entry <= own)).collect();
                     let actual: Vec<usize> = (0..LEN).filter(|&entry| weights[entry] > 0.5 / LEN as f32).collect();
                     assert_eq!(actual, expected, "{:?}: entry {own}, causal {causal}, {window:?}", make.ops.form());
-                    assert!(spec.visible(own, held + new).eq(expected));
+                    assert!(spec.visible(own, kv_len + new).eq(expected));
                 }
             }
         }
@@ -165,15 +167,18 @@ fn attention_at_real_shapes() {
 }
 
 #[test]
-fn moving_entries() {
+fn copying_a_kv_cache() {
     compare(&DTYPES, |comparison| {
         for (head, tail, first, interleaved) in [(20, 0..0, 0, false), (4, 11..30, 0, false), (0, 9..30, 16, true)] {
             comparison.case(format!("{head} and {tail:?}"), |make| {
                 let (source, rope) =
                     (make.array(&[1, 3, 30, 40], 0.0, 1.0, make.ops.dtype()), rope(make, 8, first, interleaved, 1.3));
-                let moved =
-                    |turn| make.ops.move_entries(&source, &Move { head, tail: tail.clone(), capacity: 50, turn });
-                [None, Some((&*rope, -7))].map(|turn| moved(turn).slice(2, 0..head + tail.len()).to_vec()).into()
+                let kv_copy = |rope_shift| {
+                    make.ops.copy_kv(&source, &KvCopy { head, tail: tail.clone(), capacity: 50, rope_shift })
+                };
+                [None, Some((&*rope, -7))]
+                    .map(|rope_shift| kv_copy(rope_shift).slice(2, 0..head + tail.len()).to_vec())
+                    .into()
             });
         }
     });

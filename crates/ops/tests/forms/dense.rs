@@ -1,5 +1,5 @@
 use tailrace_mlx::Dtype;
-use tailrace_ops::{Activation, AroundNorm, Fused, LayerState, Linear, Token, Tokens};
+use tailrace_ops::{Activation, AroundNorm, Fused, HiddenStates, LayerCache, Linear, Token};
 
 use crate::harness::{Comparison, DTYPES, Format, compare, read, text_position};
 
@@ -16,7 +16,7 @@ const FORMATS: [Format; 9] = [
 ];
 
 /// The three ways in which a layer uses a product.
-fn layer_products(comparison: &mut Comparison, count: usize, [rows, columns]: [usize; 2], format: Format) {
+fn layer_matmuls(comparison: &mut Comparison, count: usize, [rows, columns]: [usize; 2], format: Format) {
     comparison.case(format!("{count} tokens by {rows}x{columns} {format:?}"), |make| {
         let linear = Linear { parts: vec![make.matrix(&[rows, columns], format)], bias: None };
         let (x, residual, norm) =
@@ -32,36 +32,36 @@ fn layer_products(comparison: &mut Comparison, count: usize, [rows, columns]: [u
 }
 
 #[test]
-fn products_in_every_format() {
+fn matmuls_in_every_format() {
     compare(&DTYPES, |comparison| {
         for format in FORMATS {
             for count in [1, 3, 8, 19, 70] {
-                layer_products(comparison, count, [38, 256], format);
+                layer_matmuls(comparison, count, [38, 256], format);
             }
         }
         for count in [1, 2, 33] {
-            comparison.falling_back(|comparison| layer_products(comparison, count, [50, 27], None));
-            layer_products(comparison, count, [64, 96], Some((4, 32)));
-            layer_products(comparison, count, [32, 960], Some((4, 64)));
+            comparison.falling_back(|comparison| layer_matmuls(comparison, count, [50, 27], None));
+            layer_matmuls(comparison, count, [64, 96], Some((4, 32)));
+            layer_matmuls(comparison, count, [32, 960], Some((4, 64)));
         }
     });
 }
 
 #[test]
 #[ignore = "slow on a CPU"]
-fn products_at_real_shapes() {
+fn matmuls_at_real_shapes() {
     compare(&[Dtype::Bf16], |comparison| {
         for shape in [[1600, 960], [960, 2560], [4096, 1024], [4096, 4096], [1024, 12288]] {
             for (count, format) in [1, 8, 32, 130].into_iter().flat_map(|count| [(count, None), (count, Some((4, 64)))])
             {
-                layer_products(comparison, count, shape, format);
+                layer_matmuls(comparison, count, shape, format);
             }
         }
     });
 }
 
 #[test]
-fn everything_fused_around_a_product() {
+fn everything_fused_around_a_matmul() {
     let layouts: [&[(usize, Format)]; 3] =
         [&[(64, None)], &[(64, Some((4, 64)))], &[(16, Some((8, 32))), (17, None), (31, Some((3, 64)))]];
     compare(&DTYPES, |comparison| {
@@ -85,7 +85,7 @@ fn everything_fused_around_a_product() {
 }
 
 #[test]
-fn products_by_head() {
+fn matmuls_by_head() {
     compare(&DTYPES, |comparison| {
         for (count, passed, format) in [(1, 16, None), (9, 0, None), (1, 0, Some((4, 32))), (70, 16, Some((4, 64)))] {
             comparison.case(format!("{count} tokens passing {passed}, {format:?}"), |make| {
@@ -122,7 +122,7 @@ fn stock_ops_can_come_between_tuned_ones() {
             let linear = Linear { parts: vec![make.matrix(&[32, 32], None)], bias: None };
             let [left, right] = make.tokens(32, 64).split([32, 32]);
             let first = make.ops.linear(&left, &linear, Fused::default());
-            let stock = Tokens::new((first.to_array().tanh() + right.to_array()).transpose(&[1, 0]));
+            let stock = HiddenStates::new((first.to_array().tanh() + right.to_array()).transpose(&[1, 0]));
             let second = make.ops.linear(&stock, &linear, Fused { residual: Some(&first), ..Fused::default() });
             vec![second.to_array().abs().to_vec(), read(&first)]
         });
@@ -136,13 +136,13 @@ fn embeddings_and_row_selection() {
             comparison.case(format!("{format:?}"), |make| {
                 let table = make.matrix(&[40, 128], format);
                 let keys = make.ops.zeros(&[1, 1, 4, 8], make.ops.dtype());
-                let mut layers = [LayerState::Entries { keys, values: None }];
+                let mut layers = [LayerCache::Kv { keys, values: None }];
                 let mut batch = tailrace_ops::Batch {
-                    sequences: vec![tailrace_ops::Sequence { rows: 0..4, held: 0, layers: &mut layers }],
+                    sequences: vec![tailrace_ops::BatchSequence { rows: 0..4, kv_len: 0, layers: &mut layers }],
                     tokens: vec![Token::Id(39), Token::Sampled(1), Token::Id(0), Token::Sampled(0)],
                     positions: (0..4).map(text_position).collect(),
                     last_sampled: Some(make.ops.upload(&[7u32, 21], &[2])),
-                    repeatable: false,
+                    allow_cuda_graph: false,
                 };
                 let embedded = make.ops.step(&mut batch, |batch| make.ops.embed(&table, 1.5, batch));
                 assert_eq!(make.ops.select_rows(&embedded, &[]).count(), 0);

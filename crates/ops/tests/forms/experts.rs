@@ -1,5 +1,5 @@
 use tailrace_mlx::Dtype;
-use tailrace_ops::{Activation, Batch, Experts, Groups, Linear, Router, RouterTap, Routing, Scoring, Tokens};
+use tailrace_ops::{Activation, Batch, Experts, Groups, HiddenStates, Linear, Router, RouterTap, Routing, Scoring};
 
 use crate::harness::{Comparison, DTYPES, Format, both_forms, compare, read};
 
@@ -15,16 +15,16 @@ fn routing_of_every_kind() {
     ];
     compare(&[Dtype::F32], |comparison| {
         for (scoring, biased, groups, normalize) in kinds {
-            for (count, experts, chosen) in [(1, 8, 2), (40, 60, 4), (3, 256, 8)] {
-                comparison.case(format!("{scoring:?} {groups:?}, {chosen} of {experts}"), |make| {
+            for (count, experts, top_k) in [(1, 8, 2), (40, 60, 4), (3, 256, 8)] {
+                comparison.case(format!("{scoring:?} {groups:?}, {top_k} of {experts}"), |make| {
                     let bias = biased.then(|| make.array(&[experts], 0.0, 0.2, Dtype::F32));
                     let [logits, _] = make.logits(count, experts + 1, 3.0).split([experts, 1]);
                     let routing =
-                        make.ops.route(&logits, &Router { chosen, scoring, bias, groups, normalize, scale: 1.5 });
+                        make.ops.route(&logits, &Router { top_k, scoring, bias, groups, normalize, scale: 1.5 });
                     let mut dense = vec![0.0; count * experts];
-                    let choices = routing.experts.to_vec::<u32>().into_iter().zip(routing.weights.to_vec::<f32>());
-                    for (at, (expert, weight)) in choices.enumerate() {
-                        dense[at / chosen * experts + expert as usize] += weight;
+                    let assignments = routing.experts.to_vec::<u32>().into_iter().zip(routing.weights.to_vec::<f32>());
+                    for (at, (expert, weight)) in assignments.enumerate() {
+                        dense[at / top_k * experts + expert as usize] += weight;
                     }
                     vec![dense]
                 });
@@ -35,12 +35,12 @@ fn routing_of_every_kind() {
 
 #[test]
 fn a_tap_pins_routes_that_rounding_flipped_and_no_others() {
-    let router = Router { chosen: 1, scoring: Scoring::Softmax, bias: None, groups: None, normalize: true, scale: 1.0 };
+    let router = Router { top_k: 1, scoring: Scoring::Softmax, bias: None, groups: None, normalize: true, scale: 1.0 };
     for ops in both_forms() {
         let tap = RouterTap::default();
         ops.tap_routers(tap.clone());
         let route = |rows: &[[f32; 3]]| {
-            let logits = Tokens::new(ops.upload(rows.as_flattened(), &[rows.len(), 3]));
+            let logits = HiddenStates::new(ops.upload(rows.as_flattened(), &[rows.len(), 3]));
             let mut experts = Vec::new();
             ops.step(&mut Batch::default(), |_| {
                 experts = ops.route(&logits, &router).experts.to_vec::<u32>();
@@ -59,31 +59,31 @@ fn a_tap_pins_routes_that_rounding_flipped_and_no_others() {
 fn check(
     comparison: &mut Comparison,
     count: usize,
-    [stack, chosen, inner, hidden]: [usize; 4],
+    [stack, top_k, inner, hidden]: [usize; 4],
     parts: &[Format],
     in_waves: bool,
 ) {
     comparison.case(
-        format!("{count} tokens, {chosen} of {stack}x{inner}x{hidden}, {parts:?}, in waves {in_waves}"),
+        format!("{count} tokens, {top_k} of {stack}x{inner}x{hidden}, {parts:?}, in waves {in_waves}"),
         |make| {
             let gate_up =
                 parts.iter().map(|&format| make.matrix(&[stack, 2 * inner / parts.len(), hidden], format)).collect();
             let down = make.matrix(&[stack, hidden, inner], parts[0]);
             let experts =
                 Experts { gate_up: Linear { parts: gate_up, bias: None }, down, activation: Activation::Silu };
-            let mut choices = Vec::new();
+            let mut assignments = Vec::new();
             for _ in 0..count {
                 let first = make.bits() as usize;
-                choices.extend((0..chosen).map(|at| ((first + at) % stack) as u32));
+                assignments.extend((0..top_k).map(|at| ((first + at) % stack) as u32));
             }
             let wave_count = if in_waves { 3 } else { 1 };
             let wave = |wave: u32| {
                 let own =
-                    choices.iter().map(|&expert| if expert % wave_count == wave { expert } else { Routing::SKIP });
-                make.ops.upload(&own.collect::<Vec<_>>(), &[count, chosen])
+                    assignments.iter().map(|&expert| if expert % wave_count == wave { expert } else { Routing::SKIP });
+                make.ops.upload(&own.collect::<Vec<_>>(), &[count, top_k])
             };
             let waves = &mut (0..wave_count).map(wave).collect::<Vec<_>>().into_iter();
-            let weights = make.array(&[count, chosen], 0.5, 0.4, Dtype::F32);
+            let weights = make.array(&[count, top_k], 0.5, 0.4, Dtype::F32);
             let [x, residual] = [(); 2].map(|()| make.tokens(count, hidden));
             vec![read(&make.ops.experts(&x, &weights, waves, &experts, 0.8, &residual))]
         },

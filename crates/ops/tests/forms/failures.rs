@@ -1,7 +1,7 @@
 //! Faults that must come back as errors.
 
 use tailrace_mlx::{Array, Dtype, catch};
-use tailrace_ops::{Batch, LayerState, Sequence, Token};
+use tailrace_ops::{Batch, BatchSequence, LayerCache, Token};
 
 use crate::harness::{Maker, both_forms, portable, read};
 
@@ -23,13 +23,13 @@ fn a_token_outside_the_vocabulary_is_refused_even_in_a_replayed_step() {
         let make = Maker::new(ops, Dtype::F32);
         let table = make.matrix(&[40, 32], None);
         let embed = |id| {
-            let mut layers = [LayerState::Entries { keys: make.ops.zeros(&[1, 1, 4, 8], Dtype::F32), values: None }];
+            let mut layers = [LayerCache::Kv { keys: make.ops.zeros(&[1, 1, 4, 8], Dtype::F32), values: None }];
             let mut batch = Batch {
-                sequences: vec![Sequence { rows: 0..1, held: 0, layers: &mut layers }],
+                sequences: vec![BatchSequence { rows: 0..1, kv_len: 0, layers: &mut layers }],
                 tokens: vec![Token::Id(id)],
                 positions: vec![[0; 3]],
                 last_sampled: None,
-                repeatable: true,
+                allow_cuda_graph: true,
             };
             catch(|| read(&make.ops.step(&mut batch, |batch| make.ops.embed(&table, 1.0, batch))))
         };

@@ -3,19 +3,19 @@
 use std::cell::Cell;
 
 use tailrace_mlx::{Dtype, Error, catch, device::Device};
-use tailrace_ops::{Batch, LayerState, Ops, Sequence, Token, Tokens};
+use tailrace_ops::{Batch, BatchSequence, HiddenStates, LayerCache, Ops, Token};
 
 use crate::harness::{Maker, read, tuned};
 
 /// One token for one sequence, whose keys have this shape, with three entries before it.
-fn decode(ops: &Ops, keys: [usize; 4], forward: impl FnMut(&mut Batch<'_>) -> Tokens) -> Result<Vec<f32>, Error> {
-    let mut layers = [LayerState::Entries { keys: ops.zeros(&keys, Dtype::F32), values: None }];
+fn decode(ops: &Ops, keys: [usize; 4], forward: impl FnMut(&mut Batch<'_>) -> HiddenStates) -> Result<Vec<f32>, Error> {
+    let mut layers = [LayerCache::Kv { keys: ops.zeros(&keys, Dtype::F32), values: None }];
     let mut batch = Batch {
-        sequences: vec![Sequence { rows: 0..1, held: 3, layers: &mut layers }],
+        sequences: vec![BatchSequence { rows: 0..1, kv_len: 3, layers: &mut layers }],
         tokens: vec![Token::Id(1)],
         positions: vec![[3; 3]],
         last_sampled: None,
-        repeatable: true,
+        allow_cuda_graph: true,
     };
     catch(|| read(&ops.step(&mut batch, forward)))
 }
@@ -51,8 +51,9 @@ fn a_graph_keeps_its_weights_alive_and_refuses_other_kv_caches() {
 fn a_stock_op_is_refused_only_in_a_step_that_cuda_would_capture() {
     let make = Maker::new(tuned(Dtype::F32), Dtype::F32);
     let table = make.matrix(&[40, 32], None);
-    let negated =
-        decode(&make.ops, [1, 2, 4, 8], |batch| Tokens::new(make.ops.embed(&table, 1.0, batch).to_array().negative()));
+    let negated = decode(&make.ops, [1, 2, 4, 8], |batch| {
+        HiddenStates::new(make.ops.embed(&table, 1.0, batch).to_array().negative())
+    });
     if make.ops.device() == Device::Cuda {
         assert!(negated.unwrap_err().to_string().contains("from a stock op"));
     } else {

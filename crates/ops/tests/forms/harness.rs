@@ -2,8 +2,8 @@
 
 use std::cell::Cell;
 
-use tailrace_mlx::{Array, Dtype, Packed, catch, device::Device};
-use tailrace_ops::{Batch, Form, LayerState, Matrix, Norm, Ops, Sequence, Storage, Tokens};
+use tailrace_mlx::{Array, Dtype, Quantized, catch, device::Device};
+use tailrace_ops::{Batch, BatchSequence, Form, HiddenStates, LayerCache, Matrix, Norm, Ops, Storage};
 
 pub const DTYPES: [Dtype; 3] = [Dtype::F32, Dtype::Bf16, Dtype::F16];
 
@@ -119,17 +119,17 @@ impl Maker {
     }
 
     /// Columns inside a wider array, as the outputs of a joined matrix are.
-    pub fn tokens(&self, count: usize, width: usize) -> Tokens {
-        let [_, inner, _] =
-            Tokens::new(self.array(&[count, width + 16], 0.1, 1.5, self.ops.activation_dtype())).split([8, width, 8]);
+    pub fn tokens(&self, count: usize, width: usize) -> HiddenStates {
+        let [_, inner, _] = HiddenStates::new(self.array(&[count, width + 16], 0.1, 1.5, self.ops.activation_dtype()))
+            .split([8, width, 8]);
         inner
     }
 
     /// Unrounded, so that no two tie.
-    pub fn logits(&self, count: usize, width: usize, spread: f32) -> Tokens {
+    pub fn logits(&self, count: usize, width: usize, spread: f32) -> HiddenStates {
         let values: Vec<f32> =
             (0..count * width).map(|_| spread * self.bits() as i32 as f32 / i32::MAX as f32).collect();
-        Tokens::new(self.ops.upload(&values, &[count, width]))
+        HiddenStates::new(self.ops.upload(&values, &[count, width]))
     }
 
     pub fn norm(&self, centered: bool, span: usize, length: usize) -> Norm {
@@ -148,28 +148,28 @@ impl Maker {
         let step = 2.0 * spread / ((1 << bits) - 1) as f32;
         let scales = self.array(&groups, step, step / 4.0, dtype);
         let biases = self.array(&groups, -spread, spread / 4.0, dtype);
-        Matrix::new(Storage::Packed(Packed { words, scales, biases, bits, group }))
+        Matrix::new(Storage::Quantized(Quantized { words, scales, biases, bits, group }))
     }
 
-    /// Runs `op` as one step over sequences given as `(held, new)` counts.
+    /// Runs `op` as one step over sequences given as `(kv_len, new)` counts.
     pub fn step(
         &self,
-        states: &mut [LayerState],
+        caches: &mut [LayerCache],
         sequences: &[(usize, usize)],
         position: impl Fn(usize) -> [i32; 3],
-        op: impl FnMut(&mut Batch<'_>) -> Tokens,
+        op: impl FnMut(&mut Batch<'_>) -> HiddenStates,
     ) -> Vec<f32> {
         let mut batch = Batch::default();
-        for (state, &(held, new)) in states.iter_mut().zip(sequences) {
+        for (layer_cache, &(kv_len, new)) in caches.iter_mut().zip(sequences) {
             let rows = batch.token_count()..batch.token_count() + new;
-            batch.sequences.push(Sequence { rows, held, layers: std::slice::from_mut(state) });
-            batch.positions.extend((held..held + new).map(&position));
+            batch.sequences.push(BatchSequence { rows, kv_len, layers: std::slice::from_mut(layer_cache) });
+            batch.positions.extend((kv_len..kv_len + new).map(&position));
         }
         read(&self.ops.step(&mut batch, op))
     }
 }
 
-pub fn read(tokens: &Tokens) -> Vec<f32> {
+pub fn read(tokens: &HiddenStates) -> Vec<f32> {
     tokens.to_array().to_vec()
 }
 

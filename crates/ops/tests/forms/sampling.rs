@@ -1,103 +1,120 @@
 use tailrace_mlx::Dtype;
-use tailrace_ops::{Adjustment, Choice, NO_TOKEN, Ops, Tokens, gumbel};
+use tailrace_ops::{HiddenStates, LogitAdjustment, NO_TOKEN, Ops, SamplingParams, gumbel};
 
 use crate::harness::{Maker, both_forms, compare, portable, read};
 
-const GREEDY: Choice<'_> =
-    Choice { adjustments: Vec::new(), allowed: None, temperature: 0.0, top_k: 0, top_p: 1.0, min_p: 0.0, key: 0 };
+const GREEDY: SamplingParams<'_> = SamplingParams {
+    adjustments: Vec::new(),
+    allowed: None,
+    temperature: 0.0,
+    top_k: 0,
+    top_p: 1.0,
+    min_p: 0.0,
+    key: 0,
+};
 
-fn draw(ops: &Ops, logits: &Tokens, choices: &[Choice<'_>]) -> Vec<u32> {
-    ops.download(vec![ops.sample(logits, choices)]).wait().remove(0)
+fn sample(ops: &Ops, logits: &HiddenStates, row_params: &[SamplingParams<'_>]) -> Vec<u32> {
+    ops.download(vec![ops.sample(logits, row_params)]).wait().remove(0)
 }
 
 /// The definition, followed step by step over a sorted list.
-fn reference(logits: &[f32], choice: &Choice<'_>) -> u32 {
+fn reference(logits: &[f32], params: &SamplingParams<'_>) -> u32 {
     let mut logits = logits.to_vec();
-    for &Adjustment { token, repetition, add } in &choice.adjustments {
+    for &LogitAdjustment { token, repetition, add } in &params.adjustments {
         let logit = &mut logits[token as usize];
         *logit = add + if *logit > 0.0 { *logit / repetition } else { *logit * repetition };
     }
     let allowed = |token: &usize| {
-        choice.allowed.is_none_or(|words| words.get(token / 32).is_some_and(|word| word >> (token % 32) & 1 == 1))
+        params.allowed.is_none_or(|words| words.get(token / 32).is_some_and(|word| word >> (token % 32) & 1 == 1))
     };
     let mut ranked: Vec<usize> = (0..logits.len()).filter(allowed).collect();
     ranked.sort_by(|&a, &b| logits[b].total_cmp(&logits[a]));
-    if choice.temperature == 0.0 {
+    if params.temperature == 0.0 {
         return ranked[0] as u32;
     }
-    ranked.truncate(if choice.top_k == 0 { usize::MAX } else { choice.top_k });
-    let z = |token: usize| f64::from((logits[token] - logits[ranked[0]]) / choice.temperature);
+    ranked.truncate(if params.top_k == 0 { usize::MAX } else { params.top_k });
+    let z = |token: usize| f64::from((logits[token] - logits[ranked[0]]) / params.temperature);
     let (total, mut above) = (ranked.iter().map(|&token| z(token).exp()).sum::<f64>(), 0.0);
     let kept = ranked.iter().take_while(|&&token| {
-        let inside = above == 0.0 || (above < f64::from(choice.top_p) * total && z(token).exp() >= choice.min_p.into());
+        let inside = above == 0.0 || (above < f64::from(params.top_p) * total && z(token).exp() >= params.min_p.into());
         above += z(token).exp();
         inside
     });
-    let noisy = |token: usize| z(token) + f64::from(gumbel(choice.key, token as u32));
+    let noisy = |token: usize| z(token) + f64::from(gumbel(params.key, token as u32));
     *kept.max_by(|&&a, &&b| noisy(a).total_cmp(&noisy(b))).unwrap() as u32
 }
 
 #[test]
-fn draws_follow_the_definition() {
+fn sampling_follows_the_definition() {
     for (ops, vocabulary) in both_forms().into_iter().flat_map(|ops| [(ops.clone(), 321), (ops, 20_011)]) {
         let make = Maker::new(ops, Dtype::F32);
         let mask: Vec<u32> = (0..vocabulary / 40).map(|_| make.bits()).collect();
-        let adjustment = |at: u32| Adjustment { token: at * 3, repetition: 1.3, add: at as f32 / 30.0 - 1.0 };
-        let warm = Choice { temperature: 0.8, ..GREEDY };
+        let adjustment = |at: u32| LogitAdjustment { token: at * 3, repetition: 1.3, add: at as f32 / 30.0 - 1.0 };
+        let warm = SamplingParams { temperature: 0.8, ..GREEDY };
         let kinds = [
             GREEDY,
-            Choice { allowed: Some(&mask), ..GREEDY },
-            Choice { adjustments: (0..100).map(adjustment).collect(), ..warm.clone() },
-            Choice { top_k: 1, ..warm.clone() },
-            Choice { top_k: 20, ..warm.clone() },
-            Choice { top_p: 0.5, ..warm.clone() },
-            Choice { top_p: 0.0, ..warm.clone() },
-            Choice { min_p: 0.4, ..warm.clone() },
-            Choice { top_k: 40, top_p: 0.6, min_p: 0.05, allowed: Some(&mask), ..warm.clone() },
-            Choice { top_k: 1_000_000, temperature: 2.0, ..warm.clone() },
+            SamplingParams { allowed: Some(&mask), ..GREEDY },
+            SamplingParams { adjustments: (0..100).map(adjustment).collect(), ..warm.clone() },
+            SamplingParams { top_k: 1, ..warm.clone() },
+            SamplingParams { top_k: 20, ..warm.clone() },
+            SamplingParams { top_p: 0.5, ..warm.clone() },
+            SamplingParams { top_p: 0.0, ..warm.clone() },
+            SamplingParams { min_p: 0.4, ..warm.clone() },
+            SamplingParams { top_k: 40, top_p: 0.6, min_p: 0.05, allowed: Some(&mask), ..warm.clone() },
+            SamplingParams { top_k: 1_000_000, temperature: 2.0, ..warm.clone() },
             warm,
         ];
-        let choices: Vec<_> =
-            kinds.iter().cycle().take(44).map(|kind| Choice { key: make.bits(), ..kind.clone() }).collect();
-        let logits = make.logits(choices.len(), vocabulary, 6.0);
+        let row_params: Vec<_> =
+            kinds.iter().cycle().take(44).map(|kind| SamplingParams { key: make.bits(), ..kind.clone() }).collect();
+        let logits = make.logits(row_params.len(), vocabulary, 6.0);
         let before = read(&logits);
         let expected: Vec<_> =
-            before.chunks(vocabulary).zip(&choices).map(|(row, choice)| reference(row, choice)).collect();
-        assert_eq!(draw(&make.ops, &logits, &choices), expected, "{:?}", make.ops.form());
+            before.chunks(vocabulary).zip(&row_params).map(|(row, params)| reference(row, params)).collect();
+        assert_eq!(sample(&make.ops, &logits, &row_params), expected, "{:?}", make.ops.form());
         assert_eq!(read(&logits), before);
     }
 }
 
 #[test]
-fn the_noise_draws_each_token_with_its_probability() {
-    let (probabilities, draws) = ([0.5f32, 0.25, 0.125, 0.1, 0.025], 100_000);
+fn the_noise_samples_each_token_with_its_probability() {
+    let (probabilities, samples) = ([0.5f32, 0.25, 0.125, 0.1, 0.025], 100_000);
     let make = Maker::new(portable(Dtype::F32), Dtype::F32);
     let mut counts = [0.0; 5];
-    for _ in 0..draws {
-        let choice = Choice { temperature: 1.0, key: make.bits(), ..GREEDY };
-        counts[reference(&probabilities.map(f32::ln), &choice) as usize] += 1.0 / draws as f32;
+    for _ in 0..samples {
+        let params = SamplingParams { temperature: 1.0, key: make.bits(), ..GREEDY };
+        counts[reference(&probabilities.map(f32::ln), &params) as usize] += 1.0 / samples as f32;
     }
     assert!(counts.iter().zip(probabilities).all(|(share, wanted)| (share - wanted).abs() < 0.006), "{counts:?}");
 }
 
 #[test]
-fn broken_rows_draw_no_token_and_leave_the_others_alone() {
+fn broken_rows_sample_no_token_and_leave_the_others_alone() {
     let rows = [[0.0, f32::NAN, 1.0], [0.0, 2.0, 2.0], [f32::INFINITY, 0.0, 0.0], [0.0, 1.0, 2.0]];
     for ops in both_forms() {
-        let logits = Tokens::new(ops.upload(rows.as_flattened(), &[4, 3]));
-        let choices = [GREEDY, GREEDY, Choice { temperature: 1.0, ..GREEDY }, Choice { allowed: Some(&[0]), ..GREEDY }];
-        assert_eq!(draw(&ops, &logits, &choices), [NO_TOKEN, 1, NO_TOKEN, NO_TOKEN], "{:?}", ops.form());
+        let logits = HiddenStates::new(ops.upload(rows.as_flattened(), &[4, 3]));
+        let row_params = [
+            GREEDY,
+            GREEDY,
+            SamplingParams { temperature: 1.0, ..GREEDY },
+            SamplingParams { allowed: Some(&[0]), ..GREEDY },
+        ];
+        assert_eq!(sample(&ops, &logits, &row_params), [NO_TOKEN, 1, NO_TOKEN, NO_TOKEN], "{:?}", ops.form());
     }
 }
 
 #[test]
-fn scores() {
+fn logprobs() {
     compare(&[Dtype::F32], |comparison| {
         for (vocabulary, top) in [(321, 0), (321, 5), (20_011, 20)] {
             comparison.case(format!("{top} of {vocabulary}"), |make| {
-                let scores =
-                    make.ops.score(&make.logits(3, vocabulary, 6.0), &make.ops.upload(&[0u32, 320, 17], &[3]), top);
-                Tokens::new(scores).split([1, top, top]).iter().filter(|part| part.width() > 0).map(read).collect()
+                let logprobs =
+                    make.ops.logprobs(&make.logits(3, vocabulary, 6.0), &make.ops.upload(&[0u32, 320, 17], &[3]), top);
+                HiddenStates::new(logprobs)
+                    .split([1, top, top])
+                    .iter()
+                    .filter(|part| part.width() > 0)
+                    .map(read)
+                    .collect()
             });
         }
     });

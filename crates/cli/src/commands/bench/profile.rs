@@ -10,7 +10,7 @@ use anyhow::{Context, Result};
 use tailrace_engine::Runner;
 use tailrace_mlx::{Node, device::Device};
 use tailrace_ops::Form;
-use tailrace_runner::{ModelRunner, Solo};
+use tailrace_runner::{ModelRunner, SingleSequence};
 use tailrace_types::TokenId;
 
 use super::{Bench, random_tokens};
@@ -20,12 +20,13 @@ pub fn run(runner: &mut ModelRunner, bench: &Bench) -> Result<()> {
     let (ops, layers) = (runner.ops().clone(), runner.loaded().model.spec().layers.len());
     let (prompt_tokens, steps) = (bench.prompt_tokens[0].get(), bench.generate_tokens.get());
     let tokens = random_tokens(prompt_tokens + steps, runner.info().vocab_size, 0);
-    let mut solo = Solo::new(runner, tokens.len() + 2);
-    let prefill = split(&mut solo, tokens[..prompt_tokens].chunks(bench.model.runner_settings()?.prefill_chunk_size))?;
+    let mut sequence = SingleSequence::new(runner, tokens.len() + 2);
+    let prefill =
+        split(&mut sequence, tokens[..prompt_tokens].chunks(bench.model.runner_settings()?.prefill_chunk_size))?;
     // The first decode step may be recorded for replay, which later ones do not pay for.
-    solo.step(&[0])?;
-    let decode = split(&mut solo, tokens[prompt_tokens..].chunks(1))?;
-    let (stepped, nodes) = ops.traced(|| solo.step(&[0]));
+    sequence.step(&[0])?;
+    let decode = split(&mut sequence, tokens[prompt_tokens..].chunks(1))?;
+    let (stepped, nodes) = ops.traced(|| sequence.step(&[0]));
     stepped?;
 
     if let Some(file) = &bench.dot {
@@ -50,15 +51,18 @@ pub fn run(runner: &mut ModelRunner, bench: &Bench) -> Result<()> {
 }
 
 /// Milliseconds a step, by name.
-fn split<'a>(solo: &mut Solo<'_>, chunks: impl ExactSizeIterator<Item = &'a [TokenId]>) -> Result<Vec<(String, f64)>> {
-    let (ops, steps) = (solo.runner.ops().clone(), chunks.len());
+fn split<'a>(
+    sequence: &mut SingleSequence<'_>,
+    chunks: impl ExactSizeIterator<Item = &'a [TokenId]>,
+) -> Result<Vec<(String, f64)>> {
+    let (ops, steps) = (sequence.runner.ops().clone(), chunks.len());
     ops.take_times();
-    solo.waited = Duration::ZERO;
+    sequence.waited = Duration::ZERO;
     let start = Instant::now();
     for chunk in chunks {
-        solo.step(chunk)?;
+        sequence.step(chunk)?;
     }
-    let (whole, times, wait) = (start.elapsed(), ops.take_times(), solo.waited);
+    let (whole, times, wait) = (start.elapsed(), ops.take_times(), sequence.waited);
     let in_ops: Duration = times.ops.values().sum();
     let handing_over = times.steps.saturating_sub(times.forward);
     let (build, encode, device) = match (ops.form(), ops.device()) {

@@ -3,7 +3,7 @@
 // A block takes 128 rows and TOKENS tokens. Its warps share the inputs through shared memory, and each streams its own
 // 32 rows through registers.
 #include "chunks.cuh"
-#include "product.cuh"
+#include "matmul.cuh"
 
 constexpr int THREADS = 128;
 constexpr int DEPTH = 2;
@@ -34,16 +34,16 @@ INLINE void load_weights(Weights& weights, const Matrix& matrix, const i64 (&row
 // Odd tokens swap the halves of each 128 bytes, so that two quads reading together use different banks.
 INLINE int swizzled(int token, int position) { return token * STAGE_OCTETS + (position ^ token % 2 * 4); }
 
-KERNEL(THREADS) tiled_product(Product product) {
+KERNEL(THREADS) tiled_matmul(Matmul matmul) {
   extern __shared__ uint4 inputs[];
   __shared__ int output_rows[TOKENS];
   __shared__ const Real* input_rows[TOKENS];
-  const Matrix& matrix = product.matrix;
+  const Matrix& matrix = matmul.matrix;
 
-  if (product.tiles) await_inputs();
-  Share share = block_share(product, TOKENS);
+  if (matmul.tiles) await_inputs();
+  Share share = block_share(matmul, TOKENS);
   if (share.count == 0) return;
-  int stages = ceil_div(matrix.columns, 8 * STAGE_OCTETS), split_stages = ceil_div(stages, product.splits);
+  int stages = ceil_div(matrix.columns, 8 * STAGE_OCTETS), split_stages = ceil_div(stages, matmul.splits);
   int begin = share.split * split_stages, end = min(begin + split_stages, stages);
 
   int first_row = blockIdx.x * 128 + warp_index() * 32 + quad_index();
@@ -52,11 +52,11 @@ KERNEL(THREADS) tiled_product(Product product) {
   Weights ring[DEPTH];
   UNROLL for (int slot = 0; slot < DEPTH; slot++) load_weights(ring[slot], matrix, rows, begin + slot);
   if (threadIdx.x < share.count) {
-    output_rows[threadIdx.x] = output_row(product, share, threadIdx.x);
-    input_rows[threadIdx.x] = share.x[output_rows[threadIdx.x] / product.chosen];
+    output_rows[threadIdx.x] = output_row(matmul, share, threadIdx.x);
+    input_rows[threadIdx.x] = share.x[output_rows[threadIdx.x] / matmul.top_k];
   }
   __syncthreads();
-  if (!product.tiles) await_inputs();
+  if (!matmul.tiles) await_inputs();
 
   auto buffer = [&](int stage) { return inputs + stage % (DEPTH + 1) * TOKENS * STAGE_OCTETS; };
   auto stage_inputs = [&](int stage) {
@@ -102,7 +102,7 @@ KERNEL(THREADS) tiled_product(Product product) {
     UNROLL for (int odd = 0; odd < 2; odd++) {
       int token = 8 * tile + 2 * place_in_quad() + odd;
       if (token >= share.count) continue;
-      float* out = share.out + i64(output_rows[token]) * product.out_stride;
+      float* out = share.out + i64(output_rows[token]) * matmul.out_stride;
       UNROLL for (int i = 0; i < 4; i++) {
         if (first_row + 8 * i < matrix.rows) out[first_row + 8 * i] = sums[tile][i / 2][i % 2 * 2 + odd];
       }

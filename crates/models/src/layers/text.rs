@@ -5,7 +5,7 @@ use std::{ops::Deref, rc::Rc};
 use anyhow::{Result, ensure};
 use tailrace_ops::Rope;
 
-use super::{Mlp, NormKind, Rotary, Stack};
+use super::{HParams, Mlp, NormKind, Rotary};
 use crate::{Config, weights::Weights};
 
 /// Where transformers, mlx-lm and mlx-vlm put the text model, alone or inside a vision model.
@@ -13,29 +13,29 @@ const BODIES: [&str; 6] =
     ["model", "model.language_model", "model.text_model", "language_model.model", "language_model", ""];
 const HEADS: [&str; 2] = ["lm_head", "language_model.lm_head"];
 
-pub struct Text<'a> {
+pub struct TextBuilder<'a> {
     pub config: Config,
-    pub stack: Stack,
+    pub hparams: HParams,
     pub layers: usize,
     pub vocab_size: usize,
     pub body: Weights<'a>,
-    pub head: Weights<'a>,
+    pub lm_head: Weights<'a>,
 }
 
-impl Deref for Text<'_> {
-    type Target = Stack;
+impl Deref for TextBuilder<'_> {
+    type Target = HParams;
 
-    fn deref(&self) -> &Stack {
-        &self.stack
+    fn deref(&self) -> &HParams {
+        &self.hparams
     }
 }
 
-impl<'a> Text<'a> {
+impl<'a> TextBuilder<'a> {
     pub fn new(config: &Config, root: &Weights<'a>, norm_kind: NormKind) -> Result<Self> {
         let (hidden, heads) = (config.size("hidden_size")?, config.size("num_attention_heads")?);
         let kv_heads = config.optional_size("num_key_value_heads")?.unwrap_or(heads);
         ensure!(heads.is_multiple_of(kv_heads), "`num_attention_heads` is not a multiple of `num_key_value_heads`");
-        let stack = Stack {
+        let hparams = HParams {
             hidden,
             heads,
             kv_heads,
@@ -53,7 +53,7 @@ impl<'a> Text<'a> {
         for draft in 0..config.or("num_nextn_predict_layers", 0usize)?.min(layers) {
             body.at("layers").at(layers + draft).ignore();
         }
-        Ok(Self { config: config.clone(), stack, layers, vocab_size, body, head: root.at_any(&HEADS) })
+        Ok(Self { config: config.clone(), hparams, layers, vocab_size, body, lm_head: root.at_any(&HEADS) })
     }
 
     /// Rotary positions over the whole head, or the config's share of it.

@@ -1,6 +1,6 @@
 //! The ends of a block: the norm before it, and the projection that joins the residual stream.
 
-use tailrace_ops::{AroundNorm, Fused, Linear, Norm, Ops, Tokens};
+use tailrace_ops::{AroundNorm, Fused, HiddenStates, Linear, Norm, Ops};
 
 /// A block's last product.
 pub(crate) struct Output {
@@ -11,7 +11,7 @@ pub(crate) struct Output {
 }
 
 impl Output {
-    pub(super) fn add_to(&self, ops: &Ops, x: &Tokens, residual: &Tokens) -> Tokens {
+    pub(super) fn add_to(&self, ops: &Ops, x: &HiddenStates, residual: &HiddenStates) -> HiddenStates {
         let (scaled, residual) = (Fused { scale: self.scale, ..Fused::default() }, Some(residual));
         match &self.norm {
             None => ops.linear(x, &self.linear, Fused { residual, ..scaled }),

@@ -1,21 +1,21 @@
 //! One transformer layer: a token mixer, then a feed-forward block.
 
-use tailrace_ops::{Batch, Ops, Tokens};
+use tailrace_ops::{Batch, HiddenStates, Ops};
 
-use crate::LayerSpec;
+use crate::LayerCacheSpec;
 
 /// The block in which tokens hear one another.
 pub(crate) trait Mixer {
-    fn state(&self) -> LayerSpec;
+    fn cache_spec(&self) -> LayerCacheSpec;
 
     /// `x` plus the block's output.
-    fn mix(&self, ops: &Ops, x: &Tokens, batch: &mut Batch<'_>, layer: usize) -> Tokens;
+    fn mix(&self, ops: &Ops, x: &HiddenStates, batch: &mut Batch<'_>, layer: usize) -> HiddenStates;
 }
 
 /// The block that takes each token alone.
 pub(crate) trait FeedForward {
     /// `residual` plus the block's output for `x`.
-    fn add_to(&self, ops: &Ops, x: &Tokens, residual: &Tokens) -> Tokens;
+    fn add_to(&self, ops: &Ops, x: &HiddenStates, residual: &HiddenStates) -> HiddenStates;
 }
 
 pub(crate) struct Layer {
@@ -30,16 +30,16 @@ impl Layer {
         Self { mixer: Box::new(mixer), feed_forward: Box::new(feed_forward), parallel: false }
     }
 
-    /// Every token goes through the mixer, which must remember it. Only the `wanted` rows go further.
+    /// Every token goes through the mixer, which must remember it. Only the `logit_rows` rows go further.
     pub fn apply(
         &self,
         ops: &Ops,
-        x: &Tokens,
+        x: &HiddenStates,
         batch: &mut Batch<'_>,
         index: usize,
-        wanted: Option<&[usize]>,
-    ) -> Tokens {
-        let narrowed = |x: &Tokens| wanted.map_or_else(|| x.clone(), |rows| ops.select_rows(x, rows));
+        logit_rows: Option<&[usize]>,
+    ) -> HiddenStates {
+        let narrowed = |x: &HiddenStates| logit_rows.map_or_else(|| x.clone(), |rows| ops.select_rows(x, rows));
         let mixed = narrowed(&self.mixer.mix(ops, x, batch, index));
         match (mixed.count(), self.parallel) {
             (0, _) => mixed,

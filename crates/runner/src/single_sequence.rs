@@ -11,10 +11,10 @@ use tailrace_types::{Action, Chunk, Input, Plan, Prompt, Sampled, Sampling, Stat
 use crate::ModelRunner;
 
 /// Far from the ids that a scheduler counts up from zero.
-const STATE: StateId = StateId(u64::MAX);
+const CACHE_ID: StateId = StateId(u64::MAX);
 
 /// One sequence, whose state is freed when this is dropped.
-pub struct Solo<'a> {
+pub struct SingleSequence<'a> {
     pub runner: &'a mut ModelRunner,
     pub sampling: Sampling,
     /// How many of the likeliest tokens each draw reports.
@@ -22,41 +22,55 @@ pub struct Solo<'a> {
     /// Time spent blocked on the device.
     pub waited: Duration,
     actions: Vec<Action>,
-    seen: usize,
+    num_computed_tokens: usize,
 }
 
-impl<'a> Solo<'a> {
+impl<'a> SingleSequence<'a> {
     pub fn new(runner: &'a mut ModelRunner, capacity: usize) -> Self {
-        let actions = vec![Action::Create { state: STATE, capacity }];
-        Self { runner, sampling: Sampling::default(), logprobs: None, waited: Duration::ZERO, actions, seen: 0 }
+        let actions = vec![Action::Create { state: CACHE_ID, capacity }];
+        Self {
+            runner,
+            sampling: Sampling::default(),
+            logprobs: None,
+            waited: Duration::ZERO,
+            actions,
+            num_computed_tokens: 0,
+        }
     }
 
     /// Before the next step, removes the `drop` entries that follow the first `keep`.
     pub fn trim(&mut self, keep: usize, drop: usize) {
-        self.actions.push(Action::Trim { state: STATE, keep, drop });
+        self.actions.push(Action::Trim { state: CACHE_ID, keep, drop });
     }
 
     /// Reads `tokens` as one chunk, and draws the token after them.
     pub fn step(&mut self, tokens: &[TokenId]) -> Result<Sampled, StepError> {
         let (prompt, input) = (Arc::new(Prompt::default()), Input::Tokens(tokens.to_vec()));
-        let chunk = Chunk { state: STATE, prompt, start: self.seen, input, sample: true, prompt_logprobs: None };
-        self.seen += tokens.len();
+        let chunk = Chunk {
+            state: CACHE_ID,
+            prompt,
+            start: self.num_computed_tokens,
+            input,
+            sample: true,
+            prompt_logprobs: None,
+        };
+        self.num_computed_tokens += tokens.len();
         self.runner.submit(&Plan { actions: std::mem::take(&mut self.actions), chunks: vec![chunk] })?;
         let draw =
             Draw { sampling: &self.sampling, prompt: &[], generated: &[], allowed: None, logprobs: self.logprobs };
         self.runner.sample(&[draw])?;
         let start = Instant::now();
-        let drawn = self.runner.wait()?.sampled.remove(0);
+        let sampled = self.runner.wait()?.sampled.remove(0);
         self.waited += start.elapsed();
-        drawn.ok_or_else(|| {
+        sampled.ok_or_else(|| {
             StepError::Failed("the logits are not numbers; if the precision is f16, try --dtype bf16".into())
         })
     }
 }
 
-impl Drop for Solo<'_> {
+impl Drop for SingleSequence<'_> {
     fn drop(&mut self) {
         // Freeing cannot fail.
-        let _ = self.runner.submit(&Plan { actions: vec![Action::Free { state: STATE }], chunks: Vec::new() });
+        let _ = self.runner.submit(&Plan { actions: vec![Action::Free { state: CACHE_ID }], chunks: Vec::new() });
     }
 }

@@ -3,7 +3,7 @@
 use std::{f64::consts::TAU, rc::Rc};
 
 use anyhow::{Result, bail, ensure};
-use tailrace_ops::{Ops, QueryGrowth, Rope};
+use tailrace_ops::{Ops, QueryScaling, Rope};
 
 use crate::Config;
 
@@ -88,9 +88,9 @@ impl Rotary {
         Ok(if strength == 0.0 { 1.0 } else { magnitude(stretch(parameters)?, strength).powi(2) as f32 })
     }
 
-    pub fn query_growth(parameters: &Config) -> Result<Option<QueryGrowth>> {
+    pub fn query_scaling(parameters: &Config) -> Result<Option<QueryScaling>> {
         let Some(beta) = parameters.optional("llama_4_scaling_beta")? else { return Ok(None) };
-        Ok(Some(QueryGrowth { beta, period: original_length(parameters)? as usize }))
+        Ok(Some(QueryScaling { beta, period: original_length(parameters)? as usize }))
     }
 }
 

@@ -1,10 +1,10 @@
 //! Self-attention with grouped heads.
 
 use anyhow::Result;
-use tailrace_ops::{AroundNorm, Attention, Batch, Linear, Norm, Ops, Projections, Tokens};
+use tailrace_ops::{AroundNorm, Attention, Batch, HiddenStates, Linear, Norm, Ops, Projections};
 
-use super::{Mixer, Output, Stack, normed};
-use crate::{LayerSpec, weights::Weights};
+use super::{HParams, Mixer, Output, normed};
+use crate::{LayerCacheSpec, weights::Weights};
 
 /// Which projections have a bias.
 #[derive(Debug, Clone, Copy)]
@@ -24,50 +24,50 @@ pub struct SelfAttention {
     /// Queries, keys and values, then the output's gate if it has one.
     pub qkv: Linear,
     /// Norms over all of the queries and all of the keys, before they are cut into heads.
-    pub whole_norms: Option<[Norm; 2]>,
+    pub full_width_norms: Option<[Norm; 2]>,
     pub spec: Attention,
     pub output: Output,
 }
 
 impl SelfAttention {
     /// With the usual names in a text model's layer.
-    pub fn load(stack: &Stack, layer: &Weights, spec: Attention, biases: Biases) -> Result<Self> {
-        Self::separate(stack, stack.norm(&layer.at("input_layernorm"))?, &layer.at("self_attn"), spec, biases)
+    pub fn load(hparams: &HParams, layer: &Weights, spec: Attention, biases: Biases) -> Result<Self> {
+        Self::separate(hparams, hparams.norm(&layer.at("input_layernorm"))?, &layer.at("self_attn"), spec, biases)
     }
 
     /// From `q_proj`, `k_proj` and `v_proj`.
-    pub fn separate(stack: &Stack, norm: Norm, weights: &Weights, spec: Attention, biases: Biases) -> Result<Self> {
+    pub fn separate(hparams: &HParams, norm: Norm, weights: &Weights, spec: Attention, biases: Biases) -> Result<Self> {
         let [queries, keys, values] = widths(&spec);
         let qkv =
-            weights.joined(&[("q_proj", queries), ("k_proj", keys), ("v_proj", values)], stack.hidden, biases.qkv)?;
-        let output = stack.output(&weights.at_any(&["o_proj", "out_proj"]), queries, biases.output)?;
-        Ok(Self { norm, qkv, whole_norms: None, spec, output })
+            weights.joined(&[("q_proj", queries), ("k_proj", keys), ("v_proj", values)], hparams.hidden, biases.qkv)?;
+        let output = hparams.output(&weights.at_any(&["o_proj", "out_proj"]), queries, biases.output)?;
+        Ok(Self { norm, qkv, full_width_norms: None, spec, output })
     }
 
     /// From one matrix that holds all three, and the output's.
     pub fn fused(
-        stack: &Stack,
+        hparams: &HParams,
         norm: Norm,
         [qkv, output]: [Weights; 2],
         spec: Attention,
         biases: Biases,
     ) -> Result<Self> {
-        let qkv = qkv.linear(widths(&spec).iter().sum(), stack.hidden, biases.qkv)?;
-        let output = stack.output(&output, widths(&spec)[0], biases.output)?;
-        Ok(Self { norm, qkv, whole_norms: None, spec, output })
+        let qkv = qkv.linear(widths(&spec).iter().sum(), hparams.hidden, biases.qkv)?;
+        let output = hparams.output(&output, widths(&spec)[0], biases.output)?;
+        Ok(Self { norm, qkv, full_width_norms: None, spec, output })
     }
 }
 
 impl Mixer for SelfAttention {
-    fn state(&self) -> LayerSpec {
-        LayerSpec::of(&self.spec)
+    fn cache_spec(&self) -> LayerCacheSpec {
+        LayerCacheSpec::of(&self.spec)
     }
 
-    fn mix(&self, ops: &Ops, x: &Tokens, batch: &mut Batch<'_>, layer: usize) -> Tokens {
+    fn mix(&self, ops: &Ops, x: &HiddenStates, batch: &mut Batch<'_>, layer: usize) -> HiddenStates {
         let [q, k, v] = widths(&self.spec);
         let projected = ops.linear(x, &self.qkv, normed(&self.norm));
         let [mut queries, mut keys, values, gate] = projected.split([q, k, v, projected.width() - q - k - v]);
-        if let Some([query_norm, key_norm]) = &self.whole_norms {
+        if let Some([query_norm, key_norm]) = &self.full_width_norms {
             queries = ops.norm(&queries, query_norm, AroundNorm::default());
             keys = ops.norm(&keys, key_norm, AroundNorm::default());
         }

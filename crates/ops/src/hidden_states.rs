@@ -8,7 +8,7 @@ use tailrace_mlx::{Array, Dtype};
 ///
 /// It may be a range of the columns of a wider array, which tuned ops read in place.
 #[derive(Debug, Clone)]
-pub struct Tokens {
+pub struct HiddenStates {
     array: Array,
     columns: Range<usize>,
     /// Which piece of a split this is, if any.
@@ -18,12 +18,12 @@ pub struct Tokens {
 /// For stock ops, all the pieces come from one node.
 #[derive(Debug)]
 struct Split {
-    whole: Tokens,
+    whole: HiddenStates,
     widths: Vec<usize>,
     pieces: OnceCell<Vec<Array>>,
 }
 
-impl Tokens {
+impl HiddenStates {
     pub fn new(array: Array) -> Self {
         assert_eq!(array.rank(), 2, "activations must be flat [tokens, width], not {array:?}");
         Self { columns: 0..array.dim(1), array, piece: None }

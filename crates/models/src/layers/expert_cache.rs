@@ -3,22 +3,22 @@
 
 use std::{cell::RefCell, rc::Rc};
 
-use tailrace_ops::{Experts, Ops, Routing, Tokens, Waves};
+use tailrace_ops::{Experts, HiddenStates, Ops, Routing, Waves};
 
-use crate::weights::{FileChanged, Layout, Paging};
+use crate::weights::{ExpertOffload, FileChanged, Layout};
 
 /// The share of its heat that an expert keeps from one step to the next. The coldest is evicted.
 const COOLING: f32 = 0.95;
 
-pub(super) struct Pager {
+pub(super) struct ExpertCache {
     layouts: Vec<Layout>,
     slots: RefCell<Slots>,
-    totals: Rc<Paging>,
+    totals: Rc<ExpertOffload>,
 }
 
-impl Pager {
+impl ExpertCache {
     /// The first `slots` experts have been read in already.
-    pub fn new(layouts: Vec<Layout>, experts: usize, slots: usize, totals: Rc<Paging>) -> Self {
+    pub fn new(layouts: Vec<Layout>, experts: usize, slots: usize, totals: Rc<ExpertOffload>) -> Self {
         let slots = Slots { holders: (0..slots).map(Some).collect(), heat: vec![0.0; experts] };
         Self { layouts, slots: RefCell::new(slots), totals }
     }
@@ -29,11 +29,11 @@ impl Pager {
         ops: &Ops,
         arena: &Experts,
         routing: &Routing,
-        add_experts: impl FnOnce(Waves<'_>) -> Tokens,
-    ) -> Tokens {
-        let choices = ops.download(vec![routing.experts.clone()]).wait().remove(0);
+        add_experts: impl FnOnce(Waves<'_>) -> HiddenStates,
+    ) -> HiddenStates {
+        let assignments = ops.download(vec![routing.experts.clone()]).wait().remove(0);
         let mut slots = self.slots.borrow_mut();
-        let waves = slots.plan(&choices, routing.experts.dim(0));
+        let waves = slots.plan(&assignments, routing.experts.dim(0));
         let targets: Vec<_> = self.layouts.iter().zip(arena.gate_up.parts.iter().chain([&arena.down])).collect();
         let expert_bytes: usize = self.layouts.iter().map(|layout| layout.member_bytes(ops.dtype())).sum();
 
@@ -50,7 +50,7 @@ impl Pager {
 
             let mut slot_of = vec![Routing::SKIP; slots.heat.len()];
             wave.hits.iter().chain(&wave.reads).for_each(|&(expert, slot)| slot_of[expert] = slot as u32);
-            let placed: Vec<u32> = choices.iter().map(|&expert| slot_of[expert as usize]).collect();
+            let placed: Vec<u32> = assignments.iter().map(|&expert| slot_of[expert as usize]).collect();
             ops.upload(&placed, &routing.experts.shape())
         }))
     }
@@ -81,10 +81,10 @@ struct Wave {
 
 impl Slots {
     /// Experts that are in memory run in the first wave, so none is evicted before its turn and none is read twice.
-    fn plan(&mut self, choices: &[u32], tokens: usize) -> Vec<Wave> {
+    fn plan(&mut self, assignments: &[u32], tokens: usize) -> Vec<Wave> {
         let mut is_needed = vec![false; self.heat.len()];
         self.heat.iter_mut().for_each(|heat| *heat *= COOLING);
-        for &expert in choices {
+        for &expert in assignments {
             is_needed[expert as usize] = true;
             self.heat[expert as usize] += 1.0 / tokens as f32;
         }

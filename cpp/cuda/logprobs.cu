@@ -1,7 +1,7 @@
 // The log-probability of each row's target, then its `top` largest, then their tokens. A block takes a row.
 #include "common.cuh"
 
-KERNEL(1024) score_rows(const float* logits, i64 stride, int vocabulary, const u32* targets, int top, float* out) {
+KERNEL(1024) row_logprobs(const float* logits, i64 stride, int vocabulary, const u32* targets, int top, float* out) {
   await_inputs();
   logits += blockIdx.x * stride;
   out += i64(blockIdx.x) * (1 + 2 * top);

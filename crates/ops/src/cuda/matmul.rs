@@ -10,16 +10,16 @@ use super::{
     layout::{self, Rows, bits, for_format},
     memory::address,
 };
-use crate::{Matrix, Tokens};
+use crate::{HiddenStates, Matrix};
 
-/// The tokens in a block of `tiled_product`.
+/// The tokens in a block of `tiled_matmul`.
 const TILE_SIZES: [usize; 3] = [16, 32, 64];
 const TILE_ROWS: usize = 128;
 const PLAIN_TILE_SIZE: usize = 8;
 /// A vocabulary's matrix is dequantised in pieces of this size.
 const DEQUANTIZED_BYTES: usize = 256 << 20;
 
-/// `Product` in `cpp/cuda/product.cuh`, after its matrix.
+/// `Matmul` in `cpp/cuda/matmul.cuh`, after its matrix.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub struct Operands {
@@ -29,7 +29,7 @@ pub struct Operands {
     pub order: u64,
     pub tokens: u32,
     pub out_stride: u32,
-    pub chosen: u32,
+    pub top_k: u32,
     pub splits: u32,
     pub x_head: u32,
     pub out_head: u32,
@@ -37,14 +37,14 @@ pub struct Operands {
 
 impl Operands {
     /// `out` is in f32.
-    pub fn new(x: &Tokens, out: &Tokens) -> Self {
+    pub fn new(x: &HiddenStates, out: &HiddenStates) -> Self {
         let (tokens, out) = (x.count() as u32, Rows::of(out));
         Self {
             x: Rows::of(x),
             out: out.data,
             tokens,
             out_stride: out.stride as u32,
-            chosen: 1,
+            top_k: 1,
             splits: 1,
             ..Self::zeroed()
         }
@@ -53,7 +53,7 @@ impl Operands {
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-struct Product(layout::Matrix, Operands);
+struct Matmul(layout::Matrix, Operands);
 
 impl Cuda {
     /// Whether the tensor-core kernels can read both operands. In 16 bits, a no counts as a fallback.
@@ -80,7 +80,7 @@ impl Cuda {
     }
 
     /// Compiles what other batch sizes will need for this matrix, so that no request waits for it.
-    pub(super) fn prepare_products(&self, matrix: &Matrix) {
+    pub(super) fn prepare_matmuls(&self, matrix: &Matrix) {
         let plain = for_format("matrix.cu", matrix);
         if self.formats.borrow_mut().insert(plain.clone()) {
             self.kernels.prepare(&plain);
@@ -91,30 +91,30 @@ impl Cuda {
     }
 
     /// A bare product in f32, over this many tiles of tokens and heads.
-    pub(super) fn product(&self, matrix: &Matrix, operands: Operands, tile_size: usize, tiles: usize, heads: usize) {
+    pub(super) fn matmul(&self, matrix: &Matrix, operands: Operands, tile_size: usize, tiles: usize, heads: usize) {
         let depth = heads * operands.splits as usize;
         let launch = if tile_size == PLAIN_TILE_SIZE {
-            let kernel = self.kernels.get(&for_format("matrix.cu", matrix), c"plain_product");
+            let kernel = self.kernels.get(&for_format("matrix.cu", matrix), c"plain_matmul");
             kernel.over([matrix.rows().div_ceil(4), tiles, depth], 128)
         } else {
-            let kernel = self.kernels.get(&tiled_module(matrix, tile_size), c"tiled_product");
+            let kernel = self.kernels.get(&tiled_module(matrix, tile_size), c"tiled_matmul");
             // Three stages, of 64 or 128 columns.
             let staged = 3 * tile_size * if bits(matrix) == 0 { 128 } else { 256 };
             kernel.over([matrix.rows().div_ceil(TILE_ROWS), tiles, depth], 128).shared_bytes(staged)
         };
-        let launch = launch.with(Product(layout::Matrix::of(matrix), operands));
+        let launch = launch.with(Matmul(layout::Matrix::of(matrix), operands));
         // SAFETY: the kernel is compiled for this format, and the operands are arrays of the matrix's width and height.
         unsafe { self.launch(launch) };
     }
 
     /// `out = scale * x Wᵀ + residual`, by cuBLASLt.
-    pub(super) fn library_product(
+    pub(super) fn cublas_matmul(
         &self,
         matrix: &Matrix,
-        x: &Tokens,
+        x: &HiddenStates,
         scale: f32,
-        residual: Option<&Tokens>,
-        out: &Tokens,
+        residual: Option<&HiddenStates>,
+        out: &HiddenStates,
     ) {
         let (rows, columns, stored) = (matrix.rows(), matrix.columns(), layout::Matrix::of(matrix));
         let piece_rows = if bits(matrix) == 0 {
@@ -135,7 +135,7 @@ impl Cuda {
                 unsafe { self.launch(launch) };
                 piece
             });
-            let from_first = |x: &Tokens| Rows::of(&x.split([first, x.width() - first])[1]);
+            let from_first = |x: &HiddenStates| Rows::of(&x.split([first, x.width() - first])[1]);
             let gemm = Gemm {
                 weights: dequantized.as_ref().map_or(stored.words, address),
                 x: Rows::of(x),
@@ -154,5 +154,5 @@ impl Cuda {
 }
 
 fn tiled_module(matrix: &Matrix, tile_size: usize) -> Module {
-    for_format("tiled_product.cu", matrix).with("TOKENS", tile_size)
+    for_format("tiled_matmul.cu", matrix).with("TOKENS", tile_size)
 }

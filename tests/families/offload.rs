@@ -17,22 +17,22 @@ use crate::harness::{
     Reply, Running, TOLERANCE, assert_close, chunked, collect, each_fixture, fixture, plan, portable, request, settings,
 };
 
-fn paged(slots: usize, settings: Settings) -> Settings {
+fn offloaded(slots: usize, settings: Settings) -> Settings {
     Settings { load: LoadOptions { expert_slots: Some(slots), ..settings.load.clone() }, ..settings }
 }
 
 #[test]
-fn every_expert_family_and_layout_is_exact_when_paged() {
+fn every_expert_family_and_layout_is_exact_when_offloaded() {
     each_fixture(|fixture| {
         if plan(&fixture.folder, &settings()).footprint.experts == 0 {
             return;
         }
         let requests = || [1, 7, 65].map(|length| request(fixture.tokens(length), 6));
         let resident = Running::new(&fixture.folder, settings()).ask_all(requests().into());
-        for settings in [paged(2, chunked(64)), paged(1, settings()), paged(2, portable())] {
+        for settings in [offloaded(2, chunked(64)), offloaded(1, settings()), offloaded(2, portable())] {
             let engine = Running::new(&fixture.folder, settings);
             assert_close(
-                &engine.score(fixture.tokens(150)).prompt_logprobs,
+                &engine.prompt_logprobs(fixture.tokens(150)).prompt_logprobs,
                 &fixture.reference.logprobs[..149],
                 TOLERANCE,
                 "paged",
@@ -48,25 +48,25 @@ fn every_expert_family_and_layout_is_exact_when_paged() {
 
 /// Near is not enough: rounding would sooner or later tip a greedy choice.
 #[test]
-fn on_a_cpu_paging_changes_no_bit() {
+fn on_a_cpu_offload_changes_no_bit() {
     let (fixture, on_cpu) =
         (fixture("granitemoe"), Settings { device: Device::Cpu, dtype: Some(Dtype::Bf16), ..settings() });
-    let [paged, resident] =
-        [paged(2, on_cpu.clone()), on_cpu].map(|it| Running::new(&fixture.folder, it).score(fixture.tokens(600)));
-    assert_eq!(paged.prompt_logprobs, resident.prompt_logprobs);
+    let [offloaded, resident] = [offloaded(2, on_cpu.clone()), on_cpu]
+        .map(|it| Running::new(&fixture.folder, it).prompt_logprobs(fixture.tokens(600)));
+    assert_eq!(offloaded.prompt_logprobs, resident.prompt_logprobs);
 }
 
 #[test]
-fn paging_works_with_quantising_at_load() {
+fn offload_works_with_quantising_at_load() {
     let fixture = fixture("qwen2_moe");
     let quantized = Settings { load: LoadOptions { quantize: Some(4), ..LoadOptions::default() }, ..settings() };
-    let [paged, resident] =
-        [paged(2, quantized.clone()), quantized].map(|it| Running::new(&fixture.folder, it).score(fixture.tokens(80)));
-    assert_close(&paged.prompt_logprobs, &resident.prompt_logprobs, TOLERANCE, "quantised");
+    let [offloaded, resident] = [offloaded(2, quantized.clone()), quantized]
+        .map(|it| Running::new(&fixture.folder, it).prompt_logprobs(fixture.tokens(80)));
+    assert_close(&offloaded.prompt_logprobs, &resident.prompt_logprobs, TOLERANCE, "quantised");
 }
 
 #[test]
-fn paging_turns_on_when_the_weights_do_not_fit() {
+fn offload_turns_on_when_the_weights_do_not_fit() {
     let checkpoint = Checkpoint::random("tests/bench/shapes/qwen3.5-35b-a3b".as_ref()).unwrap();
     let plan = |gibibytes: usize| {
         let load = LoadOptions { quantize: Some(4), ..LoadOptions::default() };
@@ -94,7 +94,7 @@ fn negated(file: &Path) -> Vec<u8> {
 fn ask_after(change: fn(&Path)) -> (Result<Reply, EngineError>, Health) {
     let fixture = fixture("mixtral");
     let copy = fixture.edited(|_| {});
-    let engine = Running::new(copy.path(), paged(2, settings()));
+    let engine = Running::new(copy.path(), offloaded(2, settings()));
     change(&copy.path().join("model.safetensors"));
     let reply = engine.ask_all(vec![Request { prompt_logprobs: Some(0), ..request(fixture.tokens(60), 1) }]).remove(0);
     (reply, engine.0.health())
@@ -141,13 +141,13 @@ fn a_checkpoint_that_is_renamed_over_deleted_or_linked_keeps_its_answers() {
 fn a_write_that_races_with_reads_never_gives_a_wrong_answer() {
     let fixture = fixture("mixtral");
     let copy = fixture.edited(|_| {});
-    let engine = Running::new(copy.path(), paged(1, chunked(4)));
+    let engine = Running::new(copy.path(), offloaded(1, chunked(4)));
     let path = copy.path().join("model.safetensors");
     let other_weights = negated(&path);
-    let scored = || Request { prompt_logprobs: Some(0), ..request(fixture.tokens(60), 1) };
+    let with_logprobs = || Request { prompt_logprobs: Some(0), ..request(fixture.tokens(60), 1) };
     thread::scope(|scope| {
         let file = File::options().write(true).open(&path).unwrap();
-        let mut stream = engine.0.submit(vec![scored()]).unwrap().remove(0);
+        let mut stream = engine.0.submit(vec![with_logprobs()]).unwrap().remove(0);
         scope.spawn(move || {
             for (index, block) in other_weights.chunks(64).enumerate().rev() {
                 file.write_all_at(block, 64 * index as u64).unwrap();
@@ -155,7 +155,7 @@ fn a_write_that_races_with_reads_never_gives_a_wrong_answer() {
         });
         while let Ok(reply) = collect(stream) {
             assert_close(&reply.prompt_logprobs, &fixture.reference.logprobs[..59], TOLERANCE, "before the write");
-            stream = engine.0.submit(vec![scored()]).unwrap().remove(0);
+            stream = engine.0.submit(vec![with_logprobs()]).unwrap().remove(0);
         }
     });
     assert!(matches!(engine.0.health(), Health::Dead(reason) if reason.contains("changed on disk")));

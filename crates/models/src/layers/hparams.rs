@@ -19,7 +19,7 @@ pub enum NormKind {
 }
 
 #[derive(Debug, Clone, Copy)]
-pub struct Stack {
+pub struct HParams {
     pub hidden: usize,
     pub heads: usize,
     pub kv_heads: usize,
@@ -31,7 +31,7 @@ pub struct Stack {
     pub residual_scale: f32,
 }
 
-impl Stack {
+impl HParams {
     /// A norm over the hidden state.
     pub fn norm(&self, weights: &Weights) -> Result<Norm> {
         self.norm_over(weights, self.hidden)
@@ -63,7 +63,7 @@ impl Stack {
             key_norm: None,
             norm_after_rope: false,
             rope: rope.cloned(),
-            query_growth: None,
+            query_scaling: None,
         }
     }
 

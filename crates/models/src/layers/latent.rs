@@ -4,11 +4,11 @@
 use std::rc::Rc;
 
 use anyhow::Result;
-use tailrace_ops::{Attention, Batch, Linear, Matrix, Norm, Ops, Projections, Rope, Tokens};
+use tailrace_ops::{Attention, Batch, HiddenStates, Linear, Matrix, Norm, Ops, Projections, Rope};
 
-use super::{Mixer, Output, Rotary, Stack, Text, normed};
+use super::{HParams, Mixer, Output, Rotary, TextBuilder, normed};
 use crate::{
-    LayerSpec,
+    LayerCacheSpec,
     weights::{Rows, Weights},
 };
 
@@ -28,19 +28,19 @@ pub struct LatentAttention {
 
 impl LatentAttention {
     /// The rotation of the part of a key that follows the latent.
-    pub fn rope(text: &Text) -> Result<Rc<Rope>> {
+    pub fn rope(text: &TextBuilder) -> Result<Rc<Rope>> {
         let rotary = Rotary::over(&Rotary::parameters(&text.config)?, text.config.size("qk_rope_head_dim")?)?;
         let (first, interleaved) = (text.config.size("kv_lora_rank")?, text.config.or("rope_interleave", true)?);
         Ok(Rotary { first, interleaved, ..rotary }.upload(text.body.loader.ops))
     }
 
-    pub fn load(text: &Text, layer: &Weights, rope: &Rc<Rope>) -> Result<Self> {
+    pub fn load(text: &TextBuilder, layer: &Weights, rope: &Rc<Rope>) -> Result<Self> {
         let (config, weights, heads) = (&text.config, layer.at("self_attn"), text.heads);
-        let (latent, turning) = (rope.first, 2 * rope.pairs());
-        let (still, value_dim) = (config.size("qk_nope_head_dim")?, config.size("v_head_dim")?);
-        let (inner, biased) = (Stack { eps: INNER_EPS, ..text.stack }, config.flag("attention_bias")?);
+        let (latent, rope_dim) = (rope.first, 2 * rope.pairs());
+        let (nope_dim, value_dim) = (config.size("qk_nope_head_dim")?, config.size("v_head_dim")?);
+        let (inner, biased) = (HParams { eps: INNER_EPS, ..text.hparams }, config.flag("attention_bias")?);
 
-        let (query_width, compressed) = (heads * (still + turning), ("kv_a_proj_with_mqa", latent + turning));
+        let (query_width, compressed) = (heads * (nope_dim + rope_dim), ("kv_a_proj_with_mqa", latent + rope_dim));
         let (input, expand_queries) = match config.optional_size("q_lora_rank")? {
             None => (weights.joined(&[("q_proj", query_width), compressed], text.hidden, biased)?, None),
             Some(rank) => {
@@ -52,61 +52,61 @@ impl LatentAttention {
         let parameters = Rotary::parameters(config)?;
         let spec = Attention {
             kv_heads: 1,
-            key_dim: latent + turning,
+            key_dim: latent + rope_dim,
             value_dim: latent,
             latent: true,
-            scale: Rotary::score_factor(&parameters)? / ((still + turning) as f32).sqrt(),
+            scale: Rotary::score_factor(&parameters)? / ((nope_dim + rope_dim) as f32).sqrt(),
             key_norm: Some(inner.norm_over(&weights.at("kv_a_layernorm"), latent)?),
-            query_growth: Rotary::query_growth(&parameters)?,
+            query_scaling: Rotary::query_scaling(&parameters)?,
             ..text.attention(Some(rope))
         };
-        let [into_latent, out_of_latent] = head_maps(&weights, heads, latent, still, value_dim)?;
+        let [into_latent, out_of_latent] = head_maps(&weights, heads, latent, nope_dim, value_dim)?;
         let (norm, output) =
             (text.norm(&layer.at("input_layernorm"))?, text.output(&weights.at("o_proj"), heads * value_dim, biased)?);
         Ok(Self { norm, input, expand_queries, into_latent, spec, out_of_latent, output })
     }
 }
 
-/// Each head's `[latent, still]` and `[value_dim, latent]` maps: as MLX stores them, or cut from `kv_b_proj`.
-fn head_maps(weights: &Weights, heads: usize, latent: usize, still: usize, value_dim: usize) -> Result<[Matrix; 2]> {
+/// Each head's `[latent, nope_dim]` and `[value_dim, latent]` maps: as MLX stores them, or cut from `kv_b_proj`.
+fn head_maps(weights: &Weights, heads: usize, latent: usize, nope_dim: usize, value_dim: usize) -> Result<[Matrix; 2]> {
     let by_head = |rows: &Rows, first, count| {
         weights.stack((0..heads).map(|head| rows.slice(head * rows.count() / heads + first, count)))
     };
     if weights.at("embed_q").exists() {
-        let into = weights.at("embed_q").rows(&[heads, latent, still])?;
+        let into = weights.at("embed_q").rows(&[heads, latent, nope_dim])?;
         let out_of = weights.at("unembed_out").rows(&[heads, value_dim, latent])?;
         return Ok([by_head(&into, 0, latent)?, by_head(&out_of, 0, value_dim)?]);
     }
-    let both = weights.at("kv_b_proj").rows(&[heads * (still + value_dim), latent])?;
-    let into = weights.computed(&[heads, latent, still], || {
-        let mut transposed = Vec::with_capacity(heads * latent * still);
+    let both = weights.at("kv_b_proj").rows(&[heads * (nope_dim + value_dim), latent])?;
+    let into = weights.computed(&[heads, latent, nope_dim], || {
+        let mut transposed = Vec::with_capacity(heads * latent * nope_dim);
         for head in 0..heads {
-            let keys = both.slice(head * (still + value_dim), still).read_floats()?;
-            transposed.extend((0..latent * still).map(|at| keys[at % still * latent + at / still]));
+            let keys = both.slice(head * (nope_dim + value_dim), nope_dim).read_floats()?;
+            transposed.extend((0..latent * nope_dim).map(|at| keys[at % nope_dim * latent + at / nope_dim]));
         }
         Ok(transposed)
     })?;
-    Ok([by_head(&into, 0, latent)?, by_head(&both, still, value_dim)?])
+    Ok([by_head(&into, 0, latent)?, by_head(&both, nope_dim, value_dim)?])
 }
 
 impl Mixer for LatentAttention {
-    fn state(&self) -> LayerSpec {
-        LayerSpec::of(&self.spec)
+    fn cache_spec(&self) -> LayerCacheSpec {
+        LayerCacheSpec::of(&self.spec)
     }
 
-    fn mix(&self, ops: &Ops, x: &Tokens, batch: &mut Batch<'_>, layer: usize) -> Tokens {
+    fn mix(&self, ops: &Ops, x: &HiddenStates, batch: &mut Batch<'_>, layer: usize) -> HiddenStates {
         let projected = ops.linear(x, &self.input, normed(&self.norm));
         let [mut queries, keys] = projected.split([projected.width() - self.spec.key_dim, self.spec.key_dim]);
         if let Some((norm, expand)) = &self.expand_queries {
             queries = ops.linear(&queries, expand, normed(norm));
         }
         let queries = ops.linear_by_head(&queries, &self.into_latent);
-        let heard = ops.attend(
+        let attended = ops.attend(
             Projections { queries: &queries, keys: &keys, values: None, gate: None },
             &self.spec,
             batch,
             layer,
         );
-        self.output.add_to(ops, &ops.linear_by_head(&heard, &self.out_of_latent), x)
+        self.output.add_to(ops, &ops.linear_by_head(&attended, &self.out_of_latent), x)
     }
 }

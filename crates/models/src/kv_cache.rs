@@ -3,14 +3,14 @@
 use std::rc::Rc;
 
 use tailrace_mlx::{Array, Dtype};
-use tailrace_ops::{Attention, LayerState, Move, Ops, Rope};
+use tailrace_ops::{Attention, KvCopy, LayerCache, Ops, Rope};
 use tailrace_types::StateSpec;
 
 /// What one layer keeps for each sequence.
 #[derive(Debug, Clone)]
-pub enum LayerSpec {
+pub enum LayerCacheSpec {
     /// A windowed layer keeps every entry too, so that it can rewind to any shared prefix.
-    Entries {
+    Kv {
         heads: usize,
         key_dim: usize,
         value_dim: Option<usize>,
@@ -22,17 +22,17 @@ pub enum LayerSpec {
     },
 }
 
-impl LayerSpec {
+impl LayerCacheSpec {
     pub(crate) fn of(attention: &Attention) -> Self {
         let value_dim = (!attention.latent).then_some(attention.value_dim);
-        Self::Entries { heads: attention.kv_heads, key_dim: attention.key_dim, value_dim, rope: attention.rope.clone() }
+        Self::Kv { heads: attention.kv_heads, key_dim: attention.key_dim, value_dim, rope: attention.rope.clone() }
     }
 
     pub fn total(layers: &[Self], ops: &Ops) -> StateSpec {
         let mut total = StateSpec::default();
         for layer in layers {
             match *layer {
-                Self::Entries { heads, key_dim, value_dim, .. } => {
+                Self::Kv { heads, key_dim, value_dim, .. } => {
                     total.bytes_per_entry += heads * (key_dim + value_dim.unwrap_or(0)) * ops.dtype().size();
                 }
                 Self::Recurrent { conv, matrices } => {
@@ -44,13 +44,13 @@ impl LayerSpec {
         total
     }
 
-    pub(crate) fn allocate(&self, ops: &Ops, capacity: usize) -> LayerState {
+    pub(crate) fn allocate(&self, ops: &Ops, capacity: usize) -> LayerCache {
         match *self {
-            Self::Entries { heads, key_dim, value_dim, .. } => {
+            Self::Kv { heads, key_dim, value_dim, .. } => {
                 let entries = |dim| ops.zeros(&[1, heads, capacity, dim], ops.dtype());
-                LayerState::Entries { keys: entries(key_dim), values: value_dim.map(entries) }
+                LayerCache::Kv { keys: entries(key_dim), values: value_dim.map(entries) }
             }
-            Self::Recurrent { conv: [history, channels], matrices: [heads, rows, columns] } => LayerState::Recurrent {
+            Self::Recurrent { conv: [history, channels], matrices: [heads, rows, columns] } => LayerCache::Recurrent {
                 conv: ops.zeros(&[1, 1, history, channels], ops.activation_dtype()),
                 matrices: ops.zeros(&[1, heads, rows, columns], Dtype::F32),
             },
@@ -60,8 +60,8 @@ impl LayerSpec {
 
 /// Positions count the entries that are held, not the tokens that were seen. Trimming closes the gap that it leaves,
 /// so a sequence can go on for ever without reaching a position that the model was not trained on.
-pub struct State {
-    layers: Vec<LayerState>,
+pub struct KvCache {
+    layers: Vec<LayerCache>,
     /// How far the position moves after each entry: one for text, and for an image laid out in two dimensions, its
     /// longer side after its last token.
     advances: Vec<u16>,
@@ -69,17 +69,17 @@ pub struct State {
     capacity: usize,
 }
 
-impl State {
-    pub fn new(ops: &Ops, specs: &[LayerSpec], capacity: usize) -> Self {
+impl KvCache {
+    pub fn new(ops: &Ops, specs: &[LayerCacheSpec], capacity: usize) -> Self {
         let layers = specs.iter().map(|spec| spec.allocate(ops, capacity)).collect();
         Self { layers, advances: Vec::new(), position: 0, capacity }
     }
 
-    pub fn held(&self) -> usize {
+    pub fn kv_len(&self) -> usize {
         self.advances.len()
     }
 
-    pub fn layers(&mut self) -> &mut [LayerState] {
+    pub fn layers(&mut self) -> &mut [LayerCache] {
         &mut self.layers
     }
 
@@ -92,16 +92,17 @@ impl State {
 
     pub fn fork(&self, ops: &Ops, entries: usize, capacity: usize) -> Self {
         self.check_rewind(entries);
-        let head =
-            |array: &Array, head, capacity| ops.move_entries(array, &Move { head, tail: 0..0, capacity, turn: None });
+        let head = |array: &Array, head, capacity| {
+            ops.copy_kv(array, &KvCopy { head, tail: 0..0, capacity, rope_shift: None })
+        };
         let whole = |array: &Array| head(array, array.dim(2), array.dim(2));
-        let copy = |layer: &LayerState| match layer {
-            LayerState::Entries { keys, values } => LayerState::Entries {
+        let copy = |layer: &LayerCache| match layer {
+            LayerCache::Kv { keys, values } => LayerCache::Kv {
                 keys: head(keys, entries, capacity),
                 values: values.as_ref().map(|values| head(values, entries, capacity)),
             },
-            LayerState::Recurrent { conv, matrices } => {
-                LayerState::Recurrent { conv: whole(conv), matrices: whole(matrices) }
+            LayerCache::Recurrent { conv, matrices } => {
+                LayerCache::Recurrent { conv: whole(conv), matrices: whole(matrices) }
             }
         };
         let advances = self.advances[..entries].to_vec();
@@ -114,23 +115,23 @@ impl State {
         self.advances.truncate(entries);
     }
 
-    pub fn resize(&mut self, ops: &Ops, specs: &[LayerSpec], capacity: usize) {
+    pub fn resize(&mut self, ops: &Ops, specs: &[LayerCacheSpec], capacity: usize) {
         self.capacity = capacity;
-        self.trim(ops, specs, self.held(), 0);
+        self.trim(ops, specs, self.kv_len(), 0);
     }
 
     /// Removes the `drop` entries after the first `keep`, and turns later keys back to their new positions.
-    pub fn trim(&mut self, ops: &Ops, specs: &[LayerSpec], keep: usize, drop: usize) {
-        let tail = keep + drop..self.held();
+    pub fn trim(&mut self, ops: &Ops, specs: &[LayerCacheSpec], keep: usize, drop: usize) {
+        let tail = keep + drop..self.kv_len();
         let shift = distance(&self.advances[keep..tail.start]);
         for (layer, spec) in self.layers.iter_mut().zip(specs) {
-            let LayerSpec::Entries { rope, .. } = spec else { continue };
-            let moved = Move { head: keep, tail: tail.clone(), capacity: self.capacity, turn: None };
-            let turn = rope.as_deref().filter(|_| shift > 0).map(|rope| (rope, -shift));
+            let LayerCacheSpec::Kv { rope, .. } = spec else { continue };
+            let kv_copy = KvCopy { head: keep, tail: tail.clone(), capacity: self.capacity, rope_shift: None };
+            let rope_shift = rope.as_deref().filter(|_| shift > 0).map(|rope| (rope, -shift));
             let (keys, values) = layer.arrays_mut();
-            *keys = ops.move_entries(keys, &Move { turn, ..moved.clone() });
+            *keys = ops.copy_kv(keys, &KvCopy { rope_shift, ..kv_copy.clone() });
             if let Some(values) = values {
-                *values = ops.move_entries(values, &moved);
+                *values = ops.copy_kv(values, &kv_copy);
             }
         }
         self.advances.drain(keep..tail.start);
@@ -138,11 +139,11 @@ impl State {
     }
 
     fn check_rewind(&self, entries: usize) {
-        let is_recurrent = self.layers.iter().any(|layer| matches!(layer, LayerState::Recurrent { .. }));
-        let held = self.held();
+        let is_recurrent = self.layers.iter().any(|layer| matches!(layer, LayerCache::Recurrent { .. }));
+        let kv_len = self.kv_len();
         assert!(
-            entries == held || entries < held && !is_recurrent,
-            "a state of {held} entries cannot rewind to {entries}"
+            entries == kv_len || entries < kv_len && !is_recurrent,
+            "a state of {kv_len} entries cannot rewind to {entries}"
         );
     }
 }

@@ -3,9 +3,9 @@
 use std::{convert::identity, iter::once};
 
 use anyhow::{Result, ensure};
-use tailrace_ops::{AroundNorm, Experts, Fused, Linear, Norm, Ops, Router, Scoring, Tokens, Waves};
+use tailrace_ops::{AroundNorm, Experts, Fused, HiddenStates, Linear, Norm, Ops, Router, Scoring, Waves};
 
-use super::{FeedForward, Mlp, Text, paging::Pager, stack::exact_vector};
+use super::{FeedForward, Mlp, TextBuilder, expert_cache::ExpertCache, hparams::exact_vector};
 use crate::weights::{Precision, Rows, Weights};
 
 /// What a family says of its experts.
@@ -23,12 +23,12 @@ pub struct MoeShape {
 }
 
 /// Softmax over all the experts, then the config's number of them, with no shared expert.
-pub fn top_k(text: &Text, inner_key: &str, normalize: bool) -> Result<MoeShape> {
+pub fn softmax_top_k(text: &TextBuilder, inner_key: &str, normalize: bool) -> Result<MoeShape> {
     let config = &text.config;
     let experts = config.size(config.spelling(&["num_experts", "num_local_experts", "n_routed_experts"]))?;
-    let chosen = config.size("num_experts_per_tok")?;
-    ensure!(chosen <= experts, "`num_experts_per_tok` is {chosen}, but there are only {experts} experts");
-    let router = Router { chosen, scoring: Scoring::Softmax, bias: None, groups: None, normalize, scale: 1.0 };
+    let top_k = config.size("num_experts_per_tok")?;
+    ensure!(top_k <= experts, "`num_experts_per_tok` is {top_k}, but there are only {experts} experts");
+    let router = Router { top_k, scoring: Scoring::Softmax, bias: None, groups: None, normalize, scale: 1.0 };
     Ok(MoeShape {
         experts,
         inner: config.size(inner_key)?,
@@ -47,13 +47,13 @@ pub struct Moe {
     count: usize,
     /// Every expert, or with a pager, the slots that hold some of them.
     experts: Experts,
-    pager: Option<Pager>,
+    expert_cache: Option<ExpertCache>,
     scale: f32,
     shared: Option<Mlp>,
 }
 
 impl Moe {
-    pub fn load(text: &Text, layer: &Weights, shape: &MoeShape) -> Result<Self> {
+    pub fn load(text: &TextBuilder, layer: &Weights, shape: &MoeShape) -> Result<Self> {
         let (weights, loader, count) = (layer.at_any(&["mlp", "block_sparse_moe"]), layer.loader, shape.experts);
         let careful = weights.with_precision(Precision::AtLeast8Bits);
         let mut gate =
@@ -67,7 +67,7 @@ impl Moe {
         let sources = (0..count).map(find_experts(&weights, count, shape.inner, text.hidden)?);
         let (gate_up, down) =
             sources.map(|rows| rows.map(|[gate, up, down]| (vec![gate, up], vec![down]))).collect::<Result<_>>()?;
-        let layouts = loader.expert_layouts(gate_up, down, shape.router.chosen)?;
+        let layouts = loader.expert_layouts(gate_up, down, shape.router.top_k)?;
         let slots = loader.options.expert_slots.map_or(count, |slots| slots.min(count));
         let mut parts = loader.load(&layouts, Some(slots), slots)?;
         let down = parts.pop().expect("the last layout is the down projection");
@@ -77,7 +77,7 @@ impl Moe {
             router: Router { bias, ..shape.router.clone() },
             count,
             experts: Experts { gate_up: Linear { parts, bias: None }, down, activation: text.activation },
-            pager: (slots < count).then(|| Pager::new(layouts, count, slots, loader.paging.clone())),
+            expert_cache: (slots < count).then(|| ExpertCache::new(layouts, count, slots, loader.offload.clone())),
             scale: text.residual_scale,
             shared: shared.transpose()?,
         })
@@ -114,15 +114,15 @@ fn find_experts<'a>(weights: &Weights<'a>, count: usize, inner: usize, hidden: u
 }
 
 impl FeedForward for Moe {
-    fn add_to(&self, ops: &Ops, x: &Tokens, residual: &Tokens) -> Tokens {
+    fn add_to(&self, ops: &Ops, x: &HiddenStates, residual: &HiddenStates) -> HiddenStates {
         let x = ops.norm(x, &self.norm, AroundNorm::default());
         let logits = ops.linear(&x, &self.gate, Fused { f32_output: true, ..Fused::default() });
         let [logits, shared_gate] = logits.split([self.count, logits.width() - self.count]);
         let routing = ops.route(&logits, &self.router);
         let add_experts =
             |waves: Waves<'_>| ops.experts(&x, &routing.weights, waves, &self.experts, self.scale, residual);
-        let y = match &self.pager {
-            Some(pager) => pager.run(ops, &self.experts, &routing, add_experts),
+        let y = match &self.expert_cache {
+            Some(expert_cache) => expert_cache.run(ops, &self.experts, &routing, add_experts),
             None => add_experts(&mut once(routing.experts.clone())),
         };
         let Some(shared) = &self.shared else { return y };

@@ -4,13 +4,14 @@ use std::convert::identity;
 
 use anyhow::{Result, ensure};
 use serde_json::Value;
-use tailrace_ops::{AroundNorm, Batch, Conv, Linear, Norm, Ops, Ssm, Tokens};
+use tailrace_ops::{AroundNorm, Batch, Conv, HiddenStates, Linear, Norm, Ops, Ssm};
 
 use super::{
-    Mixer, Output, Text, normed,
-    stack::{conv, exact_vector},
+    Mixer, Output, TextBuilder,
+    hparams::{conv, exact_vector},
+    normed,
 };
-use crate::{LayerSpec, weights::Weights};
+use crate::{LayerCacheSpec, weights::Weights};
 
 pub struct Mamba {
     norm: Norm,
@@ -23,7 +24,7 @@ pub struct Mamba {
 }
 
 impl Mamba {
-    pub fn load(text: &Text, layer: &Weights) -> Result<Self> {
+    pub fn load(text: &TextBuilder, layer: &Weights) -> Result<Self> {
         let (config, weights) = (&text.config, layer.at("mamba"));
         let (heads, groups, state_dim) =
             (config.size("mamba_n_heads")?, config.size("mamba_n_groups")?, config.size("mamba_d_state")?);
@@ -37,9 +38,9 @@ impl Mamba {
             head_dim: inner / heads,
             state_dim,
             groups,
-            step_limit: (shortest.unwrap_or(0.0) as f32, longest.unwrap_or(f64::INFINITY) as f32),
+            dt_limit: (shortest.unwrap_or(0.0) as f32, longest.unwrap_or(f64::INFINITY) as f32),
             rate: exact_vector(&weights.at("A_log"), heads, |log| -log.exp())?,
-            step_bias: exact_vector(&weights.at("dt_bias"), heads, identity)?,
+            dt_bias: exact_vector(&weights.at("dt_bias"), heads, identity)?,
             skip: exact_vector(&weights.at("D"), heads, identity)?,
         };
         Ok(Self {
@@ -59,15 +60,15 @@ impl Mamba {
 }
 
 impl Mixer for Mamba {
-    fn state(&self) -> LayerSpec {
+    fn cache_spec(&self) -> LayerCacheSpec {
         let matrices = [self.ssm.heads, self.ssm.head_dim, self.ssm.state_dim];
-        LayerSpec::Recurrent { conv: [self.conv.taps() - 1, self.conv.channels()], matrices }
+        LayerCacheSpec::Recurrent { conv: [self.conv.taps() - 1, self.conv.channels()], matrices }
     }
 
-    fn mix(&self, ops: &Ops, x: &Tokens, batch: &mut Batch<'_>, layer: usize) -> Tokens {
+    fn mix(&self, ops: &Ops, x: &HiddenStates, batch: &mut Batch<'_>, layer: usize) -> HiddenStates {
         let widths = [self.ssm.heads * self.ssm.head_dim, self.conv.channels(), self.ssm.heads];
-        let [gate, xbc, step] = ops.linear(x, &self.input, normed(&self.norm)).split(widths);
-        let y = ops.ssm(&ops.conv(&xbc, &self.conv, batch, layer), &step, &self.ssm, batch, layer);
+        let [gate, xbc, dt] = ops.linear(x, &self.input, normed(&self.norm)).split(widths);
+        let y = ops.ssm(&ops.conv(&xbc, &self.conv, batch, layer), &dt, &self.ssm, batch, layer);
         let y = ops.norm(&y, &self.gated_norm, AroundNorm { gate_before: Some(&gate), ..AroundNorm::default() });
         self.output.add_to(ops, &y, x)
     }
