@@ -20,7 +20,8 @@ impl LanguageModel for Faulty {
     }
 
     fn embed(&self, ops: &Ops, batch: &Batch<'_>) -> HiddenStates {
-        let (embedded, has) = (self.0.embed(ops, batch), |token| batch.tokens.contains(&Token::Id(token)));
+        let embedded = self.0.embed(ops, batch);
+        let has = |token| batch.tokens.contains(&Token::Id(token));
         let x = embedded.to_array();
         if has(FAILS_WHILE_BUILT) {
             return HiddenStates::new(x.reshape(&[x.size() + 1, 1]));

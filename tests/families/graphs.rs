@@ -10,7 +10,8 @@ use crate::harness::{Fixture, each_fixture, fixtures_folder, portable, read_json
 /// The nodes of a forward pass over one token, the layers, and whether any is an expert or recurrent layer.
 fn measure(fixture: &Fixture, settings: &Settings) -> (usize, usize, bool) {
     let mut runner = ModelRunner::load(&Checkpoint::open(&fixture.folder).unwrap(), settings).unwrap();
-    let (ops, layers) = (runner.ops().clone(), runner.loaded().model.spec().layers.len());
+    let ops = runner.ops().clone();
+    let layers = runner.loaded().model.spec().layers.len();
     let is_dense = runner.plan().footprint.experts == 0 && runner.plan().kv_cache.can_rewind();
     let mut sequence = SingleSequence::new(&mut runner, 256);
     sequence.step(&fixture.tokens(8)).unwrap();

@@ -137,14 +137,16 @@ fn the_weights_decide_whether_the_head_is_tied() {
 
 #[test]
 fn a_missing_expert_is_named() {
-    let (copy, name) = (fixture("mixtral").edited(|_| {}), "model.layers.1.block_sparse_moe.experts.2.w3.weight");
+    let copy = fixture("mixtral").edited(|_| {});
+    let name = "model.layers.1.block_sparse_moe.experts.2.w3.weight";
     edit_header(copy.path(), |header| drop(header.remove(name).unwrap()));
     assert_refused(copy.path(), &[name]);
 }
 
 #[test]
 fn stacked_experts_outlive_their_file() {
-    let (fixture, copy) = (fixture("mixtral"), fixture("mixtral").edited(|_| {}));
+    let copy = fixture("mixtral").edited(|_| {});
+    let fixture = fixture("mixtral");
     let engine = Running::new(copy.path(), settings());
     fs::write(copy.path().join("model.safetensors"), []).unwrap();
     assert_close(
@@ -174,7 +176,8 @@ fn quantising_at_load_shrinks_the_weights_and_stays_close() {
 fn draft_heads_and_unwanted_towers_are_skipped() {
     let text_only = Settings { load: LoadOptions { text_only: true, ..LoadOptions::default() }, ..settings() };
     let folder = fixture("qwen3_5").folder;
-    let (whole, text) = (plan(&folder, &settings()).footprint, plan(&folder, &text_only).footprint);
+    let whole = plan(&folder, &settings()).footprint;
+    let text = plan(&folder, &text_only).footprint;
     assert!(!whole.skipped.is_empty() && whole.skipped.iter().all(|(name, _)| name.starts_with("mtp.")));
     assert!(text.skipped.iter().any(|(name, _)| name.starts_with("model.visual.")) && text.unexplained.is_empty());
     assert_eq!((text.tower, text.resident), (0, whole.resident - whole.tower));

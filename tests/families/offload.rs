@@ -49,8 +49,8 @@ fn every_expert_family_and_layout_is_exact_when_offloaded() {
 /// Near is not enough: rounding would sooner or later tip a greedy choice.
 #[test]
 fn on_a_cpu_offload_changes_no_bit() {
-    let (fixture, on_cpu) =
-        (fixture("granitemoe"), Settings { device: Device::Cpu, dtype: Some(Dtype::Bf16), ..settings() });
+    let fixture = fixture("granitemoe");
+    let on_cpu = Settings { device: Device::Cpu, dtype: Some(Dtype::Bf16), ..settings() };
     let [offloaded, resident] = [offloaded(2, on_cpu.clone()), on_cpu]
         .map(|it| Running::new(&fixture.folder, it).prompt_logprobs(fixture.tokens(600)));
     assert_eq!(offloaded.prompt_logprobs, resident.prompt_logprobs);

@@ -7,7 +7,8 @@ use crate::harness::{Running, TOLERANCE, assert_close, assert_top, each_fixture,
 
 fn matches_reference(settings: Settings) {
     each_fixture(|fixture| {
-        let (engine, reference) = (Running::new(&fixture.folder, settings.clone()), &fixture.reference);
+        let engine = Running::new(&fixture.folder, settings.clone());
+        let reference = &fixture.reference;
         let reply = engine.prompt_logprobs(reference.tokens.clone());
         assert_close(&reply.prompt_logprobs, &reference.logprobs, TOLERANCE, "text");
         assert_top(reply.top(0), &reference.top[&600], TOLERANCE, "text");

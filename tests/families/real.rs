@@ -15,7 +15,8 @@ fn download(model: &str) -> PathBuf {
 
 /// Each precision comes with its tolerance for text and for a resized image.
 fn check(model: &str, precisions: &[(Dtype, f32, f32)]) {
-    let (folder, name) = (download(model), model.split_once('/').unwrap().1);
+    let folder = download(model);
+    let name = model.split_once('/').unwrap().1;
     let reference: Reference = read_json(&fixtures_folder().join("real").join(name).join("reference.json"));
     for &(dtype, for_text, for_images) in precisions {
         let engine = Running::new(&folder, Settings { dtype: Some(dtype), ..settings() });

@@ -88,7 +88,8 @@ fn trimming_is_the_same_in_any_chunks_batch_and_form() {
         let engine = capped(settings());
         let alone: Vec<Reply> = requests(600).map(|request| engine.ask(request)).collect();
         for ((prompt, expected), reply) in cases.iter().zip(&alone) {
-            let (length, trimmed) = (prompt.tokens.len(), reply.usage.trimmed_tokens);
+            let length = prompt.tokens.len();
+            let trimmed = reply.usage.trimmed_tokens;
             assert!((length + 3 - trimmed <= 64) && (trimmed == 0) == (length + 3 <= 64), "{:?}", reply.usage);
             if length <= 64 {
                 assert_top(reply.top(0), expected, TOLERANCE, "under the cap");

@@ -32,7 +32,9 @@ impl Cpu {
         // SAFETY: each item is used by one thread.
         unsafe impl<T: Send> Sync for Items<T> {}
 
-        let (len, grain, items) = (items.len(), grain.max(1), &Items(items.as_mut_ptr()));
+        let len = items.len();
+        let grain = grain.max(1);
+        let items = &Items(items.as_mut_ptr());
         self.pool.run(len.div_ceil(grain), &move |index| {
             // SAFETY: the pieces are inside the slice and do not overlap.
             piece(index, grain, len).for_each(|item| task(unsafe { &mut *{ items }.0.add(item) }));
@@ -41,7 +43,8 @@ impl Cpu {
 
     /// Runs a light `task` on each row of `out`, with its index.
     pub(crate) fn for_rows(&self, out: &mut [f32], width: usize, task: &(dyn Fn(usize, &mut [f32]) + Sync)) {
-        let (out, grain) = (RowsMut::new(out, width), GRAIN.div_ceil(width.max(1)));
+        let out = RowsMut::new(out, width);
+        let grain = GRAIN.div_ceil(width.max(1));
         self.pool.run(out.count.div_ceil(grain), &|index| {
             // SAFETY: each row is in one piece.
             piece(index, grain, out.count).for_each(|row| task(row, unsafe { out.part(row, 0..width) }));

@@ -55,7 +55,8 @@ impl Cpu {
         let (assignments, runs) = spec.sort();
         let tokens: Vec<_> =
             assignments.iter().map(|assignment| assignment / (spec.indices.len() / spec.input.count)).collect();
-        let (most, mut rest) = (HIDDEN_FLOATS / spec.down.cols, &runs[..]);
+        let most = HIDDEN_FLOATS / spec.down.cols;
+        let mut rest = &runs[..];
         while let Some(first) = rest.first() {
             let fitting = rest.partition_point(|run| run.places.end - first.places.start <= most);
             let (together, later) = rest.split_at(fitting.max(1));
@@ -83,7 +84,8 @@ impl Cpu {
 
     /// `tokens` has the token of the choice at each place.
     fn multiply_runs(&self, spec: &Experts, tokens: &[usize], runs: &[Run], mut results: &mut [f32], width: usize) {
-        let (inner, places) = (spec.down.cols, runs[0].places.start..runs[runs.len() - 1].places.end);
+        let inner = spec.down.cols;
+        let places = runs[0].places.start..runs[runs.len() - 1].places.end;
         let mut hidden = Scratch::new(places.len() * inner);
         let matrices: Vec<_> = (runs.iter())
             .flat_map(|run| spec.gate_up.iter().chain([&spec.down]).map(|stack| stack.member(run.expert, spec.count)))
@@ -114,7 +116,8 @@ impl Experts<'_> {
         let mut assignments: Vec<_> =
             (0..self.indices.len()).filter(|assignment| expert(assignment) < self.count).collect();
         assignments.sort_by_key(expert);
-        let (mut runs, mut start) = (Vec::new(), 0);
+        let mut runs = Vec::new();
+        let mut start = 0;
         for same in assignments.chunk_by(|a, b| expert(a) == expert(b)) {
             let own = pieces(start..start + same.len(), LONGEST_RUN);
             runs.extend(own.map(|places| Run { expert: expert(&same[0]), places }));

@@ -124,7 +124,8 @@ impl FloatsMut<'_> {
 
 #[inline(always)]
 fn widen<V: Vector, E: Element>(from: &[E], out: &mut [f32]) {
-    let ((chunks, rest), (out_chunks, out_rest)) = (from.as_chunks::<LANES>(), out.as_chunks_mut::<LANES>());
+    let (chunks, rest) = from.as_chunks::<LANES>();
+    let (out_chunks, out_rest) = out.as_chunks_mut::<LANES>();
     for (chunk, out) in chunks.iter().zip(out_chunks) {
         E::widen::<V>(*chunk).write(out);
     }

@@ -69,7 +69,8 @@ impl<'a> Matrix<'a> {
     /// One of `count` matrices whose rows follow one another.
     pub(crate) fn member(&self, index: usize, count: usize) -> Self {
         let rows = index * (self.rows / count)..(index + 1) * (self.rows / count);
-        let (start, end) = (rows.start * self.cols, rows.end * self.cols);
+        let start = rows.start * self.cols;
+        let end = rows.end * self.cols;
         let values = match self.values {
             Values::Dense(values) => Values::Dense(values.slice(start..end)),
             Values::Quantized(q) => Values::Quantized(Quantized {
@@ -109,7 +110,8 @@ impl<'a> Matrix<'a> {
             #[inline(always)]
             || {
                 for (row, out) in rows.zip(out.chunks_mut(stride)) {
-                    let (start, out) = (row * self.cols + cols.start, &mut out[..cols.len()]);
+                    let start = row * self.cols + cols.start;
+                    let out = &mut out[..cols.len()];
                     match &self.values {
                         Values::Dense(values) => values.widen::<V>(start, out),
                         Values::Quantized(values) => values.widen::<V>(start, out),
@@ -125,7 +127,9 @@ impl Quantized<'_> {
     #[inline(always)]
     pub(crate) fn reader(&self, weights: Range<usize>) -> CodeReader<'_> {
         static BY_WIDTH: LazyLock<[Unpacker; 8]> = LazyLock::new(|| std::array::from_fn(|at| Unpacker::new(at + 1)));
-        let (start, end, step) = (weights.start * self.bits / 8, weights.end * self.bits / 8, 2 * self.bits);
+        let start = weights.start * self.bits / 8;
+        let end = weights.end * self.bits / 8;
+        let step = 2 * self.bits;
         let bytes = match self.codes.get(start..end + 16 - step) {
             Some(bytes) => Cow::Borrowed(bytes),
             None => Cow::Owned([&self.codes[start..end], &[0; 16]].concat()),
@@ -135,10 +139,13 @@ impl Quantized<'_> {
 
     #[inline(always)]
     fn widen<V: Vector>(&self, start: usize, out: &mut [f32]) {
-        let (reader, mut index) = (self.reader(start..start + out.len()), 0);
-        let (mut scales, mut biases) = ([0.0; LANES], [0.0; LANES]);
+        let reader = self.reader(start..start + out.len());
+        let mut index = 0;
+        let mut scales = [0.0; LANES];
+        let mut biases = [0.0; LANES];
         for (stretch, out) in out.chunks_mut(LANES * self.group).enumerate() {
-            let (first, groups) = (start / self.group + stretch * LANES, out.len() / self.group);
+            let first = start / self.group + stretch * LANES;
+            let groups = out.len() / self.group;
             self.scales.widen::<V>(first, &mut scales[..groups]);
             self.biases.widen::<V>(first, &mut biases[..groups]);
             for ((out, scale), bias) in out.chunks_mut(self.group).zip(scales).zip(biases) {

@@ -42,16 +42,20 @@ pub(crate) fn multiply<V: Vector, const TRANSPOSED: bool>(
     accumulate: bool,
     ahead: &mut Ahead,
 ) {
-    let (rows, depth, start) = (out.len() / PANEL, panel.len() / PANEL, *ahead);
+    let rows = out.len() / PANEL;
+    let depth = panel.len() / PANEL;
+    let start = *ahead;
     assert!(rows > 0 && depth > 0);
     assert!(factor.index(rows - 1, depth - 1) < factor.values.len());
     *ahead = V::enter(
         #[inline(always)]
         move || {
-            let (mut row, mut ahead) = (0, start);
+            let mut row = 0;
+            let mut ahead = start;
             while row < rows {
                 let factor = Factor { values: &factor.values[factor.index(row, 0)..], ..factor };
-                let (out, ahead) = (&mut out[row * PANEL..], &mut ahead);
+                let out = &mut out[row * PANEL..];
+                let ahead = &mut ahead;
                 // SAFETY: each tile has no more rows than are left, and the assertion covers those.
                 row += unsafe {
                     match (rows - row, takes_two::<V>(tokens)) {
@@ -87,7 +91,8 @@ unsafe fn tile<V: Lanes, const ROWS: usize, const VECTORS: usize, const TRANSPOS
     let rows: [_; ROWS] = std::array::from_fn(|row| factor.values.as_ptr().wrapping_add(factor.index(row, 0)));
     // If it sees how the rows are related, the compiler reaches each from the one before, in a chain of additions.
     let rows = if TRANSPOSED { rows } else { std::hint::black_box(rows) };
-    let (mut sums, mut offset) = ([[V::zero(); VECTORS]; ROWS], 0);
+    let mut sums = [[V::zero(); VECTORS]; ROWS];
+    let mut offset = 0;
     let (runs, rest) = panel.as_chunks::<PANEL>().0.as_chunks::<UNROLL>();
     for run in runs {
         ahead.step();

@@ -135,7 +135,8 @@ impl Shared {
     fn work(&self, region: &Region, seat: usize) {
         let drain = || {
             for share in (seat..self.cursors.len()).chain(0..seat) {
-                let (cursor, end) = (&self.cursors[share].0, self.share_start(share + 1, region.count));
+                let cursor = &self.cursors[share].0;
+                let end = self.share_start(share + 1, region.count);
                 while let Ok(index) = cursor.fetch_update(Relaxed, Relaxed, |next| (next < end).then_some(next + 1)) {
                     (region.task)(index);
                 }
@@ -177,7 +178,8 @@ mod tests {
     fn a_helper_wakes_and_its_panic_reaches_the_caller() {
         let pool = Pool::new(2);
         thread::sleep(LINGER * 5);
-        let (caller, both) = (thread::current().id(), std::sync::Barrier::new(2));
+        let caller = thread::current().id();
+        let both = std::sync::Barrier::new(2);
         let task = |_| {
             both.wait();
             assert!(thread::current().id() == caller, "from the helper");

@@ -47,7 +47,8 @@ pub struct GatedDelta<'a> {
 
 impl Cpu {
     pub fn conv(&self, input: Rows, conv: &Conv, sequences: &mut [BatchSequence], out: &mut [f32]) {
-        let (channels, kept) = (input.width, conv.weight.count - 1);
+        let channels = input.width;
+        let kept = conv.weight.count - 1;
         self.for_rows(out, channels, &|token, out| {
             let (tokens, state) = &sequences[sequences.partition_point(|(tokens, _)| tokens.end <= token)];
             vectorised!(self.isa, V => {
@@ -78,10 +79,12 @@ impl Cpu {
 
     /// `input` is `[x, B, C]`, and `steps` has a column for each head.
     pub fn ssm(&self, input: Rows, steps: Rows, ssm: &Ssm, sequences: &mut [BatchSequence], out: &mut [f32]) {
-        let (heads, Ssm { head_dim, state_dim, groups, .. }) = (ssm.rate.len(), *ssm);
+        let heads = ssm.rate.len();
+        let Ssm { head_dim, state_dim, groups, .. } = *ssm;
         self.scan(sequences, heads, head_dim, out, &|head, token, state, out| {
             let (x, rest) = input.row(token).split_at(heads * head_dim);
-            let (x, group) = (&x[head * head_dim..][..head_dim], head / (heads / groups));
+            let x = &x[head * head_dim..][..head_dim];
+            let group = head / (heads / groups);
             let [b, c] = [group, groups + group].map(|index| &rest[index * state_dim..][..state_dim]);
             let step = softplus(steps.row(token)[head] + ssm.dt_bias[head]).clamp(ssm.dt_limit.0, ssm.dt_limit.1);
             let decay = (ssm.rate[head] * step).exp();
@@ -102,7 +105,8 @@ impl Cpu {
         sequences: &mut [BatchSequence],
         out: &mut [f32],
     ) {
-        let (heads, GatedDelta { key_heads, key_dim, value_dim, .. }) = (delta.rate.len(), *delta);
+        let heads = delta.rate.len();
+        let GatedDelta { key_heads, key_dim, value_dim, .. } = *delta;
         self.scan(sequences, heads, value_dim, out, &|head, token, state, out| {
             let (keyed, values) = input.row(token).split_at(2 * key_heads * key_dim);
             let key_head = head / (heads / key_heads);
@@ -130,7 +134,8 @@ impl Cpu {
         assert!(sequences.is_sorted_by(|a, b| a.0.end <= b.0.start), "the sequences overlap");
         let out = RowsMut::new(out, heads * dim);
         let tasks = sequences.iter_mut().flat_map(|(tokens, state)| {
-            let (tokens, size) = (&*tokens, state.len() / heads);
+            let tokens = &*tokens;
+            let size = state.len() / heads;
             state.chunks_mut(size).enumerate().map(move |(head, state)| (head, tokens, state))
         });
         self.for_each(&mut tasks.collect::<Vec<_>>(), 1, &|&mut (head, tokens, ref mut state)| {

@@ -68,9 +68,11 @@ impl Router<'_> {
             _ => best_first(&self.ranks(scores), self.top_k),
         };
         for (rotation, (expert, weight)) in experts.iter_mut().zip(weights.iter_mut()).enumerate() {
-            (*expert, *weight) = (order[rotation] as u32, scores[order[rotation]]);
+            *expert = order[rotation] as u32;
+            *weight = scores[order[rotation]];
             if let Scoring::SparseMixer { jitter } = self.scoring {
-                let (best, remaining) = (*weight, order[rotation..].iter().map(|&other| scores[other]));
+                let best = *weight;
+                let remaining = order[rotation..].iter().map(|&other| scores[other]);
                 let is_far = |score: f32| (best - score) / score.abs().max(best) > 2.0 * jitter;
                 let near = remaining.filter(|&score| !is_far(score));
                 *weight = near.map(|score| (score - best).exp()).sum::<f32>().recip();

@@ -49,7 +49,8 @@ impl Cpu {
     /// log-probabilities in descending order, then their tokens.
     pub fn logprobs(&self, logits: Rows, targets: &[u32], top: usize, out: &mut [f32]) {
         self.for_each(&mut out.chunks_mut(1 + 2 * top).enumerate().collect::<Vec<_>>(), 1, &|(row, out)| {
-            let (logits, mut weights) = (logits.row(*row), Scratch::new(logits.width));
+            let mut weights = Scratch::new(logits.width);
+            let logits = logits.row(*row);
             weights.copy_from_slice(logits);
             let (peak, log_total) = vectorised!(self.isa, V => {
                 let peak = math::largest::<V>(logits);
@@ -58,7 +59,8 @@ impl Cpu {
             out[0] = logits.get(targets[*row] as usize).map_or(f32::NAN, |logit| logit - peak - log_total);
             if top > 0 {
                 for (rank, &token) in best_first(logits, top)[..top].iter().enumerate() {
-                    (out[1 + rank], out[1 + top + rank]) = (logits[token] - peak - log_total, token as f32);
+                    out[1 + rank] = logits[token] - peak - log_total;
+                    out[1 + top + rank] = token as f32;
                 }
             }
         });

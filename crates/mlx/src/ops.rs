@@ -172,13 +172,15 @@ impl Array {
 
     /// Multiplies by the transpose of `weights`.
     pub fn quantized_matmul(&self, weights: &Quantized) -> Self {
-        let (group, bits) = (to_int(weights.group), to_int(weights.bits));
+        let group = to_int(weights.group);
+        let bits = to_int(weights.bits);
         Self::wrap(bridge::quantized_matmul(&self.0, &to_list(weights.arrays()), group, bits))
     }
 
     /// As [`Self::gather_matmul`], by the transposes of the matrices in `stack`.
     pub fn gather_quantized_matmul(&self, stack: &Quantized, indices: &Self, sorted: bool) -> Self {
-        let (group, bits) = (to_int(stack.group), to_int(stack.bits));
+        let group = to_int(stack.group);
+        let bits = to_int(stack.bits);
         Self::wrap(bridge::gather_quantized_matmul(&self.0, &to_list(stack.arrays()), group, bits, &indices.0, sorted))
     }
 
@@ -219,9 +221,11 @@ impl Array {
             range.start <= range.end && range.end <= self.dim(axis),
             "{range:?} is outside axis {axis} of {self:?}"
         );
-        let (mut start, mut stop) = (vec![0; self.rank()], to_ints(&self.shape()));
+        let mut start = vec![0; self.rank()];
+        let mut stop = to_ints(&self.shape());
         let axis = self.axis_index(axis);
-        (start[axis], stop[axis]) = (to_int(range.start), to_int(range.end));
+        start[axis] = to_int(range.start);
+        stop[axis] = to_int(range.end);
         (start, stop)
     }
 }

@@ -267,7 +267,8 @@ fn expect_tokens(batch: &Batch<'_>, vocab_size: usize) {
 }
 
 fn expect_as(op: &str, input: &HiddenStates, count: usize, width: usize, dtype: Dtype) {
-    let (got, expected) = ((input.dtype(), input.count(), input.width()), (dtype, count, width));
+    let got = (input.dtype(), input.count(), input.width());
+    let expected = (dtype, count, width);
     assert!(got == expected, "{op}: expected {expected:?} as type, tokens and width, but got {got:?}");
 }
 

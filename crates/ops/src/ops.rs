@@ -116,7 +116,8 @@ impl Ops {
     /// See [`Rope`] for the arguments.
     pub fn rope(&self, frequencies: &[f32], axes: &[u32], first: usize, interleaved: bool, scale: f32) -> Rope {
         assert!(frequencies.len() == axes.len() && axes.iter().all(|&axis| axis < 3), "each pair needs an axis");
-        let (frequencies, axes) = (self.upload(frequencies, &[axes.len()]), self.upload(axes, &[axes.len()]));
+        let frequencies = self.upload(frequencies, &[axes.len()]);
+        let axes = self.upload(axes, &[axes.len()]);
         Rope { frequencies, axes, first, interleaved, scale, periods: OnceCell::new() }
     }
 

@@ -45,7 +45,8 @@ struct Splice<'a> {
 impl Forward<'_> {
     /// `kv_caches` are the chunks' own, in the same order.
     pub fn run(&self, chunks: &[Chunk], kv_caches: Vec<&mut KvCache>) -> ForwardOutput {
-        let (ops, model) = (self.ops, &self.loaded.model);
+        let ops = self.ops;
+        let model = &self.loaded.model;
         let (mut batch, splices) = self.pack(chunks, kv_caches);
         let rows: Vec<Range<usize>> = batch.sequences.iter().map(|sequence| sequence.rows.clone()).collect();
         let sampling = || chunks.iter().zip(&rows).filter(|(chunk, _)| chunk.sample);
@@ -73,9 +74,12 @@ impl Forward<'_> {
     }
 
     fn pack<'a>(&self, chunks: &'a [Chunk], kv_caches: Vec<&'a mut KvCache>) -> (Batch<'a>, Vec<Splice<'a>>) {
-        let (mut batch, mut splices) = (Batch::default(), Vec::new());
+        let mut batch = Batch::default();
+        let mut splices = Vec::new();
         for (chunk, kv_cache) in chunks.iter().zip(kv_caches) {
-            let (first_row, kv_len, count) = (batch.token_count(), kv_cache.kv_len(), chunk.input.token_count());
+            let first_row = batch.token_count();
+            let kv_len = kv_cache.kv_len();
+            let count = chunk.input.token_count();
             match &chunk.input {
                 Input::Tokens(tokens) => batch.tokens.extend(tokens.iter().copied().map(Token::Id)),
                 Input::LastSampled => {
@@ -114,7 +118,9 @@ impl Forward<'_> {
         if splices.is_empty() {
             return embedded;
         }
-        let (text, mut pieces, mut next_row) = (embedded.to_array(), Vec::new(), 0);
+        let text = embedded.to_array();
+        let mut pieces = Vec::new();
+        let mut next_row = 0;
         for Splice { row, tile, features } in splices {
             let encoding = self.encodings.get(&tile.key).expect("a tile is encoded before its slots are read");
             pieces.extend([text.slice(0, next_row..*row), encoding.to_array().slice(0, features.clone())]);
@@ -143,7 +149,8 @@ impl Forward<'_> {
 }
 
 fn splices_of(chunk: &Chunk, first_row: usize) -> Vec<Splice<'_>> {
-    let (end, mut splices) = (chunk.start + chunk.input.token_count(), Vec::new());
+    let end = chunk.start + chunk.input.token_count();
+    let mut splices = Vec::new();
     for tile in &chunk.prompt.tiles {
         let mut first_feature = 0;
         for slot in &tile.slots {

@@ -59,8 +59,8 @@ fn warm_up(runner: &mut ModelRunner, settings: &Settings) -> Result<(), StepErro
     sequence.step(&[0; 4])?;
     sequence.step(&[0])?;
     sequence.trim(1, 1);
-    (sequence.sampling, sequence.logprobs) =
-        (Sampling { temperature: 1.0, top_k: 2, top_p: 0.5, ..Sampling::default() }, Some(1));
+    sequence.sampling = Sampling { temperature: 1.0, top_k: 2, top_p: 0.5, ..Sampling::default() };
+    sequence.logprobs = Some(1);
     sequence.step(&[0])?;
     drop(sequence);
     let tile = runner.loaded().tower.as_ref().map(|tower| tower.blank_tile());

@@ -53,7 +53,8 @@ impl MemoryPlan {
 
     pub(crate) fn with_ops(checkpoint: &Checkpoint, settings: &Settings, ops: &Ops) -> Result<Self> {
         let dry_model = dry_run(checkpoint, ops, &settings.load)?;
-        let (spec, footprint) = (dry_model.model.spec(), dry_model.footprint);
+        let spec = dry_model.model.spec();
+        let footprint = dry_model.footprint;
         let step_tokens = settings.prefill_chunk_size.max(settings.max_sequences);
         let text = step_tokens * (footprint.widest_matmul + 3 * spec.hidden_size);
         let activations = text.max(dry_model.tower.as_ref().map_or(0, VisionTower::most_activations));

@@ -60,7 +60,8 @@ impl ModelRunner {
     }
 
     fn apply(&mut self, action: &Action) {
-        let (ops, specs) = (&self.ops, &self.loaded.model.spec().layers);
+        let ops = &self.ops;
+        let specs = &self.loaded.model.spec().layers;
         fn known(kv_cache: Option<&mut KvCache>) -> &mut KvCache {
             kv_cache.expect("a plan names only states that exist")
         }
@@ -88,7 +89,9 @@ impl ModelRunner {
         // Out of the map while they run: that is how several are borrowed at once, and a failure then frees them.
         let taken = chunks.iter().map(|chunk| self.kv_caches.remove(&chunk.state).expect("a chunk's state exists"));
         let mut kv_caches: Vec<KvCache> = taken.collect();
-        let (ops, loaded, encodings) = (&self.ops, &self.loaded, &self.encodings);
+        let ops = &self.ops;
+        let loaded = &self.loaded;
+        let encodings = &self.encodings;
         let forward = Forward { ops, loaded, encodings, last_sampled: self.last_sampled.as_ref() };
         let forward_output = forward.run(chunks, kv_caches.iter_mut().collect());
         self.kv_caches.extend(chunks.iter().map(|chunk| chunk.state).zip(kv_caches));
@@ -106,7 +109,9 @@ impl ModelRunner {
     /// Turns whatever goes wrong in `work` into an error, and forgets the steps under way.
     fn guarded<T>(&mut self, work: impl FnOnce(&mut Self) -> T) -> Result<T, StepError> {
         tailrace_mlx::catch(|| work(self)).map_err(|error| {
-            (self.forward_output, self.pending_output, self.last_sampled) = (None, None, None);
+            self.forward_output = None;
+            self.pending_output = None;
+            self.last_sampled = None;
             if self.ops.is_lost() {
                 StepError::DeviceLost(error.to_string())
             } else if self.loaded.offload.as_ref().is_some_and(|offload| offload.checkpoint_changed.get()) {
@@ -142,7 +147,8 @@ impl Runner for ModelRunner {
         self.guarded(|runner| {
             let step = runner.forward_output.take().expect("a step is submitted before it is sampled");
             let (pending_output, last_sampled) = PendingOutput::start(&runner.ops, step, draws);
-            (runner.pending_output, runner.last_sampled) = (Some(pending_output), last_sampled);
+            runner.pending_output = Some(pending_output);
+            runner.last_sampled = last_sampled;
         })
     }
 

@@ -27,7 +27,8 @@ fn adjustments(draw: &Draw<'_>) -> Vec<LogitAdjustment> {
     fn entry(by_token: &mut HashMap<TokenId, LogitAdjustment>, token: TokenId) -> &mut LogitAdjustment {
         by_token.entry(token).or_insert(LogitAdjustment { token, repetition: 1.0, add: 0.0 })
     }
-    let (sampling, mut by_token) = (draw.sampling, HashMap::new());
+    let sampling = draw.sampling;
+    let mut by_token = HashMap::new();
     if sampling.presence_penalty != 0.0 || sampling.frequency_penalty != 0.0 {
         draw.generated.iter().for_each(|&token| entry(&mut by_token, token).add -= sampling.frequency_penalty);
         by_token.values_mut().for_each(|adjustment| adjustment.add -= sampling.presence_penalty);

@@ -45,7 +45,8 @@ impl<'a> SingleSequence<'a> {
 
     /// Reads `tokens` as one chunk, and draws the token after them.
     pub fn step(&mut self, tokens: &[TokenId]) -> Result<Sampled, StepError> {
-        let (prompt, input) = (Arc::new(Prompt::default()), Input::Tokens(tokens.to_vec()));
+        let prompt = Arc::new(Prompt::default());
+        let input = Input::Tokens(tokens.to_vec());
         let chunk = Chunk {
             state: CACHE_ID,
             prompt,

@@ -39,8 +39,11 @@ pub(super) fn partial_len(spec: &Attention) -> usize {
 
 #[inline(always)]
 pub(super) fn attend<V: Vector>(head: &Head, entries: Range<usize>, partial: &mut [f32]) {
-    let (group, dim, words) = (head.spec.group(), head.spec.value_dim, head.spec.key_dim.next_multiple_of(LANES));
-    let (mut queries, mut scores) = (Scratch::zeroed(group * words), Scratch::new(group * entries.len()));
+    let group = head.spec.group();
+    let dim = head.spec.value_dim;
+    let words = head.spec.key_dim.next_multiple_of(LANES);
+    let mut queries = Scratch::zeroed(group * words);
+    let mut scores = Scratch::new(group * entries.len());
     for (query, padded) in queries.chunks_mut(words).enumerate() {
         padded[..head.spec.key_dim].copy_from_slice(head.query(query));
     }
@@ -55,7 +58,9 @@ pub(super) fn attend<V: Vector>(head: &Head, entries: Range<usize>, partial: &mu
 
 #[inline(always)]
 fn add_values<V: Vector>(head: &Head, entries: Range<usize>, weights: &[f32], partial: &mut [f32]) {
-    let (dim, stride, count) = (head.spec.value_dim, head.values.cols, entries.len());
+    let dim = head.spec.value_dim;
+    let stride = head.values.cols;
+    let count = entries.len();
     let (Values::Dense(values), true) = (head.values.values, dim.is_multiple_of(TILE_DIMS)) else {
         let mut value = Scratch::new(dim);
         for (index, entry) in entries.enumerate() {
@@ -90,7 +95,8 @@ fn add_tiles<V: Vector, E: Element, const QUERIES: usize>(
     V::enter(
         #[inline(always)]
         move || {
-            let (width, count) = (partial.len() / QUERIES, values.len() / stride);
+            let width = partial.len() / QUERIES;
+            let count = values.len() / stride;
             assert!(width - 2 <= stride && weights.iter().all(|weights| weights.len() == count));
             let mut ahead = Ahead::new(values.as_ptr_range().end, size_of::<[E; TILE_DIMS]>(), 1);
             for dim in (0..(width - 2) / TILE_DIMS).map(|tile| tile * TILE_DIMS) {

@@ -32,7 +32,8 @@ impl Cpu {
     pub fn attend(&self, spec: &Attention, inputs: &Projections, caches: &mut [Cache], out: &mut [f32]) {
         let end = caches.iter().try_fold(0, |end, cache| (cache.tokens.start == end).then_some(cache.tokens.end));
         assert_eq!(end, Some(inputs.queries.count), "the sequences do not cover the batch");
-        let (query_width, width) = (spec.heads * spec.key_dim, (spec.heads + spec.kv_heads) * spec.key_dim);
+        let query_width = spec.heads * spec.key_dim;
+        let width = (spec.heads + spec.kv_heads) * spec.key_dim;
         let mut prepared = Scratch::new(inputs.queries.count * width);
         self.for_rows(&mut prepared, width, &|token, out| {
             vectorised!(self.isa, V => spec.prepare::<V>(inputs, token, out));

@@ -30,10 +30,14 @@ struct Softmax<'a> {
 /// Nothing else may use these queries' parts of `out`.
 #[inline(always)]
 pub(super) unsafe fn attend<V: Vector>(head: &Head, queries: Range<usize>, out: &RowsMut) {
-    let (key_dim, value_dim, group) = (head.spec.key_dim, head.spec.value_dim, head.spec.group());
-    let (key_words, value_words) = (key_dim.next_multiple_of(LANES), value_dim.next_multiple_of(LANES));
+    let key_dim = head.spec.key_dim;
+    let value_dim = head.spec.value_dim;
+    let group = head.spec.group();
+    let key_words = key_dim.next_multiple_of(LANES);
+    let value_words = value_dim.next_multiple_of(LANES);
     // The padding spreads a column of values over the cache's sets.
-    let (panels, value_stride) = (queries.len().div_ceil(PANEL), value_words + PANEL);
+    let panels = queries.len().div_ceil(PANEL);
+    let value_stride = value_words + PANEL;
     let mut rows = Scratch::zeroed(PANEL * key_words.max(value_words));
     let mut packed = Scratch::new(panels * PANEL * key_words);
     let mut sums = Scratch::zeroed(panels * PANEL * value_words);
@@ -64,7 +68,8 @@ pub(super) unsafe fn attend<V: Vector>(head: &Head, queries: Range<usize>, out: 
             if visible.is_empty() {
                 continue;
             }
-            let (skipped, scores) = (visible.start - entries.start, &mut scores[..visible.len() * PANEL]);
+            let skipped = visible.start - entries.start;
+            let scores = &mut scores[..visible.len() * PANEL];
             let keys = Factor::<false> { values: &keys[skipped * key_words..], stride: key_words };
             panel::multiply::<V, _>(keys, &packed[..key_dim * PANEL], PANEL, scores, false, &mut ahead);
             softmax.mask(visible, scores);

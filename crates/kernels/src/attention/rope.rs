@@ -34,7 +34,8 @@ impl Cpu {
         positions: i32,
     ) {
         self.for_each(&mut keys.split(heads), 1, &|keys| {
-            let (rotation, mut key) = (rope.rotation([positions; 3], 1.0), Scratch::new(dim));
+            let rotation = rope.rotation([positions; 3], 1.0);
+            let mut key = Scratch::new(dim);
             vectorised!(self.isa, V => {
                 for start in entries.clone().map(|entry| entry * dim) {
                     keys.as_floats().widen::<V>(start, &mut key);
@@ -52,7 +53,8 @@ impl Rope<'_> {
         let mut table = Scratch::new(2 * pairs);
         for (pair, (frequency, &axis)) in self.frequencies.iter().zip(self.axes).enumerate() {
             let (sine, cosine) = (position[axis as usize] as f32 * frequency).sin_cos();
-            (table[pair], table[pairs + pair]) = (sine * scale, cosine * scale);
+            table[pair] = sine * scale;
+            table[pairs + pair] = cosine * scale;
         }
         Rotation { rope: self, sines_then_cosines: table }
     }
@@ -63,7 +65,8 @@ impl Rotation<'_> {
     pub fn apply(&self, head: &mut [f32]) {
         let pairs = self.rope.frequencies.len();
         let (sines, cosines) = self.sines_then_cosines.split_at(pairs);
-        let (angles, rotary) = (sines.iter().zip(cosines), &mut head[self.rope.first..][..2 * pairs]);
+        let angles = sines.iter().zip(cosines);
+        let rotary = &mut head[self.rope.first..][..2 * pairs];
         let rotate = |x: &mut f32, y: &mut f32, (sine, cosine): (&f32, &f32)| {
             (*x, *y) = (*x * cosine - *y * sine, *x * sine + *y * cosine);
         };

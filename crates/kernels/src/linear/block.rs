@@ -29,7 +29,8 @@ impl Block<'_> {
     #[inline(always)]
     pub fn scales_and_biases<V: Vector>(&self, weights: &Quantized) -> Scratch {
         let groups = self.layout.groups;
-        let (start, len) = (self.rows.start * groups, self.rows.len() * groups);
+        let start = self.rows.start * groups;
+        let len = self.rows.len() * groups;
         let half = self.rows.len().next_multiple_of(INTEGER_TILE_ROWS) * groups + LANES;
         let mut both = Scratch::new(2 * half);
         for (values, out) in [weights.scales, weights.biases].into_iter().zip(both.chunks_mut(half)) {

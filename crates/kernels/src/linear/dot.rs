@@ -46,7 +46,8 @@ pub(super) fn block_rows(matrix: &Matrix, width: usize, threads: usize) -> usize
 
 #[inline(always)]
 pub(super) fn multiply<V: Vector>(block: &Block, tokens: usize, sums: &mut [f32]) {
-    let (layout, rows) = (block.layout, block.rows.clone());
+    let layout = block.layout;
+    let rows = block.rows.clone();
     let span = rows.start * layout.cols..rows.end * layout.cols;
     match (&block.matrix.values, layout.encoding) {
         (Values::Dense(values), _) if layout.cols.is_multiple_of(LANES) => {
@@ -99,10 +100,14 @@ pub(super) fn multiply<V: Vector>(block: &Block, tokens: usize, sums: &mut [f32]
 
 #[inline(always)]
 fn strips<V: Vector, L: Lanes, W: Weights<L>>(weights: W, block: &Block, tokens: usize, sums: &mut [f32]) {
-    let (&Block { encoded, sums_stride, .. }, words, count) = (block, block.layout.words, block.rows.len());
+    let &Block { encoded, sums_stride, .. } = block;
+    let words = block.layout.words;
+    let count = block.rows.len();
     assert!(encoded.len() >= tokens * words);
-    let (steps, length) = (block.layout.cols.div_ceil(W::STEP_VALUES), count.div_ceil(STREAMS));
-    let (run_rows, run_words) = (run_rows(block.layout.groups), run_words(block.layout.groups));
+    let steps = block.layout.cols.div_ceil(W::STEP_VALUES);
+    let length = count.div_ceil(STREAMS);
+    let run_rows = run_rows(block.layout.groups);
+    let run_words = run_words(block.layout.groups);
     let factors = &mut *Scratch::zeroed(STREAMS * run_words);
     V::enter(
         #[inline(always)]
@@ -116,7 +121,8 @@ fn strips<V: Vector, L: Lanes, W: Weights<L>>(weights: W, block: &Block, tokens:
                 }
                 for _ in run {
                     for token in (0..tokens).step_by(TILE_TOKENS) {
-                        let (first, sums) = (encoded[token * words..].as_ptr(), &mut sums[token * sums_stride..]);
+                        let first = encoded[token * words..].as_ptr();
+                        let sums = &mut sums[token * sums_stride..];
                         // SAFETY: the rows are below `count`, and no tile takes more tokens than are left.
                         unsafe {
                             match (tokens - token, W::SUMS) {

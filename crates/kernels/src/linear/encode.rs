@@ -133,7 +133,8 @@ impl Layout {
         rest.fill(0.0);
         let (scales, sums) = rest.split_at_mut(self.sums - self.scales);
         let limit = if self.encoding == Encoding::I8 { f32::from(i8::MAX) } else { f32::from(i16::MAX) };
-        let (copies, group_shift) = (self.encoding.scale_copies(self.panels), self.blocks_per_group().ilog2());
+        let copies = self.encoding.scale_copies(self.panels);
+        let group_shift = self.blocks_per_group().ilog2();
         for (block, values) in values.as_chunks::<BLOCK>().0.iter().enumerate() {
             let [a, b, c, d]: [V; 4] = cast(*values);
             // The floor keeps the inverse finite for a block of zeros.

@@ -25,15 +25,18 @@ const RUN: usize = 4;
 pub(super) fn multiply<V: Vector>(block: &Block, tokens: usize, slab: &mut [f32], outputs: &mut [f32]) {
     // A register tile is two vectors wide, which with the widest is two panels.
     let panels = 2 * V::Widest::COUNT / PANEL;
-    let (layout, mut ahead) = (block.layout, next_block(block, tokens, ROWS * RUN * 2 * panels));
-    let (mut widened, mut scales) = ([0.0; STRETCH], [0.0; BLOCK_ROWS]);
+    let layout = block.layout;
+    let mut ahead = next_block(block, tokens, ROWS * RUN * 2 * panels);
+    let mut widened = [0.0; STRETCH];
+    let mut scales = [0.0; BLOCK_ROWS];
     outputs.fill(0.0);
     for (stretch, cols) in pieces(0..layout.cols, STRETCH).enumerate() {
         for ((row, out), scale) in block.rows.clone().zip(slab.chunks_mut(STRIDE)).zip(&mut scales) {
             block.matrix.widen::<V>(row..row + 1, cols.clone(), &mut widened, STRETCH);
             *scale = encode_stretch::<V>(&widened[..cols.len()], out);
         }
-        let (panel_words, out_words) = (PANEL * layout.words, BLOCK_ROWS * PANEL);
+        let panel_words = PANEL * layout.words;
+        let out_words = BLOCK_ROWS * PANEL;
         for (encoded, out) in block.encoded.chunks(panels * panel_words).zip(outputs.chunks_mut(panels * out_words)) {
             let matmul = FixedMatmul {
                 slab,
@@ -121,7 +124,8 @@ unsafe fn add_word<W: Lanes, const VECTORS: usize>(
     }
     for (row, sums) in sums.iter_mut().enumerate() {
         // SAFETY: the caller's promise.
-        let (codes, mut terms) = (W::splat(unsafe { *codes.add(row * STRIDE) }).bits(), vectors);
+        let codes = W::splat(unsafe { *codes.add(row * STRIDE) }).bits();
+        let mut terms = vectors;
         if W::FUSES_DOTS {
             for (sum, term) in sums.iter_mut().zip(terms) {
                 *sum = sum.fused_dot_i16(codes, term).pinned();

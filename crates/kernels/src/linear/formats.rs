@@ -122,7 +122,8 @@ impl Codes<'_> {
     /// Widening a whole block's scales beforehand would wait for memory with no arithmetic to do.
     #[inline(always)]
     fn run<V: Vector>(self, first: usize, factors: &mut [f32]) -> Row {
-        let (start, half) = (first * self.groups, self.biases_offset);
+        let start = first * self.groups;
+        let half = self.biases_offset;
         for (values, out) in [self.scales, self.biases].into_iter().zip(factors.chunks_mut(half)) {
             let end = values.len().min(start + half);
             values.widen::<V>(start, &mut out[..end - start]);

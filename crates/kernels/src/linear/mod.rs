@@ -51,7 +51,9 @@ impl Cpu {
     /// Multiplies the leading columns of each head of `input` by that head's member of `stack`. The head's other
     /// columns follow the product unchanged.
     pub fn linear_by_head(&self, input: Rows, stack: &Matrix, heads: usize, out: &mut [f32]) {
-        let (rows, cols, head_width) = (stack.rows / heads, stack.cols, input.width / heads);
+        let rows = stack.rows / heads;
+        let cols = stack.cols;
+        let head_width = input.width / heads;
         let out_width = rows + head_width - cols;
         self.for_rows(out, heads * out_width, &|token, out| {
             for (out, head) in out.chunks_mut(out_width).zip(input.row(token).chunks(head_width)) {
@@ -69,12 +71,15 @@ impl Cpu {
 
     /// Runs independent products together, in as few parallel regions as scratch space allows.
     pub(crate) fn matmuls(&self, matmuls: &[Matmul]) {
-        let (mut batches, mut words) = (Vec::new(), 0);
-        let (threads, columns) = (self.pool.threads(), matmuls.iter().map(|matmul| matmul.out.width).sum::<usize>());
+        let mut batches = Vec::new();
+        let mut words = 0;
+        let threads = self.pool.threads();
+        let columns = matmuls.iter().map(|matmul| matmul.out.width).sum::<usize>();
         // With many threads and few columns, the tokens are divided too, so that every thread has a few tasks.
         let token_shares = (4 * threads * BLOCK_ROWS).div_ceil(columns.max(1));
         for matmul in matmuls.iter().filter(|matmul| matmul.out.count > 0) {
-            let (Linear { input, weights, residual, .. }, tokens) = (matmul.linear, matmul.out.count);
+            let Linear { input, weights, residual, .. } = matmul.linear;
+            let tokens = matmul.out.count;
             assert!(weights.iter().all(|matrix| matrix.cols == input.width), "the weights do not fit the input");
             assert_eq!(matmul.picks.map_or(input.count, <[_]>::len), tokens, "the output does not fit the input");
             assert!(residual.is_none_or(|rows| rows.width == matmul.out.width), "the residual does not fit");
@@ -98,7 +103,8 @@ impl Cpu {
 
     fn run_batches(&self, batches: &[Batch], words: usize) {
         let mut encoded = Scratch::new(words);
-        let (mut rest, mut groups) = (&mut *encoded, Vec::new());
+        let mut rest = &mut *encoded;
+        let mut groups = Vec::new();
         for batch in batches {
             let size = if batch.layout.panels { PANEL } else { 1 };
             let own = rest.split_off_mut(..batch.words()).expect("the scratch was sized for every batch");
@@ -111,14 +117,17 @@ impl Cpu {
             vectorised!(self.isa, V => batch.layout.encode::<V>(batch.matmul, tokens.clone(), out));
         });
 
-        let (mut rest, mut blocks, mut starts) = (&*encoded, 0, Vec::new());
+        let mut rest = &*encoded;
+        let mut blocks = 0;
+        let mut starts = Vec::new();
         for batch in batches {
             starts.push((blocks, rest.split_off(..batch.words()).expect("as above")));
             blocks += batch.matmul.out.width.div_ceil(batch.block_rows);
         }
         self.pool.run(blocks, &|block| {
             let index = starts.partition_point(|&(start, _)| start <= block) - 1;
-            let (batch, (start, encoded)) = (&batches[index], starts[index]);
+            let batch = &batches[index];
+            let (start, encoded) = starts[index];
             let columns = piece(block - start, batch.block_rows, batch.matmul.out.width);
             vectorised!(self.isa, V => batch.compute::<V>(encoded, columns));
         });
@@ -144,7 +153,8 @@ impl Batch<'_> {
     #[inline(always)]
     fn compute<V: Vector>(&self, encoded: &[f32], columns: Range<usize>) {
         let Matmul { linear, out, .. } = self.matmul;
-        let (stride, size) = (self.sums_stride(), self.padded_tokens() * self.sums_stride());
+        let stride = self.sums_stride();
+        let size = self.padded_tokens() * self.sums_stride();
         let mut scratch = Scratch::new(2 * size);
         let (sums, ups) = scratch.split_at_mut(size);
         self.multiply::<V>(encoded, columns.clone(), sums);
@@ -186,11 +196,14 @@ impl Batch<'_> {
             || {
                 let mut first = 0;
                 for matrix in self.matmul.linear.weights {
-                    let (start, end) = (rows.start.max(first), rows.end.min(first + matrix.rows));
+                    let start = rows.start.max(first);
+                    let end = rows.end.min(first + matrix.rows);
                     if start < end {
-                        let (own, sums_stride) = (start - first..end - first, self.sums_stride());
+                        let own = start - first..end - first;
+                        let sums_stride = self.sums_stride();
                         let block = Block { matrix, rows: own, layout: &self.layout, encoded, sums_stride };
-                        let (tokens, sums) = (self.tokens.len(), &mut sums[start - rows.start..]);
+                        let tokens = self.tokens.len();
+                        let sums = &mut sums[start - rows.start..];
                         match self.layout.panels {
                             true => panels::multiply::<V>(&block, tokens, sums),
                             false => dot::multiply::<V>(&block, tokens, sums),

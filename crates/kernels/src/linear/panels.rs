@@ -44,7 +44,8 @@ fn floats<V: Vector>(block: &Block, tokens: usize, slab: &mut [f32], outputs: &m
         let factor = Factor::<false> { values: slab, stride: STRIDE };
         let pairs = block.encoded.chunks(PANEL * block.layout.words).zip(outputs.chunks_mut(BLOCK_ROWS * PANEL));
         for (index, (panel, out)) in pairs.enumerate() {
-            let (panel, out) = (&panel[cols.start * PANEL..cols.end * PANEL], &mut out[..block.rows.len() * PANEL]);
+            let panel = &panel[cols.start * PANEL..cols.end * PANEL];
+            let out = &mut out[..block.rows.len() * PANEL];
             panel::multiply::<V, _>(factor, panel, tokens - index * PANEL, out, cols.start > 0, ahead);
         }
     }
@@ -59,10 +60,12 @@ fn integers<V: Vector, const BYTES: bool>(
     slab: &mut [f32],
     outputs: &mut [f32],
 ) {
-    let (layout, both) = (block.layout, block.scales_and_biases::<V>(weights));
+    let layout = block.layout;
+    let both = block.scales_and_biases::<V>(weights);
     let (scales, biases) = both.split_at(both.len() / 2);
     let biases = Factor::<false> { values: biases, stride: layout.groups };
-    let (per_word, group_shift) = (if BYTES { 4 } else { 2 }, layout.blocks_per_group().ilog2());
+    let per_word = if BYTES { 4 } else { 2 };
+    let group_shift = layout.blocks_per_group().ilog2();
     let mut ahead = next_block(block, tokens, BLOCK * per_word);
     for cols in pieces(0..layout.cols, DEPTH * per_word) {
         if BYTES {
@@ -73,7 +76,8 @@ fn integers<V: Vector, const BYTES: bool>(
         }
         let pairs = block.encoded.chunks(PANEL * layout.words).zip(outputs.chunks_mut(BLOCK_ROWS * PANEL));
         for (index, (panel, out)) in pairs.enumerate() {
-            let (tokens, out) = (tokens - index * PANEL, &mut out[..block.rows.len().next_multiple_of(ROWS) * PANEL]);
+            let tokens = tokens - index * PANEL;
+            let out = &mut out[..block.rows.len().next_multiple_of(ROWS) * PANEL];
             if cols.start == 0 {
                 let sums = &panel[layout.sums * PANEL..][..layout.groups * PANEL];
                 panel::multiply::<V, _>(biases, sums, tokens, out, false, &mut Ahead::idle(sums));
@@ -135,17 +139,19 @@ impl IntegerMatmul<'_> {
         out: &mut [f32],
         ahead: Ahead,
     ) -> Ahead {
-        let (rows, blocks) = (out.len() / PANEL, self.value_scales.len() / PANEL);
+        let rows = out.len() / PANEL;
+        let blocks = self.value_scales.len() / PANEL;
         let words = if BYTES { blocks.next_multiple_of(2) * 8 } else { blocks * 16 };
         assert!(words <= STRIDE && rows * STRIDE <= self.slab.len() && words * PANEL <= self.values.len());
         assert!((rows - 1) * self.groups + ((blocks - 1) >> self.group_shift) < self.scales.len());
         V::enter(
             #[inline(always)]
             move || {
-                let (Self { slab, scales, groups, group_shift, values, value_scales }, mut ahead) = (self, ahead);
+                let Self { slab, scales, groups, group_shift, values, value_scales } = self;
+                let mut ahead = ahead;
                 for (tile, out) in out.as_chunks_mut::<{ ROWS * PANEL }>().0.iter_mut().enumerate() {
-                    let (codes, scales) =
-                        (slab[tile * ROWS * STRIDE..].as_ptr(), scales[tile * ROWS * groups..].as_ptr());
+                    let codes = slab[tile * ROWS * STRIDE..].as_ptr();
+                    let scales = scales[tile * ROWS * groups..].as_ptr();
                     for (block, value_scales) in value_scales.as_chunks::<PANEL>().0.iter().enumerate() {
                         ahead.step();
                         if !BYTES {
@@ -162,8 +168,8 @@ impl IntegerMatmul<'_> {
                             for (vector, &sum) in sums.iter().enumerate() {
                                 let sum = if BYTES { W::byte_sums(sum) } else { W::from_i32(sum) };
                                 let lane = vector * W::COUNT;
-                                let (scale, out) =
-                                    (scale * Lanes::read(&value_scales[lane..]), &mut out[row * PANEL + lane..]);
+                                let scale = scale * Lanes::read(&value_scales[lane..]);
+                                let out = &mut out[row * PANEL + lane..];
                                 sum.mul_add(scale, Lanes::read(out)).write(out);
                             }
                         }

@@ -27,7 +27,8 @@ pub fn exp_negative<V: Lanes>(x: V) -> V {
 
 #[inline(always)]
 pub fn sigmoid<V: Vector>(x: V) -> V {
-    let (one, small) = (V::splat(1.0), exp_negative(V::zero() - x.abs()));
+    let one = V::splat(1.0);
+    let small = exp_negative(V::zero() - x.abs());
     x.if_below(V::zero(), small, one) / (one + small)
 }
 
@@ -54,7 +55,8 @@ pub fn gelu<V: Vector>(x: V) -> V {
 
 #[inline(always)]
 pub fn dot<V: Vector>(a: &[f32], b: &[f32]) -> f32 {
-    let ((a_blocks, a_rest), (b_blocks, b_rest)) = (a.as_chunks::<32>(), b[..a.len()].as_chunks::<32>());
+    let (a_blocks, a_rest) = a.as_chunks::<32>();
+    let (b_blocks, b_rest) = b[..a.len()].as_chunks::<32>();
     let mut sums = [V::zero(); 4];
     for (a, b) in a_blocks.iter().zip(b_blocks) {
         for (index, sum) in sums.iter_mut().enumerate() {

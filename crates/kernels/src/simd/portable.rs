@@ -54,7 +54,8 @@ fn mul_add(a: f32, b: f32, c: f32) -> f32 {
 /// Moves the bits into place and corrects the exponent's bias by a product, which also serves subnormals.
 #[inline(always)]
 fn widen_f16(bits: u16) -> f32 {
-    let (sign, size) = (u32::from(bits & 0x8000) << 16, u32::from(bits & 0x7fff) << 13);
+    let sign = u32::from(bits & 0x8000) << 16;
+    let size = u32::from(bits & 0x7fff) << 13;
     let not_finite = if bits & 0x7c00 == 0x7c00 { 0x7f80_0000 } else { 0 };
     f32::from_bits((f32::from_bits(size) * f32::from_bits(0x7780_0000)).to_bits() | not_finite | sign)
 }
@@ -116,7 +117,8 @@ impl PortableInt {
     where
         [T; N]: Pod,
     {
-        let (mut lanes, others): ([T; N], [T; N]) = (cast(self), cast(other));
+        let mut lanes: [T; N] = cast(self);
+        let others: [T; N] = cast(other);
         for lane in 0..N {
             lanes[lane] = combine(lanes[lane], others[lane]);
         }

@@ -8,7 +8,8 @@ const SCALE: f32 = 0.4;
 
 fn check(cpu: &Cpu, spec: &Attention, latent: bool, precision: Precision) {
     let Attention { heads, kv_heads, key_dim, value_dim, .. } = *spec;
-    let (mut random, tokens) = (Random(4), SEQUENCES.iter().map(|(_, new)| new).sum());
+    let mut random = Random(4);
+    let tokens = SEQUENCES.iter().map(|(_, new)| new).sum();
     let widths = [heads * key_dim, kv_heads * key_dim, kv_heads * value_dim];
     let [queries, keys, values] = widths.map(|width| random.values(tokens * width, 2.0));
     // Spare room holds NaN, which must never be read.
@@ -40,7 +41,8 @@ fn check(cpu: &Cpu, spec: &Attention, latent: bool, precision: Precision) {
     cpu.attend(spec, &inputs, &mut caches.collect::<Vec<_>>(), &mut out);
 
     let rounded = [keys, values].map(|values| Stored::new(values, precision).exact());
-    let (mut expected, mut token) = (Vec::new(), 0);
+    let mut expected = Vec::new();
+    let mut token = 0;
     for (store, (kv_len, new)) in stores.iter().zip(SEQUENCES) {
         let cached = store.each_ref().map(Stored::exact);
         let entry = |kind: usize, head: usize, index: usize| {
@@ -51,11 +53,13 @@ fn check(cpu: &Cpu, spec: &Attention, latent: bool, precision: Precision) {
             let first = spec.window.map_or(0, |window| (own + 1).saturating_sub(window));
             let seen = first..if spec.causal { own + 1 } else { kv_len + new };
             for head in 0..heads {
-                let (query, kv_head) = (&queries[(token * heads + head) * key_dim..], head / (heads / kv_heads));
+                let query = &queries[(token * heads + head) * key_dim..];
+                let kv_head = head / (heads / kv_heads);
                 for (kind, dim) in [key_dim, value_dim].into_iter().enumerate().take(if latent { 1 } else { 2 }) {
                     assert_eq!(entry(kind, kv_head, own), &rounded[kind][(token * kv_heads + kv_head) * dim..][..dim]);
                 }
-                let (mut sums, mut total) = (vec![0.0; value_dim], 0.0);
+                let mut sums = vec![0.0; value_dim];
+                let mut total = 0.0;
                 for index in seen.clone() {
                     let weight = (dot(query, entry(0, kv_head, index)) * f64::from(SCALE)).exp();
                     total += weight;
@@ -80,7 +84,11 @@ fn a_ragged_batch_matches_a_plain_softmax() {
         ([5, 1, 24, 16], true, Some(300), true),
     ];
     for (index, ([heads, kv_heads, key_dim, value_dim], causal, window, latent)) in shapes.into_iter().enumerate() {
-        let (clip, query_norm, key_norm, norm_after_rope, rope) = (None, None, None, false, None);
+        let clip = None;
+        let query_norm = None;
+        let key_norm = None;
+        let norm_after_rope = false;
+        let rope = None;
         let spec = Attention {
             heads,
             kv_heads,

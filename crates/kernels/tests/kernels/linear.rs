@@ -23,7 +23,8 @@ impl Weights {
         let values = Stored::new(random.values(rows * cols / group, 0.2 / (1 << bits) as f32), precision);
         let biases = Stored::new(random.values(rows * cols / group, 0.1), precision);
         let codes: Vec<u8> = (0..rows * cols * bits / 8).map(|_| random.bits() as u8).collect();
-        let (scales, offsets) = (values.exact(), biases.exact());
+        let scales = values.exact();
+        let offsets = biases.exact();
         let bit = |at: usize| f64::from(codes[at / 8] >> (at % 8) & 1);
         let code = |index: usize| (0..bits).rev().fold(0.0, |code, place| 2.0 * code + bit(index * bits + place));
         let exact = match format {
@@ -34,7 +35,9 @@ impl Weights {
     }
 
     fn matrix(&self) -> Matrix<'_> {
-        let (codes, scales, biases) = (&self.codes, self.values.floats(), self.biases.floats());
+        let codes = &self.codes;
+        let scales = self.values.floats();
+        let biases = self.biases.floats();
         match self.format {
             None => Matrix::dense(scales, self.cols),
             Some((bits, group)) => Matrix::quantized(Quantized { codes, scales, biases, bits, group }, self.cols),
@@ -74,7 +77,8 @@ fn every_format_at_every_tile_edge() {
                     None if precision != Precision::F32 && tokens > 32 => 3e-4,
                     _ => 1e-5,
                 };
-                let (case, weights) = (format!("{format:?} {precision:?} {tokens}x{rows}x{cols}"), [parts[0].matrix()]);
+                let case = format!("{format:?} {precision:?} {tokens}x{rows}x{cols}");
+                let weights = [parts[0].matrix()];
                 check(&Linear::new(Rows::new(&input, cols), &weights), &matmul(&input, &parts), tolerance, &case);
             }
         }
@@ -83,9 +87,11 @@ fn every_format_at_every_tile_edge() {
 
 #[test]
 fn the_largest_codes_and_values_do_not_overflow() {
-    let (ones, zeros) = (Stored::new(vec![1.0; 8], Precision::Bf16), Stored::new(vec![0.0; 8], Precision::Bf16));
+    let ones = Stored::new(vec![1.0; 8], Precision::Bf16);
+    let zeros = Stored::new(vec![0.0; 8], Precision::Bf16);
     for (bits, tokens, value) in [(4, 1, 1.0), (4, 40, 1.0), (4, 40, -1.0), (8, 1, -1.0), (8, 40, 1.0)] {
-        let (codes, input) = (&vec![0xff; 128 * bits], vec![value; tokens * 128]);
+        let codes = &vec![0xff; 128 * bits];
+        let input = vec![value; tokens * 128];
         let values = Quantized { codes, scales: ones.floats(), biases: zeros.floats(), bits, group: 128 };
         let expected = vec![f64::from(value) * 128.0 * f64::from((1 << bits) - 1); tokens * 8];
         check(&Linear::new(Rows::new(&input, 128), &[Matrix::quantized(values, 128)]), &expected, 1e-6, "extremes");
@@ -98,7 +104,8 @@ fn fixed_point_holds_for_aligned_vectors_of_any_size() {
         let mut spike = vec![0.0; 512];
         spike[300] = -size;
         for row in [vec![size; 512], spike] {
-            let (weights, input) = (Stored::new(row.clone(), Precision::Bf16), row.repeat(40));
+            let weights = Stored::new(row.clone(), Precision::Bf16);
+            let input = row.repeat(40);
             let matrix = [Matrix::dense(weights.floats(), 512)];
             check(&Linear::new(Rows::new(&input, 512), &matrix), &[dot(&row, &weights.exact()); 40], 5e-4, "aligned");
         }
@@ -124,7 +131,8 @@ fn a_nan_reaches_its_own_tokens_outputs_and_no_others() {
 #[test]
 fn mixed_parts_with_everything_fused() {
     let mut random = Random(3);
-    let (cols, half) = (64, 53);
+    let cols = 64;
+    let half = 53;
     for (tokens, formats) in [(3, [Some((4, 64)), None]), (530, [Some((4, 32)), Some((6, 32))])] {
         let parts = [(31, formats[0]), (75, formats[1])];
         let parts = parts.map(|(rows, format)| Weights::random(&mut random, rows, cols, format, Precision::F16));

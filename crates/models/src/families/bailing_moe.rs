@@ -33,12 +33,13 @@ pub fn build(config: &Config, root: &Weights) -> Result<Decoder> {
     let biases = Biases { qkv: config.flag("use_qkv_bias")?, output: false };
 
     let layer = |index: usize, layer: &Weights| {
-        let (weights, mut spec) = (layer.at("attention"), text.attention(Some(&rope)));
+        let weights = layer.at("attention");
+        let mut spec = text.attention(Some(&rope));
         if config.flag("use_qk_norm")? {
             spec = text.with_head_norms(spec, &weights, ["query_layernorm", "key_layernorm"])?;
         }
-        let (norm, matrices) =
-            (text.norm(&layer.at("input_layernorm"))?, [weights.at("query_key_value"), weights.at("dense")]);
+        let norm = text.norm(&layer.at("input_layernorm"))?;
+        let matrices = [weights.at("query_key_value"), weights.at("dense")];
         let attention = SelfAttention::fused(&text, norm, matrices, spec, biases)?;
         Ok(if index < config.or("first_k_dense_replace", 0)? {
             Layer::new(attention, text.mlp(layer, false)?)

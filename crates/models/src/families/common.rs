@@ -21,7 +21,8 @@ impl TextBuilder<'_> {
         layer: impl Fn(usize, &Weights) -> Result<Layer>,
         adjust: impl FnOnce(Rows) -> Result<Rows>,
     ) -> Result<Decoder> {
-        let (loader, shape) = (self.body.loader, [self.vocab_size, self.hidden]);
+        let loader = self.body.loader;
+        let shape = [self.vocab_size, self.hidden];
         let embedding = self.body.at_any(&["embed_tokens", "word_embeddings"]);
         let table = embedding.rows(&shape)?;
         loader.footprint.borrow_mut().has_floats = !embedding.is_quantized();

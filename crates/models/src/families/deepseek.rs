@@ -31,7 +31,8 @@ pub fn build_v3(config: &Config, root: &Weights) -> Result<Decoder> {
     });
     let text = TextBuilder::new(&config.with_defaults(defaults), root, NormKind::Rms)?;
     let mut experts = experts(&text, "n_shared_experts", 2)?;
-    (experts.router.scoring, experts.router_bias) = (Scoring::Sigmoid, Some("gate.e_score_correction_bias"));
+    experts.router.scoring = Scoring::Sigmoid;
+    experts.router_bias = Some("gate.e_score_correction_bias");
     decoder(&text, &experts)
 }
 
@@ -47,7 +48,8 @@ pub(super) fn experts(text: &TextBuilder, shared_key: &str, ranked_by: usize) ->
     let mut shape = softmax_top_k(text, "moe_intermediate_size", config.flag("norm_topk_prob")?)?;
     shape.router.scale = config.or("routed_scaling_factor", 1.0)?;
     if let Some(count) = config.optional::<usize>("n_group")?.filter(|&count| count > 1) {
-        let (kept, size) = (config.size("topk_group")?, shape.experts / count);
+        let kept = config.size("topk_group")?;
+        let size = shape.experts / count;
         let fits =
             size * count == shape.experts && ranked_by <= size && kept <= count && shape.router.top_k <= kept * size;
         ensure!(fits, "`n_group` and `topk_group` do not fit the number of experts");
@@ -60,7 +62,8 @@ pub(super) fn experts(text: &TextBuilder, shared_key: &str, ranked_by: usize) ->
 }
 
 fn decoder(text: &TextBuilder, experts: &MoeShape) -> Result<Decoder> {
-    let (rope, dense_layers) = (LatentAttention::rope(text)?, text.config.or("first_k_dense_replace", 0)?);
+    let rope = LatentAttention::rope(text)?;
+    let dense_layers = text.config.or("first_k_dense_replace", 0)?;
     text.decoder(|index, layer| {
         let attention = LatentAttention::load(text, layer, &rope)?;
         Ok(if index < dense_layers {

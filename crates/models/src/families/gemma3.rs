@@ -32,10 +32,12 @@ pub fn build(config: &Config, root: &Weights) -> Result<Decoder> {
             let parameters = by_kind.section(kind)?.map(|new_form| new_form.inheriting(&old_form, &["rope_theta"]));
             anyhow::Ok(Rotary::over(&parameters.unwrap_or(old_form), text.head_dim)?.upload(root.loader.ops))
         });
-    let (local, global) = (local?, global?);
+    let local = local?;
+    let global = global?;
 
     let decoder = text.decoder(|index, layer| {
-        let (window, norm) = (windows[index], |name| text.norm(&layer.at(name)).map(Some));
+        let window = windows[index];
+        let norm = |name| text.norm(&layer.at(name)).map(Some);
         let scale = config.get::<f32>("query_pre_attn_scalar")?.sqrt().recip();
         let spec = Attention { window, scale, ..text.attention(Some(if window.is_some() { &local } else { &global })) };
         let spec = text.with_head_norms(spec, &layer.at("self_attn"), ["q_norm", "k_norm"])?;

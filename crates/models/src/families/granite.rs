@@ -64,6 +64,7 @@ fn decoder(
         };
         Ok(Layer { mixer, feed_forward: feed_forward(&text, layer)?, parallel: false })
     })?;
-    let (embedding_scale, logit_scale) = (multiplier("embedding_multiplier")?, multiplier("logits_scaling")?.recip());
+    let embedding_scale = multiplier("embedding_multiplier")?;
+    let logit_scale = multiplier("logits_scaling")?.recip();
     Ok(Decoder { embedding_scale, logit_scale, ..decoder })
 }

@@ -26,7 +26,8 @@ pub fn build_ministral3(config: &Config, root: &Weights) -> Result<Decoder> {
 
 fn decoder(config: &Config, root: &Weights, slides: bool) -> Result<Decoder> {
     let text = TextBuilder::new(config, root, NormKind::Rms)?;
-    let (rope, windows) = (text.rope()?, text.windows(|_| slides)?);
+    let rope = text.rope()?;
+    let windows = text.windows(|_| slides)?;
     let query_scaling = Rotary::query_scaling(&Rotary::parameters(config)?)?;
     text.decoder(|index, layer| {
         let spec = Attention { window: windows[index], query_scaling, ..text.attention(Some(&rope)) };

@@ -14,8 +14,9 @@ use crate::{
 pub fn build(config: &Config, root: &Weights) -> Result<Decoder> {
     let defaults = json!({ "num_key_value_heads": 8, "rms_norm_eps": 1e-5, "rope_theta": 1e6 });
     let text = TextBuilder::new(&config.with_defaults(defaults), root, NormKind::Rms)?;
-    let (rope, windows, experts) =
-        (text.rope()?, text.windows(|_| true)?, softmax_top_k(&text, "intermediate_size", true)?);
+    let rope = text.rope()?;
+    let windows = text.windows(|_| true)?;
+    let experts = softmax_top_k(&text, "intermediate_size", true)?;
     text.decoder(|index, layer| {
         let spec = Attention { window: windows[index], ..text.attention(Some(&rope)) };
         Ok(Layer::new(SelfAttention::load(&text, layer, spec, Biases::all(false))?, Moe::load(&text, layer, &experts)?))

@@ -13,7 +13,8 @@ use crate::{
 
 pub fn build(config: &Config, root: &Weights) -> Result<Decoder> {
     let text = TextBuilder::new(&config.with_defaults(json!({ "rms_norm_eps": 1e-5 })), root, NormKind::Rms)?;
-    let (rope, experts) = (text.rope()?, softmax_top_k(&text, "intermediate_size", config.flag("norm_topk_prob")?)?);
+    let rope = text.rope()?;
+    let experts = softmax_top_k(&text, "intermediate_size", config.flag("norm_topk_prob")?)?;
     text.decoder(|_, layer| {
         let spec = Attention { clip: config.optional("clip_qkv")?, ..text.attention(Some(&rope)) };
         let mut attention = SelfAttention::load(&text, layer, spec, Biases::all(config.flag("attention_bias")?))?;

@@ -14,7 +14,8 @@ use crate::{
 pub fn build(config: &Config, root: &Weights) -> Result<Decoder> {
     let defaults = json!({ "num_key_value_heads": 8, "rms_norm_eps": 1e-5, "rope_theta": 1e6 });
     let text = TextBuilder::new(&config.with_defaults(defaults), root, NormKind::Layer)?;
-    let (rope, windows) = (text.rope()?, text.windows(|_| true)?);
+    let rope = text.rope()?;
+    let windows = text.windows(|_| true)?;
     let mut experts = softmax_top_k(&text, "intermediate_size", false)?;
     experts.router.scoring = Scoring::SparseMixer { jitter: config.or("router_jitter_noise", 0.01)? };
     text.decoder(|index, layer| {

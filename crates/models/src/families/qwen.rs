@@ -60,8 +60,10 @@ fn decoder(
     experts: Option<MoeShape>,
     slides: fn(usize, usize) -> bool,
 ) -> Result<Decoder> {
-    let (config, rope) = (&text.config, text.rope()?);
-    let (uses_windows, window_layers) = (config.flag("use_sliding_window")?, config.or("max_window_layers", 28)?);
+    let config = &text.config;
+    let rope = text.rope()?;
+    let uses_windows = config.flag("use_sliding_window")?;
+    let window_layers = config.or("max_window_layers", 28)?;
     let windows = text.windows(|index| uses_windows && slides(index, window_layers))?;
     let dense_layers: Vec<usize> = config.or("mlp_only_layers", Vec::new())?;
     let sparse_step = config.optional_size("decoder_sparse_step")?.unwrap_or(1);

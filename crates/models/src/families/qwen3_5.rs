@@ -57,7 +57,8 @@ fn decoder(
 
 /// `q_proj` holds each head's query and then its gate. Loading gathers the queries first and the gates last.
 fn gated_attention(text: &TextBuilder, layer: &Weights, spec: Attention) -> Result<SelfAttention> {
-    let (weights, dim) = (layer.at("self_attn"), text.head_dim);
+    let weights = layer.at("self_attn");
+    let dim = text.head_dim;
     let paired = weights.at("q_proj").rows(&[2 * text.heads * dim, text.hidden])?;
     let [queries, gates] =
         [0, dim].map(|first| (0..text.heads).map(|head| paired.slice(2 * head * dim + first, dim)).collect());

@@ -14,7 +14,8 @@ use crate::{
 pub fn build(config: &Config, root: &Weights) -> Result<Decoder> {
     let defaults = json!({ "layer_norm_eps": 1e-5, "partial_rotary_factor": 0.25 });
     let text = TextBuilder::new(&config.with_defaults(defaults), root, NormKind::Layer)?;
-    let (rope, biases) = (text.rope()?, Biases { qkv: config.flag("use_qkv_bias")?, output: false });
+    let rope = text.rope()?;
+    let biases = Biases { qkv: config.flag("use_qkv_bias")?, output: false };
     text.decoder(|_, layer| {
         let mut spec = text.attention(Some(&rope));
         if config.flag("qk_layernorm")? {

@@ -24,9 +24,12 @@ pub struct DeltaNet {
 
 impl DeltaNet {
     pub fn load(text: &TextBuilder, layer: &Weights) -> Result<Self> {
-        let (config, weights) = (&text.config, layer.at("linear_attn"));
-        let (key_heads, key_dim) = (config.size("linear_num_key_heads")?, config.size("linear_key_head_dim")?);
-        let (value_heads, value_dim) = (config.size("linear_num_value_heads")?, config.size("linear_value_head_dim")?);
+        let config = &text.config;
+        let weights = layer.at("linear_attn");
+        let key_heads = config.size("linear_num_key_heads")?;
+        let key_dim = config.size("linear_key_head_dim")?;
+        let value_heads = config.size("linear_num_value_heads")?;
+        let value_dim = config.size("linear_value_head_dim")?;
         let inner = value_heads * value_dim;
         let channels = 2 * key_heads * key_dim + inner;
         let inputs =

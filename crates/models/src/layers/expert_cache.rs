@@ -96,7 +96,8 @@ impl Slots {
         // Hottest last, so that they are the ones left in memory.
         missing.sort_by(|&a, &b| self.heat[a].total_cmp(&self.heat[b]));
 
-        let (mut missing, mut waves) = (missing.into_iter(), Vec::new());
+        let mut missing = missing.into_iter();
+        let mut waves = Vec::new();
         loop {
             let mut free: Vec<usize> =
                 (0..holders.len()).filter(|slot| !wave.hits.iter().any(|hit| hit.1 == *slot)).collect();

@@ -30,17 +30,24 @@ impl LatentAttention {
     /// The rotation of the part of a key that follows the latent.
     pub fn rope(text: &TextBuilder) -> Result<Rc<Rope>> {
         let rotary = Rotary::over(&Rotary::parameters(&text.config)?, text.config.size("qk_rope_head_dim")?)?;
-        let (first, interleaved) = (text.config.size("kv_lora_rank")?, text.config.or("rope_interleave", true)?);
+        let first = text.config.size("kv_lora_rank")?;
+        let interleaved = text.config.or("rope_interleave", true)?;
         Ok(Rotary { first, interleaved, ..rotary }.upload(text.body.loader.ops))
     }
 
     pub fn load(text: &TextBuilder, layer: &Weights, rope: &Rc<Rope>) -> Result<Self> {
-        let (config, weights, heads) = (&text.config, layer.at("self_attn"), text.heads);
-        let (latent, rope_dim) = (rope.first, 2 * rope.pairs());
-        let (nope_dim, value_dim) = (config.size("qk_nope_head_dim")?, config.size("v_head_dim")?);
-        let (inner, biased) = (HParams { eps: INNER_EPS, ..text.hparams }, config.flag("attention_bias")?);
+        let config = &text.config;
+        let weights = layer.at("self_attn");
+        let heads = text.heads;
+        let latent = rope.first;
+        let rope_dim = 2 * rope.pairs();
+        let nope_dim = config.size("qk_nope_head_dim")?;
+        let value_dim = config.size("v_head_dim")?;
+        let inner = HParams { eps: INNER_EPS, ..text.hparams };
+        let biased = config.flag("attention_bias")?;
 
-        let (query_width, compressed) = (heads * (nope_dim + rope_dim), ("kv_a_proj_with_mqa", latent + rope_dim));
+        let query_width = heads * (nope_dim + rope_dim);
+        let compressed = ("kv_a_proj_with_mqa", latent + rope_dim);
         let (input, expand_queries) = match config.optional_size("q_lora_rank")? {
             None => (weights.joined(&[("q_proj", query_width), compressed], text.hidden, biased)?, None),
             Some(rank) => {
@@ -61,8 +68,8 @@ impl LatentAttention {
             ..text.attention(Some(rope))
         };
         let [into_latent, out_of_latent] = head_maps(&weights, heads, latent, nope_dim, value_dim)?;
-        let (norm, output) =
-            (text.norm(&layer.at("input_layernorm"))?, text.output(&weights.at("o_proj"), heads * value_dim, biased)?);
+        let norm = text.norm(&layer.at("input_layernorm"))?;
+        let output = text.output(&weights.at("o_proj"), heads * value_dim, biased)?;
         Ok(Self { norm, input, expand_queries, into_latent, spec, out_of_latent, output })
     }
 }

@@ -25,12 +25,15 @@ pub struct Mamba {
 
 impl Mamba {
     pub fn load(text: &TextBuilder, layer: &Weights) -> Result<Self> {
-        let (config, weights) = (&text.config, layer.at("mamba"));
-        let (heads, groups, state_dim) =
-            (config.size("mamba_n_heads")?, config.size("mamba_n_groups")?, config.size("mamba_d_state")?);
+        let config = &text.config;
+        let weights = layer.at("mamba");
+        let heads = config.size("mamba_n_heads")?;
+        let groups = config.size("mamba_n_groups")?;
+        let state_dim = config.size("mamba_d_state")?;
         let inner = config.size("mamba_expand")? * text.hidden;
         ensure!(inner.is_multiple_of(heads) && heads.is_multiple_of(groups), "`mamba_n_heads` does not divide evenly");
-        let (channels, biased) = (inner + 2 * groups * state_dim, config.flag("mamba_proj_bias")?);
+        let channels = inner + 2 * groups * state_dim;
+        let biased = config.flag("mamba_proj_bias")?;
         // Infinity has several spellings, none of them a JSON number.
         let [shortest, longest] = config.or("time_step_limit", [Value::Null, Value::Null])?.map(|limit| limit.as_f64());
         let ssm = Ssm {

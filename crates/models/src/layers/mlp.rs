@@ -28,13 +28,15 @@ impl Mlp {
 
     /// Two biased products with an activation between them.
     pub fn plain(hparams: &HParams, norm: Norm, [up, down]: [Weights; 2], inner: usize) -> Result<Self> {
-        let (up, output) = (up.linear(inner, hparams.hidden, true)?, hparams.output(&down, inner, true)?);
+        let up = up.linear(inner, hparams.hidden, true)?;
+        let output = hparams.output(&down, inner, true)?;
         Ok(Self { norm: Some(norm), up, activation: hparams.activation, gated: false, output })
     }
 
     /// The input of the last product.
     pub(super) fn inner(&self, ops: &Ops, x: &HiddenStates) -> HiddenStates {
-        let (norm, activation) = (self.norm.as_ref(), Some(self.activation));
+        let norm = self.norm.as_ref();
+        let activation = Some(self.activation);
         ops.linear(x, &self.up, Fused { norm, activation, gated: self.gated, ..Fused::default() })
     }
 }

@@ -54,7 +54,9 @@ pub struct Moe {
 
 impl Moe {
     pub fn load(text: &TextBuilder, layer: &Weights, shape: &MoeShape) -> Result<Self> {
-        let (weights, loader, count) = (layer.at_any(&["mlp", "block_sparse_moe"]), layer.loader, shape.experts);
+        let weights = layer.at_any(&["mlp", "block_sparse_moe"]);
+        let loader = layer.loader;
+        let count = shape.experts;
         let careful = weights.with_precision(Precision::AtLeast8Bits);
         let mut gate =
             vec![careful.at_any(&["gate.gate_proj", "router.layer", "gate", "router"]).rows(&[count, text.hidden])?];

@@ -12,7 +12,8 @@ pub(crate) struct Output {
 
 impl Output {
     pub(super) fn add_to(&self, ops: &Ops, x: &HiddenStates, residual: &HiddenStates) -> HiddenStates {
-        let (scaled, residual) = (Fused { scale: self.scale, ..Fused::default() }, Some(residual));
+        let scaled = Fused { scale: self.scale, ..Fused::default() };
+        let residual = Some(residual);
         match &self.norm {
             None => ops.linear(x, &self.linear, Fused { residual, ..scaled }),
             Some(norm) => {

@@ -49,7 +49,8 @@ impl Rotary {
             "default" | "dynamic" | "mrope" | "axial" => {}
             "linear" => slow_down(&mut frequencies, parameters.get("factor")?, |_, _| 1.0),
             "llama3" => {
-                let [low, high] = [parameters.get::<f64>("low_freq_factor")?, parameters.get("high_freq_factor")?];
+                let low: f64 = parameters.get("low_freq_factor")?;
+                let high: f64 = parameters.get("high_freq_factor")?;
                 let turns_per_radian = original_length(parameters)? / TAU;
                 let share = |_, frequency: f64| (high - frequency * turns_per_radian) / (high - low);
                 slow_down(&mut frequencies, parameters.get("factor")?, share);
@@ -62,7 +63,8 @@ impl Rotary {
         }
         let is_usable = !frequencies.is_empty() && frequencies.iter().all(|it| it.is_finite() && *it > 0.0);
         ensure!(is_usable && scale.is_finite(), "the config's RoPE parameters give no usable frequencies");
-        let (axes, frequencies) = (vec![0; width / 2], frequencies.into_iter().map(|it| it as f32).collect());
+        let axes = vec![0; width / 2];
+        let frequencies = frequencies.into_iter().map(|it| it as f32).collect();
         Ok(Self { frequencies, axes, first: 0, interleaved: false, scale: scale as f32 })
     }
 
@@ -121,14 +123,18 @@ fn magnitude(factor: f64, strength: f64) -> f64 {
 
 /// Returns the scale of the rotation.
 fn yarn(parameters: &Config, theta: f64, frequencies: &mut [f64]) -> Result<f64> {
-    let (pairs, original, factor) = (frequencies.len() as f64, original_length(parameters)?, stretch(parameters)?);
+    let pairs = frequencies.len() as f64;
+    let original = original_length(parameters)?;
+    let factor = stretch(parameters)?;
     let pair_turning = |turns: f64| pairs * (original / (turns * TAU)).ln() / theta.ln();
-    let (mut start, mut end) =
-        (pair_turning(parameters.or("beta_fast", 32.0)?), pair_turning(parameters.or("beta_slow", 1.0)?));
+    let mut start = pair_turning(parameters.or("beta_fast", 32.0)?);
+    let mut end = pair_turning(parameters.or("beta_slow", 1.0)?);
     if parameters.or("truncate", true)? {
-        (start, end) = (start.floor(), end.ceil());
+        start = start.floor();
+        end = end.ceil();
     }
-    let (start, end) = (start.max(0.0), end.min(2.0 * pairs - 1.0));
+    let start = start.max(0.0);
+    let end = end.min(2.0 * pairs - 1.0);
     slow_down(frequencies, factor, |pair, _| (pair - start) / (end - start).max(0.001));
     let usual = match [parameters.or("mscale", 0.0)?, parameters.or("mscale_all_dim", 0.0)?] {
         [own, all] if own != 0.0 && all != 0.0 => magnitude(factor, own) / magnitude(factor, all),

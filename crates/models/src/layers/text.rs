@@ -32,7 +32,8 @@ impl Deref for TextBuilder<'_> {
 
 impl<'a> TextBuilder<'a> {
     pub fn new(config: &Config, root: &Weights<'a>, norm_kind: NormKind) -> Result<Self> {
-        let (hidden, heads) = (config.size("hidden_size")?, config.size("num_attention_heads")?);
+        let hidden = config.size("hidden_size")?;
+        let heads = config.size("num_attention_heads")?;
         let kv_heads = config.optional_size("num_key_value_heads")?.unwrap_or(heads);
         ensure!(heads.is_multiple_of(kv_heads), "`num_attention_heads` is not a multiple of `num_key_value_heads`");
         let hparams = HParams {
@@ -47,7 +48,8 @@ impl<'a> TextBuilder<'a> {
         };
         let mut bodies = BODIES.iter().map(|name| root.at(name));
         let body = bodies.find(|body| body.at("layers.0").exists()).unwrap_or_else(|| root.at(BODIES[0]));
-        let (layers, vocab_size) = (config.size("num_hidden_layers")?, config.size("vocab_size")?);
+        let layers = config.size("num_hidden_layers")?;
+        let vocab_size = config.size("vocab_size")?;
         // Draft heads: under a name of their own, or as further layers.
         root.at("mtp").ignore();
         for draft in 0..config.or("num_nextn_predict_layers", 0usize)?.min(layers) {

@@ -16,8 +16,8 @@ pub struct Configs<'a> {
 }
 
 pub(super) fn hparams(vision: &Config, norm_kind: NormKind, eps: f32, activation: &str) -> Result<HParams> {
-    let (hidden, heads) =
-        (vision.size("hidden_size")?, vision.size(vision.spelling(&["num_attention_heads", "num_heads"]))?);
+    let hidden = vision.size("hidden_size")?;
+    let heads = vision.size(vision.spelling(&["num_attention_heads", "num_heads"]))?;
     let activation = vision.activation("hidden_act", activation)?;
     Ok(HParams {
         hidden,

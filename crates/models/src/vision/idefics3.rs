@@ -22,7 +22,8 @@ pub fn build(configs: &Configs<'_>, root: &Weights) -> Result<VisionTower> {
     let hparams = hparams(&vision, NormKind::Layer, vision.or("layer_norm_eps", 1e-6)?, "gelu_pytorch_tanh")?;
     let merge = configs.outer.optional_size("scale_factor")?.unwrap_or(2);
     let patches = Patches::new(&configs.image_processor, vision.size("patch_size")?, merge, [[0.5; 3]; 2])?;
-    let (tile_side, inner) = (vision.size("image_size")?, vision.size("intermediate_size")?);
+    let tile_side = vision.size("image_size")?;
+    let inner = vision.size("intermediate_size")?;
     let processor_side =
         configs.image_processor.section("max_image_size")?.unwrap_or_default().or("longest_edge", tile_side)?;
     ensure!(
@@ -33,8 +34,8 @@ pub fn build(configs: &Configs<'_>, root: &Weights) -> Result<VisionTower> {
     let weights = root.at_any(&["model.vision_model", "vision_model"]);
     let layer = |index| {
         let layer = weights.at("encoder.layers").at(index);
-        let (norm, spec) =
-            (|name| hparams.norm(&layer.at(name)), Attention { causal: false, ..hparams.attention(None) });
+        let norm = |name| hparams.norm(&layer.at(name));
+        let spec = Attention { causal: false, ..hparams.attention(None) };
         let attention =
             SelfAttention::separate(&hparams, norm("layer_norm1")?, &layer.at("self_attn"), spec, Biases::all(true))?;
         Ok(Layer::new(

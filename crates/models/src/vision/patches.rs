@@ -44,7 +44,8 @@ impl Patches {
 
     /// Each patch's row and column. Patches that will be merged are consecutive, so that merging them is a reshape.
     pub fn places(&self, tile: &Tile) -> Vec<[usize; 2]> {
-        let (merge, block) = (self.merge, self.side * self.merge);
+        let merge = self.merge;
+        let block = self.side * self.merge;
         let fits = tile.width.is_multiple_of(block) && tile.height.is_multiple_of(block);
         assert!(
             fits,
@@ -53,7 +54,8 @@ impl Patches {
         );
         let blocks_across = tile.width / block;
         let place = |index: usize| {
-            let (block, inside) = (index / (merge * merge), index % (merge * merge));
+            let block = index / (merge * merge);
+            let inside = index % (merge * merge);
             [block / blocks_across * merge + inside / merge, block % blocks_across * merge + inside % merge]
         };
         (0..tile.width * tile.height / (self.side * self.side)).map(place).collect()
@@ -76,13 +78,17 @@ impl Patches {
 
     /// The patch convolution as a product. A still image fills all of its `frames`, so their weights add up.
     pub fn embedding(&self, weights: &Weights, hidden: usize, frames: usize, biased: bool) -> Result<Linear> {
-        let (stored, side, pixels) = (weights.at("weight"), self.side, self.side * self.side);
+        let stored = weights.at("weight");
+        let side = self.side;
+        let pixels = self.side * self.side;
         let channels_last = stored.shape().is_some_and(|shape| shape.last() == Some(&CHANNELS));
         let shape =
             if channels_last { [hidden, frames, side, side, CHANNELS] } else { [hidden, CHANNELS, frames, side, side] };
         let stored = stored.floats(&shape)?;
         let summed = |at: usize| {
-            let (output, pixel, channel) = (at / self.width(), at % self.width() / CHANNELS, at % CHANNELS);
+            let output = at / self.width();
+            let pixel = at % self.width() / CHANNELS;
+            let channel = at % CHANNELS;
             let index = |frame: usize| match channels_last {
                 true => ((output * frames + frame) * pixels + pixel) * CHANNELS + channel,
                 false => ((output * CHANNELS + channel) * frames + frame) * pixels + pixel,

@@ -35,8 +35,8 @@ pub fn build(configs: &Configs<'_>, root: &Weights) -> Result<VisionTower> {
     let inner = vision.size("intermediate_size")?;
     let layer = |index| {
         let layer = weights.at("transformer.layers").at(index);
-        let (norm, spec) =
-            (|name| hparams.norm(&layer.at(name)), Attention { causal: false, ..hparams.attention(Some(&rope)) });
+        let norm = |name| hparams.norm(&layer.at(name));
+        let spec = Attention { causal: false, ..hparams.attention(Some(&rope)) };
         let attention = SelfAttention::separate(
             &hparams,
             norm("attention_norm")?,
@@ -50,7 +50,8 @@ pub fn build(configs: &Configs<'_>, root: &Weights) -> Result<VisionTower> {
         ))
     };
     let projector = root.at_any(&["multi_modal_projector", "model.multi_modal_projector"]);
-    let (hidden, biased) = (text.size("hidden_size")?, outer.flag("multimodal_projector_bias")?);
+    let hidden = text.size("hidden_size")?;
+    let biased = outer.flag("multimodal_projector_bias")?;
     Ok(VisionTower {
         embedding: patches.embedding(&weights.at("patch_conv"), hparams.hidden, 1, false)?,
         position_table: None,

@@ -26,19 +26,20 @@ pub fn build(configs: &Configs<'_>, root: &Weights) -> Result<VisionTower> {
     let axes = [1, 2].map(|axis| vec![axis; half.axes.len()]).concat();
     let rope = Rotary { frequencies: half.frequencies.repeat(2), axes, ..half }.upload(root.loader.ops);
 
-    let (weights, inner) =
-        (root.at_any(&["model.visual", "vision_tower", "visual"]), vision.size("intermediate_size")?);
+    let weights = root.at_any(&["model.visual", "vision_tower", "visual"]);
+    let inner = vision.size("intermediate_size")?;
     let layer = |index| {
         let layer = weights.at("blocks").at(index);
-        let (norm, spec) =
-            (|name| hparams.norm(&layer.at(name)), Attention { causal: false, ..hparams.attention(Some(&rope)) });
+        let norm = |name| hparams.norm(&layer.at(name));
+        let spec = Attention { causal: false, ..hparams.attention(Some(&rope)) };
         let matrices = [layer.at("attn.qkv"), layer.at("attn.proj")];
         let attention = SelfAttention::fused(&hparams, norm("norm1")?, matrices, spec, Biases::all(true))?;
         let mlp =
             Mlp::plain(&hparams, norm("norm2")?, [layer.at("mlp.linear_fc1"), layer.at("mlp.linear_fc2")], inner)?;
         Ok(Layer::new(attention, mlp))
     };
-    let (merger, merged) = (weights.at("merger"), hparams.hidden * patches.merge * patches.merge);
+    let merger = weights.at("merger");
+    let merged = hparams.hidden * patches.merge * patches.merge;
     let most_pixels = image_processor
         .section("size")?
         .unwrap_or_default()

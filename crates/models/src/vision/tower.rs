@@ -27,7 +27,8 @@ impl VisionTower {
     /// `[features, hidden]`, to stand in for the embeddings of the tile's slots.
     pub fn encode(&self, ops: &Ops, tile: &Tile) -> HiddenStates {
         let places = self.patches.places(tile);
-        let (count, merged) = (places.len(), self.patches_per_feature());
+        let count = places.len();
+        let merged = self.patches_per_feature();
         assert_eq!(count / merged, tile.features(), "the tower and the image recipe disagree on a tile's features");
         let upload = |values: Vec<f32>| {
             HiddenStates::new(ops.upload_as(&values, &[count, values.len() / count], ops.activation_dtype()))

@@ -30,7 +30,8 @@ impl Weights<'_> {
     fn quantized_source(&self, words: Tensor, shape: &[usize]) -> Result<Source> {
         let (&columns, leading) = shape.split_last().expect("a matrix has columns");
         let [scales, biases] = ["scales", "biases"].map(|name| self.loader.claim(&self.at(name).path).cloned());
-        let (scales, biases) = (scales?, biases?);
+        let scales = scales?;
+        let biases = biases?;
         let fits = |tensor: &Tensor, width: usize| tensor.shape == [leading, &[width]].concat();
         let bits = [2, 3, 4, 5, 6, 8].into_iter().find(|bits| fits(&words, columns * bits / 32));
         let group =

@@ -22,7 +22,8 @@ impl Layout {
     pub(super) fn split(members: Vec<Vec<Rows>>) -> Result<Vec<Self>> {
         let formats = |member: &[Rows]| member.iter().map(|rows| rows.format).collect::<Vec<_>>();
         for member in &members {
-            let (name, first) = (&member[0].name, &members[0][0].name);
+            let name = &member[0].name;
+            let first = &members[0][0].name;
             ensure!(
                 formats(member) == formats(&members[0]),
                 "{name} is not quantised as {first} is, so they cannot be stacked"
@@ -71,9 +72,11 @@ impl Layout {
     /// Reads, in parallel, each `(member, slot)` of each layout into the matrix that was allocated for it.
     pub fn fill(ops: &Ops, targets: &[(&Self, &Matrix)], placements: &[(usize, usize)]) -> Result<()> {
         let dtype = ops.dtype();
-        let (mut reads, mut regions) = (Vec::new(), Vec::new());
+        let mut reads = Vec::new();
+        let mut regions = Vec::new();
         for (layout, matrix) in targets {
-            let (arrays, rows_per_read) = (matrix.arrays(), (READ_ELEMENTS / layout.columns()).max(1));
+            let arrays = matrix.arrays();
+            let rows_per_read = (READ_ELEMENTS / layout.columns()).max(1);
             for &(member, slot) in placements {
                 let mut next_row = slot * layout.rows();
                 for rows in &layout.members[member] {

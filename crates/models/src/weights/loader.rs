@@ -27,12 +27,22 @@ pub struct Loader<'a> {
 
 impl<'a> Loader<'a> {
     pub fn new(checkpoint: &'a Checkpoint, ops: &'a Ops, options: &'a LoadOptions, is_dry_run: bool) -> Self {
-        let (footprint, offload, used, ignored) = Default::default();
-        Self { checkpoint, ops, options, is_dry_run, footprint, offload, used, ignored }
+        Self {
+            checkpoint,
+            ops,
+            options,
+            is_dry_run,
+            footprint: RefCell::default(),
+            offload: Rc::default(),
+            used: RefCell::default(),
+            ignored: RefCell::default(),
+        }
     }
 
     pub fn finish(self) -> Footprint {
-        let (mut footprint, used, ignored) = (self.footprint.take(), self.used.take(), self.ignored.take());
+        let mut footprint = self.footprint.take();
+        let used = self.used.take();
+        let ignored = self.ignored.take();
         for (name, tensor) in self.checkpoint.tensors.iter().flatten().filter(|(name, _)| !used.contains(*name)) {
             footprint.skipped.push((name.clone(), tensor.bytes.len()));
             if !ignored.iter().any(|it| name.starts_with(it)) && !NEVER_NEEDED.iter().any(|it| name.ends_with(it)) {
@@ -91,7 +101,8 @@ impl<'a> Loader<'a> {
     /// The layouts of a layer's routed experts: the parts of gate and up, then down.
     pub fn expert_layouts(&self, gate_up: Vec<Vec<Rows>>, down: Vec<Vec<Rows>>, top_k: usize) -> Result<Vec<Layout>> {
         let mut footprint = self.footprint.borrow_mut();
-        (footprint.experts, footprint.experts_per_token) = (down.len(), top_k);
+        footprint.experts = down.len();
+        footprint.experts_per_token = top_k;
         let layouts: Vec<Layout> = Layout::split(gate_up)?.into_iter().chain(Layout::split(down)?).collect();
         footprint.expert_slot += self.member_bytes(&layouts);
         // Each choice has the inputs and outputs of the down projection. The gate's product is consumed as it is made.

@@ -21,12 +21,14 @@ pub fn quantize(floats: &[f32], bits: usize, group: usize, words: &mut [u8]) -> 
 
 /// The value of largest magnitude is the bias, and the scale is nudged so that zero is a level too.
 fn scale_and_bias(values: &[f32], levels: f32) -> (f32, f32) {
-    let (mut lows, mut highs) = ([f32::INFINITY; 8], [f32::NEG_INFINITY; 8]);
+    let mut lows = [f32::INFINITY; 8];
+    let mut highs = [f32::NEG_INFINITY; 8];
     for lanes in values.as_chunks::<8>().0 {
         lows = std::array::from_fn(|lane| if lanes[lane] < lows[lane] { lanes[lane] } else { lows[lane] });
         highs = std::array::from_fn(|lane| if lanes[lane] > highs[lane] { lanes[lane] } else { highs[lane] });
     }
-    let (low, high) = (lows.into_iter().fold(f32::INFINITY, f32::min), highs.into_iter().fold(f32::MIN, f32::max));
+    let low = lows.into_iter().fold(f32::INFINITY, f32::min);
+    let high = highs.into_iter().fold(f32::MIN, f32::max);
     let step = ((high - low) / levels).max(1e-7);
     let (edge, step) = if low.abs() > high.abs() { (low, step) } else { (high, -step) };
     let steps_to_edge = (edge / step).round_ties_even();
@@ -35,7 +37,8 @@ fn scale_and_bias(values: &[f32], levels: f32) -> (f32, f32) {
 
 pub fn dequantize(words: &[u8], scales: &[f32], biases: &[f32], bits: usize, group: usize) -> Vec<f32> {
     let value = |index: usize| {
-        let (byte, shift) = (index * bits / 8, index * bits % 8);
+        let byte = index * bits / 8;
+        let shift = index * bits % 8;
         let window = u16::from_le_bytes([words[byte], words.get(byte + 1).copied().unwrap_or(0)]);
         f32::from(window >> shift & ((1 << bits) - 1)) * scales[index / group] + biases[index / group]
     };
@@ -69,8 +72,9 @@ mod tests {
     fn dequantising_matches_mlx() {
         for bits in [2, 3, 4, 5, 6, 8] {
             let quantized = Array::from_slice(&sample(), &[4, 128]).quantize(bits, 32);
-            let (words, scales, biases) =
-                (quantized.words.to_vec::<u32>(), quantized.scales.to_vec(), quantized.biases.to_vec());
+            let words = quantized.words.to_vec::<u32>();
+            let scales = quantized.scales.to_vec();
+            let biases = quantized.biases.to_vec();
             let values = dequantize(bytemuck::cast_slice(&words), &scales, &biases, bits, 32);
             assert!(values.iter().zip(quantized.dequantize().to_vec::<f32>()).all(|(a, b)| (a - b).abs() < 1e-6));
         }

@@ -80,8 +80,10 @@ impl Rows {
             Source::Computed(values) => Ok(values[elements].to_vec()),
             Source::Random { seed } => Ok(random(*seed, elements, (self.columns as f32).sqrt().recip())),
             Source::Fp8 { data, scales, rows, block } => {
-                let (mut floats, scales) = (data.read_floats(elements)?, scales.read_floats(0..scales.size())?);
-                let (down, across) = (rows.div_ceil(block[0]), self.columns.div_ceil(block[1]));
+                let mut floats = data.read_floats(elements)?;
+                let scales = scales.read_floats(0..scales.size())?;
+                let down = rows.div_ceil(block[0]);
+                let across = self.columns.div_ceil(block[1]);
                 for (row, values) in self.range.clone().zip(floats.chunks_mut(self.columns)) {
                     // A stack may share one scale.
                     let first = (row / rows * down + row % rows / block[0]) * across % scales.len();

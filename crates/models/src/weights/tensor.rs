@@ -95,7 +95,8 @@ pub fn write_floats(floats: &[f32], dtype: Dtype, into: &mut [u8]) {
 
 /// Four exponent bits with a bias of 7, three of mantissa, no infinities.
 fn from_e4m3(bits: u8) -> f32 {
-    let (exponent, mantissa) = (i32::from(bits >> 3 & 15), f32::from(bits & 7) / 8.0);
+    let exponent = i32::from(bits >> 3 & 15);
+    let mantissa = f32::from(bits & 7) / 8.0;
     let magnitude = match exponent {
         15 if bits & 7 == 7 => f32::NAN,
         0 => mantissa / 64.0,

@@ -96,8 +96,8 @@ impl Backend for Cpu {
     }
 
     fn norm(&self, x: &HiddenStates, norm: &Norm, around: AroundNorm<'_>) -> HiddenStates {
-        let (input, others) =
-            (Input::new(x), optional_inputs([around.gate_before, around.gate_after, around.residual]));
+        let input = Input::new(x);
+        let others = optional_inputs([around.gate_before, around.gate_after, around.residual]);
         let [gate_before, gate_after, residual] = optional_rows(&others);
         let around = kernels::AroundNorm { gate_before, gate_after, residual };
         // SAFETY: the kernel writes every element, and reads only what it has written.
@@ -105,7 +105,8 @@ impl Backend for Cpu {
     }
 
     fn linear(&self, x: &HiddenStates, linear: &Linear, fused: Fused<'_>) -> HiddenStates {
-        let (input, others) = (Input::new(x), optional_inputs([fused.gate, fused.residual]));
+        let input = Input::new(x);
+        let others = optional_inputs([fused.gate, fused.residual]);
         let [gate, residual] = optional_rows(&others);
         let spec = kernels::Linear {
             input: input.rows(),
@@ -123,7 +124,8 @@ impl Backend for Cpu {
     }
 
     fn linear_by_head(&self, x: &HiddenStates, stack: &Matrix) -> HiddenStates {
-        let (input, heads) = (Input::new(x), stack.count());
+        let input = Input::new(x);
+        let heads = stack.count();
         // SAFETY: the kernel writes every element, and reads only what it has written.
         unsafe {
             output(x.count(), x.width() + heads * stack.rows() - heads * stack.columns(), |out| {
@@ -133,7 +135,8 @@ impl Backend for Cpu {
     }
 
     fn attend(&self, inputs: Projections<'_>, spec: &Attention, batch: &mut Batch<'_>, layer: usize) -> HiddenStates {
-        let (queries, keys) = (Input::new(inputs.queries), Input::new(inputs.keys));
+        let queries = Input::new(inputs.queries);
+        let keys = Input::new(inputs.keys);
         let others = optional_inputs([inputs.values, inputs.gate]);
         let [values, gate] = optional_rows(&others);
         let positions = &batch.positions.clone();
@@ -151,7 +154,8 @@ impl Backend for Cpu {
 
     fn conv(&self, x: &HiddenStates, conv: &Conv, batch: &mut Batch<'_>, layer: usize) -> HiddenStates {
         let spec = kernels::Conv { weight: views::rows(&conv.weight), bias: views::vector(&conv.bias) };
-        let (input, (mut states, _)) = (Input::new(x), views::recurrent_states(batch, layer));
+        let input = Input::new(x);
+        let (mut states, _) = views::recurrent_states(batch, layer);
         // SAFETY: the kernel writes every element, and reads only what it has written.
         unsafe { output(x.count(), x.width(), |out| self.kernels.conv(input.rows(), &spec, &mut states, out)) }
     }
@@ -167,7 +171,8 @@ impl Backend for Cpu {
         let Ssm { head_dim, state_dim, groups, dt_limit, .. } = *ssm;
         let [rate, dt_bias, skip] = [&ssm.rate, &ssm.dt_bias, &ssm.skip].map(Array::as_slice);
         let spec = kernels::Ssm { head_dim, state_dim, groups, dt_limit, rate, dt_bias, skip };
-        let ([input, steps], (_, mut states)) = ([xbc, dt].map(Input::new), views::recurrent_states(batch, layer));
+        let [input, steps] = [xbc, dt].map(Input::new);
+        let (_, mut states) = views::recurrent_states(batch, layer);
         // SAFETY: the kernel writes every element, and reads only what it has written.
         unsafe {
             output(xbc.count(), ssm.heads * head_dim, |out| {
@@ -198,7 +203,8 @@ impl Backend for Cpu {
     }
 
     fn route(&self, logits: &HiddenStates, router: &Router) -> Routing {
-        let (input, shape) = (Input::new(logits), [logits.count(), router.top_k]);
+        let input = Input::new(logits);
+        let shape = [logits.count(), router.top_k];
         let mut weights = self.zeros(&shape, Dtype::F32);
         let mut experts = self.zeros(&shape, Dtype::U32);
         self.kernels.route(input.rows(), &views::router(router), experts.as_mut_slice(), weights.as_mut_slice());
@@ -214,7 +220,8 @@ impl Backend for Cpu {
         scale: f32,
         residual: &HiddenStates,
     ) -> HiddenStates {
-        let ([input, residual], weights) = ([x, residual].map(Input::new), weights.evaluated());
+        let [input, residual] = [x, residual].map(Input::new);
+        let weights = weights.evaluated();
         // SAFETY: `ExpertResults` reads only the rows that a wave has written, and the mix writes all of `out`.
         unsafe {
             output(x.count(), experts.down.rows(), |out| {
@@ -244,14 +251,17 @@ impl Backend for Cpu {
     }
 
     fn logprobs(&self, logits: &HiddenStates, targets: &Array, top: usize) -> Array {
-        let (input, targets) = (Input::new(logits), targets.evaluated());
+        let input = Input::new(logits);
+        let targets = targets.evaluated();
         let mut out = self.zeros(&[logits.count(), 1 + 2 * top], Dtype::F32);
         self.kernels.logprobs(input.rows(), targets.as_slice(), top, out.as_mut_slice());
         out
     }
 
     fn copy_kv(&self, source: &Array, kv_copy: &KvCopy<'_>) -> Array {
-        let (source, heads, dim) = (source.evaluated(), source.dim(1), source.dim(3));
+        let heads = source.dim(1);
+        let dim = source.dim(3);
+        let source = source.evaluated();
         let entry = dim * source.dtype().size();
         let tail = kv_copy.head..kv_copy.head + kv_copy.tail.len();
         let copy = |out: &mut [u8]| {

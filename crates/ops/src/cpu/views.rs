@@ -65,8 +65,9 @@ pub fn matrix(matrix: &Matrix) -> kernels::Matrix<'_> {
     match &matrix.storage {
         Storage::Dense(array) => kernels::Matrix::dense(floats(array), matrix.columns()),
         Storage::Quantized(quantized) => {
-            let (codes, scales, biases) =
-                (quantized.words.as_bytes(), floats(&quantized.scales), floats(&quantized.biases));
+            let codes = quantized.words.as_bytes();
+            let scales = floats(&quantized.scales);
+            let biases = floats(&quantized.biases);
             let values = kernels::Quantized { codes, scales, biases, bits: quantized.bits, group: quantized.group };
             kernels::Matrix::quantized(values, matrix.columns())
         }
@@ -114,7 +115,8 @@ pub fn attention(spec: &Attention) -> kernels::Attention<'_> {
 pub fn caches<'a>(batch: &'a mut Batch<'_>, layer: usize) -> Vec<kernels::Cache<'a>> {
     let caches = batch.sequences.iter_mut().map(|sequence| {
         let (keys, values) = sequence.layers[layer].arrays_mut();
-        let (keys, values) = (floats_mut(keys), values.map(floats_mut));
+        let keys = floats_mut(keys);
+        let values = values.map(floats_mut);
         kernels::Cache { tokens: sequence.rows.clone(), kv_len: sequence.kv_len, keys, values }
     });
     caches.collect()

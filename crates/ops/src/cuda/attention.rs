@@ -76,11 +76,14 @@ impl Cuda {
         batch: &Batch<'_>,
         layer: usize,
     ) -> HiddenStates {
-        let (tokens, sequences, table) = (batch.token_count(), batch.sequences.len(), self.table.get());
+        let tokens = batch.token_count();
+        let sequences = batch.sequences.len();
+        let table = self.table.get();
         let inputs = [Some(inputs.queries), Some(inputs.keys), inputs.values, inputs.gate]
             .map(|x| x.map(|x| self.own_tokens(x)));
         let out = self.output(tokens, spec.heads * spec.value_dim, self.dtype);
-        let (layout, step) = (AttentionLayout::of(spec, &inputs, &out), table.at_layer(layer));
+        let layout = AttentionLayout::of(spec, &inputs, &out);
+        let step = table.at_layer(layer);
 
         let group = spec.heads / spec.kv_heads;
         let plain = for_heads("attention_plain.cu", spec);

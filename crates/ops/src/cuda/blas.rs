@@ -97,7 +97,8 @@ impl Blas {
             plans.clear();
         }
         let plan = plans.entry(Problem { layouts, alignments }).or_insert_with_key(|it| Rc::new(self.plan(it))).clone();
-        let (handle, workspace) = (self.handle, address(&self.workspace));
+        let handle = self.handle;
+        let workspace = address(&self.workspace);
         move || {
             let [a, b, c, d] = plan.layouts;
             // SAFETY: the plan describes these matrices, and the caller vouches for their addresses.
@@ -146,7 +147,8 @@ impl Blas {
                 ));
             }
             check((api.cublasLtMatmulPreferenceCreate)(&mut plan.preference));
-            let (preference, [a, b, c, d]) = (plan.preference, plan.layouts);
+            let preference = plan.preference;
+            let [a, b, c, d] = plan.layouts;
             let prefer = |attribute, value: &[u8]| {
                 check((api.cublasLtMatmulPreferenceSetAttribute)(
                     preference,

@@ -47,7 +47,8 @@ const SOURCES: &[(&str, &str)] = embedded![
 /// The machine code of a source file.
 pub fn cubin(file: &str, options: &[String]) -> Result<Vec<u8>, String> {
     static TOOLCHAIN: LazyLock<u64> = LazyLock::new(|| {
-        let (mut major, mut minor) = (0, 0);
+        let mut major = 0;
+        let mut minor = 0;
         // SAFETY: the results go to locals.
         unsafe { (nvrtc().nvrtcVersion)(&mut major, &mut minor) };
         hash((SOURCES, major, minor))
@@ -91,12 +92,15 @@ fn compile(file: &str, options: &[String]) -> Result<Vec<u8>, String> {
     let pointers = |texts: &[CString]| texts.iter().map(|text| text.as_ptr()).collect::<Vec<*const c_char>>();
     let (names, texts): (Vec<_>, Vec<_>) =
         SOURCES.iter().map(|(name, text)| (terminated(name), terminated(text))).unzip();
-    let (main, flags) =
-        (terminated(&format!("#include \"{file}\"")), options.iter().map(|it| terminated(it)).collect::<Vec<_>>());
-    let (api, mut program) = (nvrtc(), std::ptr::null_mut());
+    let main = terminated(&format!("#include \"{file}\""));
+    let flags = options.iter().map(|it| terminated(it)).collect::<Vec<_>>();
+    let api = nvrtc();
+    let mut program = std::ptr::null_mut();
     // SAFETY: the strings outlive the program, and each result is read into a buffer of the size that NVRTC gave.
     unsafe {
-        let (count, texts, names) = (SOURCES.len() as i32, pointers(&texts), pointers(&names));
+        let count = SOURCES.len() as i32;
+        let texts = pointers(&texts);
+        let names = pointers(&names);
         let mut status = (api.nvrtcCreateProgram)(
             &mut program,
             main.as_ptr(),

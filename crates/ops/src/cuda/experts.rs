@@ -68,7 +68,8 @@ impl Cuda {
         scale: f32,
         residual: &HiddenStates,
     ) -> HiddenStates {
-        let ([x, residual], weights) = ([x, residual].map(|x| self.own_tokens(x)), self.own(weights));
+        let [x, residual] = [x, residual].map(|x| self.own_tokens(x));
+        let weights = self.own(weights);
         let out = self.output(x.count(), experts.down.rows(), self.dtype);
         if x.count() == 0 {
             return out;
@@ -87,7 +88,9 @@ impl Cuda {
 
     /// Fills the row of `outputs` of each choice that is not skipped.
     fn each_assignment(&self, x: &HiddenStates, indices: &Array, experts: &Experts, outputs: &HiddenStates) {
-        let (Experts { gate_up, down, activation }, assignments, top_k) = (experts, indices.size(), indices.dim(1));
+        let Experts { gate_up, down, activation } = experts;
+        let assignments = indices.size();
+        let top_k = indices.dim(1);
         let inner = self.output(assignments, down.columns(), self.dtype);
         let activate =
             Epilogue::of(&Fused { activation: Some(*activation), gated: true, ..Fused::default() }, 0, &inner);
@@ -124,7 +127,8 @@ impl Cuda {
     fn group(&self, indices: &Array, experts: usize, tile_size: usize) -> (Array, Array) {
         let assignments = indices.size();
         let tile_count = (assignments / tile_size + experts).min(assignments);
-        let (order, tiles) = (self.scratch(&[assignments], Dtype::I32), self.scratch(&[tile_count, 3], Dtype::I32));
+        let order = self.scratch(&[assignments], Dtype::I32);
+        let tiles = self.scratch(&[tile_count, 3], Dtype::I32);
         let launch =
             self.kernels.get(&routing_module(), c"group_by_expert").over([1; 3], 1024).shared_bytes(8 * experts);
         let launch = launch.with(address(indices)).with_int(assignments).with_int(experts).with_int(tile_size);

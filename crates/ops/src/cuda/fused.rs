@@ -36,7 +36,9 @@ impl Cuda {
             Inputs::HiddenStates(x, norm) => (x, x.count(), norm, None, 1),
             Inputs::Assignments { x, experts, top_k } => (x, 1, None, Some(experts), top_k),
         };
-        let (rows, columns, is_dense) = (matrix.rows(), matrix.columns(), bits(matrix) == 0);
+        let rows = matrix.rows();
+        let columns = matrix.columns();
+        let is_dense = bits(matrix) == 0;
         let step = if is_dense { 32 } else { 128 };
         let steps = columns.div_ceil(step);
         // The choice of kernel must not depend on the batch, or a request would wait for the compiler.

@@ -82,7 +82,8 @@ impl Norm {
     pub fn of(norm: &crate::Norm) -> Self {
         let span = norm.span as u32;
         let weight_stride = if norm.weight.size() == norm.span { 0 } else { span };
-        let (weight, bias) = (address(&norm.weight), optional_address(&norm.bias));
+        let weight = address(&norm.weight);
+        let bias = optional_address(&norm.bias);
         Self { weight, bias, span, weight_stride, centered: norm.centered.into(), eps: norm.eps }
     }
 }
@@ -100,8 +101,10 @@ pub struct Rope {
 
 impl Rope {
     pub fn of(rope: &crate::Rope) -> Self {
-        let (frequencies, axes) = (address(&rope.frequencies), address(&rope.axes));
-        let (pairs, first) = (rope.pairs() as u32, rope.first as u32);
+        let frequencies = address(&rope.frequencies);
+        let axes = address(&rope.axes);
+        let pairs = rope.pairs() as u32;
+        let first = rope.first as u32;
         Self { frequencies, axes, pairs, first, interleaved: rope.interleaved.into(), scale: rope.scale }
     }
 }

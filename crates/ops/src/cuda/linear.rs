@@ -29,7 +29,8 @@ pub fn by_part<'a>(linear: &'a Linear, matmul_out: &HiddenStates) -> impl Iterat
 
 impl Cuda {
     pub(super) fn run_linear(&self, x: &HiddenStates, linear: &Linear, fused: Fused<'_>) -> HiddenStates {
-        let (mut x, tokens) = (self.own_tokens(x), x.count());
+        let tokens = x.count();
+        let mut x = self.own_tokens(x);
         let [gate, residual] = [fused.gate, fused.residual].map(|x| x.map(|x| self.own_tokens(x)));
         let fused = Fused { gate: gate.as_ref(), residual: residual.as_ref(), ..fused };
         let out =
@@ -111,7 +112,8 @@ impl Cuda {
     }
 
     pub(super) fn run_linear_by_head(&self, x: &HiddenStates, stack: &Matrix) -> HiddenStates {
-        let (x, heads) = (self.own_tokens(x), stack.count());
+        let x = self.own_tokens(x);
+        let heads = stack.count();
         let x_head = x.width() / heads;
         let out_head = stack.rows() + x_head - stack.columns();
         let [matmul_out, out] = [Dtype::F32, self.dtype].map(|dtype| self.output(x.count(), heads * out_head, dtype));

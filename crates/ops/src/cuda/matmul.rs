@@ -38,7 +38,8 @@ pub struct Operands {
 impl Operands {
     /// `out` is in f32.
     pub fn new(x: &HiddenStates, out: &HiddenStates) -> Self {
-        let (tokens, out) = (x.count() as u32, Rows::of(out));
+        let tokens = x.count() as u32;
+        let out = Rows::of(out);
         Self {
             x: Rows::of(x),
             out: out.data,
@@ -116,7 +117,9 @@ impl Cuda {
         residual: Option<&HiddenStates>,
         out: &HiddenStates,
     ) {
-        let (rows, columns, stored) = (matrix.rows(), matrix.columns(), layout::Matrix::of(matrix));
+        let rows = matrix.rows();
+        let columns = matrix.columns();
+        let stored = layout::Matrix::of(matrix);
         let piece_rows = if bits(matrix) == 0 {
             rows
         } else {
@@ -125,7 +128,8 @@ impl Cuda {
         for first in (0..rows).step_by(piece_rows) {
             let rows = piece_rows.min(rows - first);
             let dequantized = (bits(matrix) > 0).then(|| {
-                let (piece, octets) = (self.scratch(&[rows, columns], self.dtype), rows * columns / 8);
+                let piece = self.scratch(&[rows, columns], self.dtype);
+                let octets = rows * columns / 8;
                 let launch = self
                     .kernels
                     .get(&for_format("matrix.cu", matrix), c"dequantize")

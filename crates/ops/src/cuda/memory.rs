@@ -180,7 +180,8 @@ impl Allocator {
     /// With MLX's own.
     pub fn usage(&self) -> device::Memory {
         self.free_dropped();
-        let (stock, active) = (device::memory(), self.active.get());
+        let stock = device::memory();
+        let active = self.active.get();
         let pooled = stock.pooled + self.reserved().saturating_sub(active);
         device::Memory { active: stock.active + active, pooled, peak: self.peak.get().max(stock.active + active) }
     }

@@ -26,7 +26,8 @@ struct Scan {
 
 impl Cuda {
     pub(super) fn run_conv(&self, x: &HiddenStates, conv: &Conv, layer: usize) -> HiddenStates {
-        let (x, table) = (self.own_tokens(x), self.table.get());
+        let x = self.own_tokens(x);
+        let table = self.table.get();
         let out = self.output(x.count(), x.width(), self.dtype);
         let kernel = self.kernels.get(&Module::new("conv.cu").with("TAPS", conv.taps()), c"convolve");
         let launch = kernel.over([x.width().div_ceil(128), table.spans, 1], 128).with(Rows::of(&x));
@@ -45,7 +46,8 @@ impl Cuda {
         batch: &Batch<'_>,
         layer: usize,
     ) -> HiddenStates {
-        let (shared, dt) = (ssm.groups * ssm.state_dim, self.own_tokens(dt));
+        let shared = ssm.groups * ssm.state_dim;
+        let dt = self.own_tokens(dt);
         let [x, b, c] = self.own_tokens(xbc).split([ssm.heads * ssm.head_dim, shared, shared]);
         let out = self.output(x.count(), x.width(), self.dtype);
         let scan = Scan {

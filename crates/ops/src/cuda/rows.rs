@@ -33,8 +33,11 @@ impl Cuda {
         if rows.iter().copied().eq(0..x.count()) {
             return x;
         }
-        let (out, source, units) = (self.output(rows.len(), x.width(), x.dtype()), Rows::of(&x), x.dtype().size() / 2);
-        let (kernel, width) = (self.kernels.get(&Module::new("copies.cu"), c"select_rows"), x.width() * units);
+        let out = self.output(rows.len(), x.width(), x.dtype());
+        let source = Rows::of(&x);
+        let units = x.dtype().size() / 2;
+        let kernel = self.kernels.get(&Module::new("copies.cu"), c"select_rows");
+        let width = x.width() * units;
         for (index, rows) in rows.chunks(LISTED_ROWS).enumerate() {
             let list: [u32; LISTED_ROWS] = std::array::from_fn(|at| rows.get(at).map_or(0, |&row| row as u32));
             let target = Rows::of(&out).data + (index * LISTED_ROWS * width * 2) as u64;
@@ -67,8 +70,10 @@ impl Cuda {
     }
 
     pub(super) fn run_copy_kv(&self, source: &Array, kv_copy: &KvCopy<'_>) -> Array {
-        let (source, module) = (self.own(source), Module::new("copies.cu"));
-        let (heads, width) = (source.dim(1), source.dim(3));
+        let source = self.own(source);
+        let module = Module::new("copies.cu");
+        let heads = source.dim(1);
+        let width = source.dim(3);
         let target = self.allocator.array(&[1, heads, kv_copy.capacity, width], source.dtype());
         let entry_bytes = width * source.dtype().size();
         let entry = |array, index: usize| address(array) + (index * entry_bytes) as u64;

@@ -50,15 +50,19 @@ fn pack(row_params: &[SamplingParams<'_>], vocabulary: usize) -> Vec<u32> {
 
 impl Cuda {
     pub(super) fn run_sample(&self, logits: &HiddenStates, row_params: &[SamplingParams<'_>]) -> Array {
-        let (logits, rows, vocabulary) = (self.own_tokens(logits), row_params.len(), logits.width());
-        let (words, slices) = (pack(row_params, vocabulary), vocabulary.div_ceil(SLICE));
+        let rows = row_params.len();
+        let vocabulary = logits.width();
+        let logits = self.own_tokens(logits);
+        let words = pack(row_params, vocabulary);
+        let slices = vocabulary.div_ceil(SLICE);
         let noisy_rows = row_params.iter().rposition(|params| params.temperature > 0.0).map_or(0, |row| row + 1);
         let shapes = [[1, words.len()], [noisy_rows, 2 * slices * SLICE], [rows * slices, 4]];
         let [packed, scratch, summaries] = shapes.map(|shape| self.allocator.array(&shape, Dtype::U32));
         let tokens = self.allocator.array(&[rows], Dtype::U32);
         self.write(&packed, 0, bytemuck::cast_slice(&words));
 
-        let (module, Rows { data, stride }) = (Module::new("sample.cu"), Rows::of(&logits));
+        let module = Module::new("sample.cu");
+        let Rows { data, stride } = Rows::of(&logits);
         let launch = self.kernels.get(&module, c"prepare_logits").over([slices, rows, 1], 256).with(data).with(stride);
         let launch =
             launch.with_int(vocabulary).with(address(&packed)).with(address(&scratch)).with(address(&summaries));
@@ -72,9 +76,10 @@ impl Cuda {
     }
 
     pub(super) fn run_logprobs(&self, logits: &HiddenStates, targets: &Array, top: usize) -> Array {
-        let (logits, targets) = (self.own_tokens(logits), self.own(targets));
-        let (out, Rows { data, stride }) =
-            (self.scratch(&[logits.count(), 1 + 2 * top], Dtype::F32), Rows::of(&logits));
+        let logits = self.own_tokens(logits);
+        let targets = self.own(targets);
+        let out = self.scratch(&[logits.count(), 1 + 2 * top], Dtype::F32);
+        let Rows { data, stride } = Rows::of(&logits);
         let launch = self.kernels.get(&Module::new("logprobs.cu"), c"row_logprobs").over([logits.count(), 1, 1], 1024);
         let launch = launch
             .with(data)

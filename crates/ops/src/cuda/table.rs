@@ -56,7 +56,8 @@ impl Table {
 
 /// The table's bytes. Every array of the batch must be in this back end's memory.
 pub fn describe(batch: &Batch<'_>) -> Vec<u8> {
-    let (mut bytes, mut spans) = (Vec::new(), Vec::new());
+    let mut bytes = Vec::new();
+    let mut spans = Vec::new();
     for (index, sequence) in batch.sequences.iter().enumerate() {
         for row in sequence.rows.clone() {
             let (sampled, id) = match (batch.tokens.get(row), &batch.last_sampled) {

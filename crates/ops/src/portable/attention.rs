@@ -26,7 +26,8 @@ pub fn attend(inputs: Projections<'_>, spec: &Attention, batch: &mut Batch<'_>, 
 
     let mut outputs = Vec::new();
     for sequence in &mut batch.sequences {
-        let (rows, kv_len) = (sequence.rows.clone(), sequence.kv_len);
+        let rows = sequence.rows.clone();
+        let kv_len = sequence.kv_len;
         let positions = &batch.positions[rows.clone()];
         let rotated_and_normed = |x: &Array, norm| {
             let x = x.slice(2, rows.clone());
@@ -118,15 +119,18 @@ fn rotate_part(x: &Array, rope: &Rope, scale: f32, rotation: impl Fn(&Array) -> 
 
 /// For positions that the stock op cannot express: one for each token, or one for all.
 fn rotate_freely(x: &Array, rope: &Rope, positions: &[[i32; 3]]) -> Array {
-    let (count, pairs) = (positions.len(), rope.pairs());
+    let count = positions.len();
+    let pairs = rope.pairs();
     let positions = Array::from_slice(positions.as_flattened(), &[count, 3]).cast(Dtype::F32);
     let angles = positions.take(&rope.axes, 1) * &rope.frequencies;
     let (axis, [rows, columns], angle_shape) =
         if rope.interleaved { (-1, [pairs, 2], [count, pairs, 1]) } else { (-2, [2, pairs], [count, 1, pairs]) };
     let angles = angles.reshape(&angle_shape);
-    let (cos, sin) = (angles.cos(), angles.sin());
+    let cos = angles.cos();
+    let sin = angles.sin();
     let paired = x.reshape(&[x.dim(1), x.dim(2), rows, columns]);
-    let (real, imaginary) = (paired.slice(axis, 0..1), paired.slice(axis, 1..2));
+    let real = paired.slice(axis, 0..1);
+    let imaginary = paired.slice(axis, 1..2);
     let rotated = [&real * &cos - &imaginary * &sin, real * sin + imaginary * cos];
     Array::concatenate(&rotated, axis).reshape(&x.shape()).cast(x.dtype())
 }

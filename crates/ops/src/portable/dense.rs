@@ -65,7 +65,9 @@ pub fn linear(x: &HiddenStates, linear: &Linear, fused: Fused<'_>) -> Array {
 }
 
 pub fn linear_by_head(x: &HiddenStates, stack: &Matrix) -> Array {
-    let (count, heads, inputs) = (x.count(), stack.count(), stack.columns());
+    let count = x.count();
+    let heads = stack.count();
+    let inputs = stack.columns();
     let head_width = x.width() / heads;
     let x = heads_first(&x.to_array(), count, heads, head_width);
     let [mapped, passed] = x.split(-1, [inputs, head_width - inputs]);

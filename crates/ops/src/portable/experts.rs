@@ -43,9 +43,12 @@ fn only_best_groups(scores: &Array, groups: Groups) -> Array {
 
 fn sparse_mixer(logits: &Array, top_k: usize, jitter: f32) -> (Array, Array) {
     let excluded = logits.constant(f32::NEG_INFINITY);
-    let (mut remaining, mut experts, mut weights) = (logits.clone(), Vec::new(), Vec::new());
+    let mut remaining = logits.clone();
+    let mut experts = Vec::new();
+    let mut weights = Vec::new();
     for _ in 0..top_k {
-        let (expert, best) = (remaining.arg_max(-1), remaining.max(-1));
+        let expert = remaining.arg_max(-1);
+        let best = remaining.max(-1);
         let too_far = logits.constant(2.0 * jitter).less(&((&best - logits) / logits.abs().maximum(&best)));
         weights.push(too_far.select(&excluded, &remaining).softmax(-1).take_along(&expert, -1));
         remaining = remaining.put_along(&expert, &excluded, -1);
@@ -55,7 +58,9 @@ fn sparse_mixer(logits: &Array, top_k: usize, jitter: f32) -> (Array, Array) {
 }
 
 pub fn mix(x: &HiddenStates, weights: &Array, waves: Waves<'_>, experts: &Experts) -> Array {
-    let (count, top_k, is_alone) = (x.count(), weights.dim(1), waves.len() == 1);
+    let count = x.count();
+    let top_k = weights.dim(1);
+    let is_alone = waves.len() == 1;
     let mut outputs = Array::zeros(&[], x.dtype());
     for assignments in waves {
         if is_alone {
@@ -73,7 +78,8 @@ pub fn mix(x: &HiddenStates, weights: &Array, waves: Waves<'_>, experts: &Expert
 
 /// `[tokens, top_k, width]`.
 fn each_assignment(x: &HiddenStates, assignments: &Array, experts: &Experts) -> Array {
-    let (count, top_k) = (x.count(), assignments.dim(1));
+    let count = x.count();
+    let top_k = assignments.dim(1);
     let mlp = |x: &Array, assignments: &Array, sorted| {
         let parts: Vec<_> = experts.gate_up.parts.iter().map(|part| gathered(x, part, assignments, sorted)).collect();
         gathered(

@@ -11,7 +11,8 @@ use crate::{Batch, Conv, GatedDelta, HiddenStates, LayerCache, Ssm};
 const SCAN_BLOCK: usize = 128;
 
 pub fn conv(x: &HiddenStates, conv: &Conv, batch: &mut Batch<'_>, layer: usize) -> Array {
-    let (count, channels) = (x.count(), conv.channels());
+    let count = x.count();
+    let channels = conv.channels();
     let weight =
         conv.channels_first.get_or_init(|| conv.weight.transpose(&[1, 0]).reshape(&[channels, conv.taps(), 1]));
     let x = x.to_array().reshape(&[1, 1, count, channels]);
@@ -104,7 +105,8 @@ pub fn gated_delta(
     let [queries, keys] = normed.split(2, [key_heads; 2]);
     let values = values.reshape(&[1, count, value_heads, value_dim]);
     let [dt, beta] = dt_beta.to_array().reshape(&[1, count, 2 * value_heads]).split(2, [value_heads; 2]);
-    let (decay, beta) = (((dt + dt_bias).log_add_exp(zeros) * rate).exp(), beta.sigmoid());
+    let decay = ((dt + dt_bias).log_add_exp(zeros) * rate).exp();
+    let beta = beta.sigmoid();
 
     let y = each_sequence(batch, layer, 1, |rows, state| {
         let [queries, keys, values, decay, beta] =

@@ -62,7 +62,8 @@ fn adjusted(logits: &Array, adjustments: &[LogitAdjustment]) -> Array {
         Array::from_slice(&adjustments.iter().map(field).collect::<Vec<_>>(), &shape)
     };
     let tokens = indices(adjustments.iter().map(|adjustment| adjustment.token as usize)).reshape(&shape);
-    let (old, repetition) = (logits.take_along(&tokens, -1), column(|adjustment| adjustment.repetition));
+    let old = logits.take_along(&tokens, -1);
+    let repetition = column(|adjustment| adjustment.repetition);
     let new = old.constant(0.0).less(&old).select(&(&old / &repetition), &(&old * &repetition));
     logits.put_along(&tokens, &(new + column(|adjustment| adjustment.add)), -1)
 }

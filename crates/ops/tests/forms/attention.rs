@@ -48,7 +48,8 @@ fn check(
     spec: impl Fn(&Maker) -> Attention,
 ) {
     comparison.case(format!("{name} over {sequences:?}"), |make| {
-        let (spec, count) = (spec(make), token_count(sequences));
+        let spec = spec(make);
+        let count = token_count(sequences);
         let cache = |entries: usize, dim| make.array(&[1, spec.kv_heads, entries + 5, dim], 0.0, 1.0, make.ops.dtype());
         let layer_cache = |&(kv_len, new): &(usize, usize)| LayerCache::Kv {
             keys: cache(kv_len + new, spec.key_dim),
@@ -57,7 +58,8 @@ fn check(
         let mut caches: Vec<_> = sequences.iter().map(layer_cache).collect();
         let [queries, keys] = [spec.heads, spec.kv_heads].map(|heads| make.tokens(count, heads * spec.key_dim));
         let [gate, values] = [spec.heads, spec.kv_heads].map(|heads| make.tokens(count, heads * spec.value_dim));
-        let (values, gate) = ((!spec.latent).then_some(&values), odd.then_some(&gate));
+        let values = (!spec.latent).then_some(&values);
+        let gate = odd.then_some(&gate);
         let inputs = Projections { queries: &queries, keys: &keys, values, gate };
         let position =
             |index| if odd { [index as i32, index as i32 / 7, index as i32 % 7] } else { text_position(index) };
@@ -171,8 +173,8 @@ fn copying_a_kv_cache() {
     compare(&DTYPES, |comparison| {
         for (head, tail, first, interleaved) in [(20, 0..0, 0, false), (4, 11..30, 0, false), (0, 9..30, 16, true)] {
             comparison.case(format!("{head} and {tail:?}"), |make| {
-                let (source, rope) =
-                    (make.array(&[1, 3, 30, 40], 0.0, 1.0, make.ops.dtype()), rope(make, 8, first, interleaved, 1.3));
+                let source = make.array(&[1, 3, 30, 40], 0.0, 1.0, make.ops.dtype());
+                let rope = rope(make, 8, first, interleaved, 1.3);
                 let kv_copy = |rope_shift| {
                     make.ops.copy_kv(&source, &KvCopy { head, tail: tail.clone(), capacity: 50, rope_shift })
                 };

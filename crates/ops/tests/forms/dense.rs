@@ -19,8 +19,9 @@ const FORMATS: [Format; 9] = [
 fn layer_matmuls(comparison: &mut Comparison, count: usize, [rows, columns]: [usize; 2], format: Format) {
     comparison.case(format!("{count} tokens by {rows}x{columns} {format:?}"), |make| {
         let linear = Linear { parts: vec![make.matrix(&[rows, columns], format)], bias: None };
-        let (x, residual, norm) =
-            (make.tokens(count, columns), make.tokens(count, rows), make.norm(false, columns, columns));
+        let x = make.tokens(count, columns);
+        let residual = make.tokens(count, rows);
+        let norm = make.norm(false, columns, columns);
         let normed = Fused { norm: Some(&norm), ..Fused::default() };
         let uses = [
             Fused { f32_output: true, ..normed },
@@ -72,10 +73,13 @@ fn everything_fused_around_a_matmul() {
                 comparison.case(format!("{count} tokens, {parts:?}, {activation:?}"), |make| {
                     let parts = parts.iter().map(|&(rows, format)| make.matrix(&[rows, 128], format)).collect();
                     let linear = Linear { parts, bias: Some(make.vector(64, 0.0)) };
-                    let (norm, residual) = (make.norm(true, 128, 128), make.tokens(count, if gated { 32 } else { 64 }));
+                    let norm = make.norm(true, 128, 128);
+                    let residual = make.tokens(count, if gated { 32 } else { 64 });
                     let [_, gate] = make.logits(count, 4, 2.0).split([3, 1]);
-                    let (norm, activation, gate, residual) =
-                        (Some(&norm), Some(activation), Some(&gate), Some(&residual));
+                    let norm = Some(&norm);
+                    let activation = Some(activation);
+                    let gate = Some(&gate);
+                    let residual = Some(&residual);
                     let fused = Fused { norm, activation, gated, scale: 0.7, gate, residual, f32_output: false };
                     vec![read(&make.ops.linear(&make.tokens(count, 128), &linear, fused))]
                 });
@@ -101,8 +105,11 @@ fn norms() {
     compare(&DTYPES, |comparison| {
         for (centered, span, length) in [(false, 120, 120), (true, 120, 120), (false, 24, 24), (false, 40, 120)] {
             comparison.case(format!("centred {centered}, span {span}, {length} weights"), |make| {
-                let (x, other, norm) = (make.tokens(7, 120), make.tokens(7, 120), make.norm(centered, span, length));
-                let (plain, other) = (AroundNorm::default(), Some(&other));
+                let x = make.tokens(7, 120);
+                let other = make.tokens(7, 120);
+                let norm = make.norm(centered, span, length);
+                let plain = AroundNorm::default();
+                let other = Some(&other);
                 let arounds = [
                     plain,
                     AroundNorm { gate_before: other, ..plain },

@@ -78,7 +78,9 @@ impl Comparison {
                 let close = |at: &usize| (actual[*at] - expected[*at]).abs() <= limit;
                 if let Some(at) = (0..actual.len()).find(|at| !close(at)) {
                     let wrong = (0..actual.len()).filter(|at| !close(at)).count();
-                    let (got, wanted, all) = (actual[at], expected[at], actual.len());
+                    let got = actual[at];
+                    let wanted = expected[at];
+                    let all = actual.len();
                     tailrace_mlx::raise(format!(
                         "output {index}[{at}] is {got}, not {wanted} ({wrong} of {all} differ)"
                     ));
@@ -139,11 +141,13 @@ impl Maker {
 
     pub fn matrix(&self, shape: &[usize], format: Format) -> Matrix {
         let (&columns, leading) = shape.split_last().unwrap();
-        let (spread, dtype) = (2.0 / (columns as f32).sqrt(), self.ops.dtype());
+        let spread = 2.0 / (columns as f32).sqrt();
+        let dtype = self.ops.dtype();
         let Some((bits, group)) = format else {
             return Matrix::new(Storage::Dense(self.array(shape, 0.0, spread, dtype)));
         };
-        let (words, groups) = ([leading, &[columns * bits / 32]].concat(), [leading, &[columns / group]].concat());
+        let words = [leading, &[columns * bits / 32]].concat();
+        let groups = [leading, &[columns / group]].concat();
         let words = self.ops.upload(&(0..words.iter().product()).map(|_| self.bits()).collect::<Vec<_>>(), &words);
         let step = 2.0 * spread / ((1 << bits) - 1) as f32;
         let scales = self.array(&groups, step, step / 4.0, dtype);

@@ -24,8 +24,8 @@ fn convolution() {
         for (batch, biased) in BATCHES.into_iter().flat_map(|batch| [(batch, false), (batch, true)]) {
             comparison.case(format!("{batch:?}, bias {biased}"), |make| {
                 let weight = make.array(&[4, 76], 0.0, 1.0, make.ops.vector_dtype());
-                let (conv, x) =
-                    (Conv::new(weight, biased.then(|| make.vector(76, 0.0))), make.tokens(token_count(batch), 76));
+                let conv = Conv::new(weight, biased.then(|| make.vector(76, 0.0)));
+                let x = make.tokens(token_count(batch), 76);
                 let mut states = states(make, batch.len(), 76, [1, 1, 1]);
                 let output = make.step(&mut states, batch, text_position, |batch| make.ops.conv(&x, &conv, batch, 0));
                 with_caches(output, &states)

@@ -34,7 +34,8 @@ fn reference(logits: &[f32], params: &SamplingParams<'_>) -> u32 {
     }
     ranked.truncate(if params.top_k == 0 { usize::MAX } else { params.top_k });
     let z = |token: usize| f64::from((logits[token] - logits[ranked[0]]) / params.temperature);
-    let (total, mut above) = (ranked.iter().map(|&token| z(token).exp()).sum::<f64>(), 0.0);
+    let total = ranked.iter().map(|&token| z(token).exp()).sum::<f64>();
+    let mut above = 0.0;
     let kept = ranked.iter().take_while(|&&token| {
         let inside = above == 0.0 || (above < f64::from(params.top_p) * total && z(token).exp() >= params.min_p.into());
         above += z(token).exp();
@@ -77,7 +78,8 @@ fn sampling_follows_the_definition() {
 
 #[test]
 fn the_noise_samples_each_token_with_its_probability() {
-    let (probabilities, samples) = ([0.5f32, 0.25, 0.125, 0.1, 0.025], 100_000);
+    let probabilities = [0.5f32, 0.25, 0.125, 0.1, 0.025];
+    let samples = 100_000;
     let make = Maker::new(portable(Dtype::F32), Dtype::F32);
     let mut counts = [0.0; 5];
     for _ in 0..samples {

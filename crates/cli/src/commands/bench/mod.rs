@@ -106,7 +106,8 @@ impl Bench {
                 figures.sort_by(f64::total_cmp);
                 figures[figures.len() / 2]
             };
-            let (first_token, decode) = (median(|run| run.first_token.as_secs_f64()), median(|run| run.decode_rate));
+            let first_token = median(|run| run.first_token.as_secs_f64());
+            let decode = median(|run| run.decode_rate);
             let prefill = (prompt * streams) as f64 / first_token;
             let overall = (self.generate_tokens.get() * streams) as f64 / median(|run| run.total.as_secs_f64());
             if !self.json {
@@ -156,8 +157,8 @@ impl Bench {
         let is_complete = arrivals.iter().all(|times| times.len() == self.generate_tokens.get());
         ensure!(is_complete, "a stream ran out of context or memory; ask for fewer tokens");
         let ends = || arrivals.iter().map(|times| times[times.len() - 1]);
-        let (first_token, total) =
-            (arrivals.iter().map(|times| times[0]).max().unwrap_or_default(), ends().max().unwrap_or_default());
+        let first_token = arrivals.iter().map(|times| times[0]).max().unwrap_or_default();
+        let total = ends().max().unwrap_or_default();
         // If one stream ended before another began, there was no time when all were decoding.
         let until = ends().min().filter(|&end| end > first_token).unwrap_or(total);
         let decoded = arrivals.iter().flatten().filter(|&&time| first_token < time && time <= until).count();

@@ -17,8 +17,10 @@ use super::{Bench, random_tokens};
 
 /// Steps run one at a time here, with no look-ahead, so that their parts do not overlap.
 pub fn run(runner: &mut ModelRunner, bench: &Bench) -> Result<()> {
-    let (ops, layers) = (runner.ops().clone(), runner.loaded().model.spec().layers.len());
-    let (prompt_tokens, steps) = (bench.prompt_tokens[0].get(), bench.generate_tokens.get());
+    let ops = runner.ops().clone();
+    let layers = runner.loaded().model.spec().layers.len();
+    let prompt_tokens = bench.prompt_tokens[0].get();
+    let steps = bench.generate_tokens.get();
     let tokens = random_tokens(prompt_tokens + steps, runner.info().vocab_size, 0);
     let mut sequence = SingleSequence::new(runner, tokens.len() + 2);
     let prefill =
@@ -55,14 +57,17 @@ fn split<'a>(
     sequence: &mut SingleSequence<'_>,
     chunks: impl ExactSizeIterator<Item = &'a [TokenId]>,
 ) -> Result<Vec<(String, f64)>> {
-    let (ops, steps) = (sequence.runner.ops().clone(), chunks.len());
+    let ops = sequence.runner.ops().clone();
+    let steps = chunks.len();
     ops.take_times();
     sequence.waited = Duration::ZERO;
     let start = Instant::now();
     for chunk in chunks {
         sequence.step(chunk)?;
     }
-    let (whole, times, wait) = (start.elapsed(), ops.take_times(), sequence.waited);
+    let whole = start.elapsed();
+    let times = ops.take_times();
+    let wait = sequence.waited;
     let in_ops: Duration = times.ops.values().sum();
     let handing_over = times.steps.saturating_sub(times.forward);
     let (build, encode, device) = match (ops.form(), ops.device()) {
