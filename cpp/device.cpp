@@ -11,7 +11,7 @@ namespace tailrace {
 
 namespace {
 
-// Set before main, while there is one thread. Without them, f32 products on CUDA keep only ten bits, and MLX throws
+// Set before main, while there is one thread. Without them, f32 matmuls on CUDA keep only ten bits, and MLX throws
 // once it has seen many distinct graphs.
 [[maybe_unused]] const int defaults_set =
     setenv("MLX_ENABLE_TF32", "0", false) + setenv("MLX_ENABLE_CACHE_THRASHING_CHECK", "0", false);

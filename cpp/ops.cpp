@@ -13,7 +13,7 @@ std::optional<Raw> optional_item(const RawList& list, size_t index) {
   return index < list.size() ? std::optional(list[index]) : std::nullopt;
 }
 
-// Each node costs host time, so a step that would only undo the one before it skips that one instead.
+// Each node costs host time, so a reshape of a reshape, or a slice of a concatenation, reads the original input.
 bool will_be_made_by(const Raw& a, std::string_view primitive) {
   return a.status() == Raw::Status::unscheduled && a.has_primitive() && a.primitive().name() == primitive;
 }

@@ -83,7 +83,7 @@ INLINE void normalize_head(float* values, const Norm& norm, int head) {
   __syncwarp();
 }
 
-// A warp norms and turns one head in shared memory.
+// A warp normalises one head and applies RoPE to it in shared memory.
 INLINE void norm_and_rope(float* values, const Attention& attention, const Norm& norm, int head, const float2* rotations) {
   __syncwarp();
   if (!attention.norm_after_rope) normalize_head(values, norm, head);

@@ -1,6 +1,6 @@
 // Attention for sequences with one token in the step, including its norms, rotation and cache write.
 //
-// The query heads that share a key head are the rows of one product, so the cache is read once for all of them. The
+// The query heads that share a key head are the rows of one matmul, so the cache is read once for all of them. The
 // entries are split among up to 32 blocks, whose results a second kernel merges if there are several. The grid
 // does not depend on the sequences' lengths, which lets it be replayed.
 #include "attention_tiles.cuh"
@@ -28,7 +28,7 @@ KERNEL(THREADS) decode_attention(Attention attention, Step step, float* partials
   int2 visible = attention.visible(slot, 0);
   int length = split_length(visible, gridDim.x), begin = visible.x + blockIdx.x * length, end = min(begin + length, visible.y);
   if (slot.count != 1 || begin >= end) {
-    // Idle blocks leave at once to make room. One stays, in case no other does.
+    // Idle blocks exit at once. The first still waits, because some block must wait for the kernel before.
     if (blockIdx.x + blockIdx.y + blockIdx.z == 0) await_inputs();
     return;
   }

@@ -56,7 +56,7 @@ INLINE uint4 unpack(const Chunk& chunk, int octet, u32 affine) {
 #if BITS == 0
     pairs[i] = chunk.words[i];
 #elif BITS == 4
-    // In the number whose last mantissa bit is worth one, a level can be written straight into the mantissa.
+    // In a float whose last mantissa bit is worth one, OR-ing a level into the mantissa adds it, with no conversion.
     constexpr u32 BASE = DTYPE == BF16 ? 0x43004300 : 0x64006400, ONE = DTYPE == BF16 ? 0x3f803f80 : 0x3c003c00;
     u32 raised;
     asm("lop3.b32 %0, %1, 0x000f000f, %2, 0xea;" : "=r"(raised) : "r"(chunk.words[octet] >> 4 * i), "r"(BASE));

@@ -72,7 +72,7 @@ struct Rows {
 };
 
 // From compute capability 9.0 a kernel starts while those before it still run. Until it has called `await_inputs` it
-// may read only what no kernel of this step writes (weights, the step's table, earlier steps' state), and write only
+// may read only what no kernel of this step writes (weights, the step's table, earlier steps' KV cache), and write only
 // shared memory. Every thread must call it, or the next kernel could overtake the previous one.
 INLINE void await_inputs() {
 #if __CUDA_ARCH__ >= 900

@@ -1,4 +1,4 @@
-// Moving rows of activations and entries of state.
+// Copying rows of hidden states and entries of KV caches.
 #include "rope.cuh"
 
 // Passed by value, which saves an upload.
@@ -32,7 +32,7 @@ KERNEL(256) copy_heads(const u8* source, i64 source_pitch, u8* target, i64 targe
   }
 }
 
-// Turns entry x of head y in place.
+// Rotates entry x of head y in place.
 KERNEL(64) shift_keys(Real* entries, i64 head_stride, int width, Rope rope, int shift) {
   await_inputs();
   Real* entry = entries + blockIdx.y * head_stride + i64(blockIdx.x) * width;

@@ -1,4 +1,4 @@
-// What follows a product: residual + scale * sigmoid(gate) * activate(product + bias).
+// What follows a matmul: residual + scale * sigmoid(gate) * activate(matmul + bias).
 #pragma once
 #include "common.cuh"
 
@@ -10,16 +10,16 @@ struct Epilogue {
   Rows residual;
   void* out;
   int gate_stride;
-  // Of the output. A gated product is twice as wide.
+  // Of the output. A gated matmul is twice as wide.
   int width;
   Activation activation;
   int gated, f32_output;
   float scale;
 
-  // Apart from `store`, and not yet widened, so that a kernel can ask for it early and not wait.
+  // Separate from `store`, and not widened, so that a kernel can start the load early without waiting for it.
   INLINE Real residual_at(int token, int column) const { return residual.data ? residual[token][column] : Real{}; }
 
-  // `up` is the product `width` columns on, which only a gated activation uses.
+  // `up` is the result `width` columns on, which only a gated activation uses.
   INLINE void store(int token, int column, float y, float up, Real residual_value) const {
     if (bias) y += widen(bias[column]);
     if (activation == SILU) y = silu(y);

@@ -1,4 +1,4 @@
-// What turns bare products into an op's output.
+// What turns a matmul's raw results into an op's output.
 #include "epilogue.cuh"
 
 // A thread takes EACH columns, so that it has several loads in flight.
@@ -36,7 +36,7 @@ KERNEL(256) finish_splits(const float* matmul_out, int stride, int splits, Epilo
   });
 }
 
-// From f32 [tokens, chosen, width].
+// From f32 [tokens, top_k, width].
 KERNEL(256) mix_experts(const float* matmul_out, const float* weights, int top_k, Epilogue epilogue) {
   finish<1>(epilogue, [&](int column) {
     float sum = 0;
@@ -48,7 +48,7 @@ KERNEL(256) mix_experts(const float* matmul_out, const float* weights, int top_k
   });
 }
 
-// Each head of the output is its `rows` products, then the end of that head of the input.
+// Each head of the output is its `rows` results, then the end of that head of the input.
 KERNEL(256) finish_heads(const float* matmul_out, Rows x, int rows, int x_head, int out_head, Epilogue epilogue) {
   finish<2>(epilogue, [&](int column) {
     int head = column / out_head, place = column % out_head;

@@ -1,4 +1,4 @@
-// A whole `linear` for up to 8 tokens in one launch: RMS norm, product and epilogue. Decoding spends its time here.
+// A whole `linear` for up to 8 tokens in one launch: RMS norm, matmul and epilogue. Decoding spends its time here.
 //
 // A block takes TILES tiles of 16 rows, and its WARPS warps take turns along them. Each warp keeps DEPTH steps of
 // weights in flight, and asks for the first of them before the previous kernel has finished. The matrix is HEIGHT by
@@ -74,7 +74,7 @@ INLINE u32 weigh(u32 x, u32 weights, float& squares) {
   return pair_fma(x, weights, 0);
 }
 
-// With EXPERTS, block row y multiplies token y / chosen by matrix experts[y] of the stack, into output row y.
+// With EXPERTS, block row y multiplies token y / top_k by matrix experts[y] of the stack, into output row y.
 extern "C" __global__ __launch_bounds__(THREADS, 1) void
 fused_linear(Matrix matrix, Rows x, int tokens, const Real* norm, float eps, Epilogue epilogue, const u32* experts,
              int top_k) {

@@ -20,7 +20,7 @@ KERNEL(1024) row_logprobs(const float* logits, i64 stride, int vocabulary, const
   float log_total = logf(across_block(total, 0.0f, Sum()));
   if (threadIdx.x == 0) out[0] = logits[min(targets[blockIdx.x], u32(vocabulary - 1))] - largest - log_total;
 
-  // Only the thread whose best was just used looks for its next.
+  // Only the thread whose candidate was just taken searches for a new one.
   for (int i = 0; i < top; i++) {
     if (own == best) {
       out[1 + i] = value_of(best) - largest - log_total;

@@ -1,9 +1,9 @@
-// A bare product in f32, and how its blocks share the work. Block x takes some rows, y some tokens, and z a part of
+// A bare matmul in f32, and how its blocks share the work. Block x takes some rows, y some tokens, and z a part of
 // the columns or a head.
 #pragma once
 #include "matrix.cuh"
 
-// Up to a block's worth of the choices of one expert, as a range of `Matmul::order`.
+// Up to a block's worth of the assignments of one expert, as a range of `Matmul::order`.
 struct ExpertTile {
   int expert, first, count;
 };
@@ -13,7 +13,8 @@ struct Matmul {
   Rows x;
   // [splits, tokens, out_stride]
   float* out;
-  // Null without experts. With them there is an output row for each choice, which reads input row choice / chosen.
+  // Null without experts. With them there is an output row for each assignment, which reads input row assignment /
+  // top_k.
   const ExpertTile* tiles;
   const int* order;
   int tokens, out_stride, top_k, splits;

@@ -5,7 +5,7 @@
 struct Rope {
   const float* frequencies;
   const u32* axes;
-  // There are no pairs where nothing turns.
+  // There are no pairs without RoPE.
   int pairs, first, interleaved;
   float scale;
 

@@ -1,4 +1,4 @@
-// Choosing each token's experts, and grouping the choices by expert.
+// Choosing each token's experts, and grouping the assignments by expert.
 #include "matmul.cuh"
 
 enum Scoring { SOFTMAX, SIGMOID, SPARSE_MIXER };
@@ -51,7 +51,7 @@ INLINE void exclude_weak_groups(u32* candidates, u32* ranks, const Router& route
   }
 }
 
-// The share of the logit just taken in a softmax over it and the remaining ones that are near it.
+// The weight of the expert just taken: a softmax over its logit and the remaining logits that are near it.
 INLINE float sparse_mixer_weight(const float* logits, const u32* candidates, float best, const Router& router) {
   float others = 0;
   for (int i = lane_index(); i < router.experts; i += 32) {
@@ -99,7 +99,7 @@ KERNEL(32) route(const float* logits, i64 stride, Router router, u32* experts, f
   }
 }
 
-// One block sorts the choices by expert, and cuts each expert's into tiles. Tiles that are left over are empty.
+// One block sorts the assignments by expert, and cuts each expert's into tiles. Tiles that are left over are empty.
 // The order within an expert varies from run to run, but no sum depends on it.
 KERNEL(1024)
 group_by_expert(const u32* experts, int assignments, int expert_count, int tile_size, int* order, ExpertTile* tiles, int tile_count) {

@@ -1,6 +1,6 @@
-// Drawing a token without sorting. The noise of each token is fixed, so the draw is the noisy maximum of the tokens
-// that are kept. If the noisy maximum of a larger set is kept, it is the draw. If not, nothing less likely is kept
-// either, and the search goes on above it.
+// Sampling without a sort. Each token has fixed Gumbel noise, and the sample is the token with the largest noisy logit
+// among those that top-k, top-p and min-p keep. So we take the largest of a wider set: if it is kept, it is the
+// sample. If not, no less likely token is kept either, and we search again among the likelier ones.
 #include "common.cuh"
 
 constexpr int SLICE = 2048;
@@ -11,7 +11,7 @@ struct LogitAdjustment {
   float repetition, add;
 };
 
-// The adjustments and the mask are at these offsets, in words, from the first choice.
+// The adjustments and the mask are at these offsets, in words, from the first row's parameters.
 struct SamplingParams {
   int adjustments, adjustment_count, allowed, allowed_words, has_mask;
   // Zero is off.
@@ -35,7 +35,7 @@ INLINE float gumbel(u32 key, u32 token) {
   return -logf(-logf(((hash >> 9) + 0.5f) / (1 << 23)));
 }
 
-// Block x takes a slice of row y. Unless the draw is greedy, it leaves the adjusted logits and the noise in `scratch`,
+// Block x takes a slice of row y. Unless sampling is greedy, it leaves the adjusted logits and the noise in `scratch`,
 // as [rows, 2, slices * SLICE].
 KERNEL(256)
 prepare_logits(const float* logits, i64 stride, int vocabulary, const SamplingParams* row_params, float* scratch, Summary* summaries) {
@@ -116,7 +116,7 @@ __device__ float kth_largest(const float* values, int count, int k, float floor)
 }
 
 INLINE float top_k_floor(const float* values, int count, int k) {
-  // The k-th of the threads' maxima is a bound that spares nearly every value its atomic addition.
+  // The k-th largest of the threads' maxima is a lower bound, which lets nearly every value skip the atomic add.
   __shared__ alignas(16) float maxima[1024];
   float own = -INFINITY;
   each_value(values, count, [&](float value) { own = fmaxf(own, value); });

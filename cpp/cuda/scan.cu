@@ -1,4 +1,5 @@
-// Mamba-2 or, with DELTA, Gated DeltaNet. Both fade a head's matrix, add a value along a key, and read it with a query.
+// Mamba-2 or, with DELTA, Gated DeltaNet. Both decay a head's matrix, add a value along a key, and read it with a
+// query.
 //
 // The rows of the matrix, each COLUMNS long, are independent. Eight lanes keep one in registers through all of a
 // sequence's tokens, which the block stages in shared memory a batch at a time.

@@ -1,12 +1,12 @@
-// The table that describes a step. Whatever differs between two steps of the same size is here, so that a recorded
-// step can be replayed.
+// The table that describes a step. Whatever differs between two steps of the same size is here, so that a CUDA
+// graph can be replayed.
 #pragma once
 #include "common.cuh"
 
 constexpr int SPAN_TOKENS = 64;
 
 struct Token {
-  // Where an earlier step drew it, or null if `id` is known.
+  // Where an earlier step sampled it, or null if `id` is known.
   const u32* sampled;
   u32 id;
   int sequence;
@@ -14,7 +14,7 @@ struct Token {
   int padding;
 };
 
-// One sequence at one layer: its two state arrays, and its rows of the batch.
+// One sequence at one layer: its two cache arrays, and its rows of the batch.
 struct Slot {
   void* first;
   void* second;

@@ -1,4 +1,4 @@
-// The product of stored weights with tens of tokens, on tensor cores: batched decoding, short prompts and experts.
+// The matmul of stored weights with tens of tokens, on tensor cores: batched decoding, short prompts and experts.
 //
 // A block takes 128 rows and TOKENS tokens. Its warps share the inputs through shared memory, and each streams its own
 // 32 rows through registers.
@@ -86,7 +86,8 @@ KERNEL(THREADS) tiled_matmul(Matmul matmul) {
           u32 affine = BITS ? weights.scales[i].bits | u32(weights.biases[i].bits) << 16 : 0;
           unpacked[i] = unpack(weights.chunks[octet / CHUNK_OCTETS][i], octet % CHUNK_OCTETS, affine);
         }
-        // In twos: an expert's tile is seldom full, but a branch for every 8 tokens would leave too little to overlap.
+        // Skip empty tokens 16 at a time. An expert's tile is seldom full, but a branch for every 8 would leave too
+        // little to overlap.
         UNROLL for (int tile = 0; tile < TOKENS / 8; tile++) {
           if (tile % 2 == 0 && tile > 0 && 8 * tile >= share.count) break;
           uint4 input = arrange(staged[swizzled(8 * tile + quad_index(), 4 * octet + place_in_quad())]);

@@ -186,13 +186,13 @@ impl Reply {
         &self.sampled[index].logprobs.as_ref().unwrap().top
     }
 
-    /// Compares draw after draw, until a near-tie sends the two replies different ways.
+    /// Compares token after token, until a near-tie sends the two replies different ways.
     pub fn assert_like(&self, other: &Self, what: &str) {
         assert_eq!(self.sampled.len(), other.sampled.len(), "{what}");
         for index in 0..self.sampled.len() {
-            assert_top(self.top(index), &other.top(index)[..5], TOLERANCE, &format!("{what}, draw {index}"));
+            assert_top(self.top(index), &other.top(index)[..5], TOLERANCE, &format!("{what}, token {index}"));
             if self.sampled[index].token != other.sampled[index].token {
-                assert!(other.top(index)[0].1 - other.top(index)[1].1 < TOLERANCE, "{what}: draw {index} differs");
+                assert!(other.top(index)[0].1 - other.top(index)[1].1 < TOLERANCE, "{what}: token {index} differs");
                 return;
             }
         }

@@ -1,4 +1,4 @@
-//! Paged experts give what resident ones give.
+//! Offloaded experts give what resident ones give.
 
 use std::{
     fs::{self, File},
@@ -35,10 +35,10 @@ fn every_expert_family_and_layout_is_exact_when_offloaded() {
                 &engine.prompt_logprobs(fixture.tokens(150)).prompt_logprobs,
                 &fixture.reference.logprobs[..149],
                 TOLERANCE,
-                "paged",
+                "offloaded",
             );
             for (reply, resident) in engine.ask_all(requests().into()).into_iter().zip(&resident) {
-                reply.unwrap().assert_like(resident.as_ref().unwrap(), "paged, in a batch");
+                reply.unwrap().assert_like(resident.as_ref().unwrap(), "offloaded, in a batch");
             }
             let paging = engine.0.stats().memory.paging.unwrap();
             assert!(paging.hits > 0 && paging.misses > 0 && paging.bytes_read > 0, "{paging:?}");
@@ -46,7 +46,7 @@ fn every_expert_family_and_layout_is_exact_when_offloaded() {
     });
 }
 
-/// Near is not enough: rounding would sooner or later tip a greedy choice.
+/// The logprobs must be identical, because any rounding would sooner or later change a greedy token.
 #[test]
 fn on_a_cpu_offload_changes_no_bit() {
     let fixture = fixture("granitemoe");

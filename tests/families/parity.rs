@@ -17,7 +17,7 @@ fn matches_reference(settings: Settings) {
             assert_close(&reply.prompt_logprobs, &image.logprobs, TOLERANCE, "image");
             assert_top(reply.top(0), &image.top, TOLERANCE, "image");
         }
-        // Decoding has paths of its own, so hold it to what the prefill just shown to be right gives.
+        // Decode has kernels of its own. Compare it with prefill, which has just matched the reference.
         let decoded = engine.ask(request(fixture.tokens(90), 6));
         let reread = engine.prompt_logprobs([fixture.tokens(90), decoded.tokens()].concat());
         let chosen: Vec<f32> = (0..6).map(|index| decoded.top(index)[0].1).collect();

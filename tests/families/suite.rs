@@ -1,4 +1,4 @@
-//! What every family gets from the shared blocks: chunking, batching, trimming and the prefix cache.
+//! What every family gets from the shared layers: chunking, batching, trimming and the prefix cache.
 
 use serde_json::json;
 use tailrace_engine::Config;
@@ -10,7 +10,7 @@ use crate::harness::{
     portable, request, settings,
 };
 
-/// Around 64, where expert blocks and kernels change their paths.
+/// Around 64, where the experts and the kernels change their paths.
 const LENGTHS: [usize; 6] = [1, 7, 63, 64, 65, 600];
 
 /// Each prompt, with the reference for the token after it.
@@ -42,7 +42,7 @@ fn chunked_and_batched_equal_whole() {
                     .assert_like(whole, &format!("{} tokens in chunks of {size}", whole.usage.prompt_tokens));
             }
         }
-        // Stock MLX is slow on a CPU, and `parity` has it read the longest prompt.
+        // Stock MLX is slow on a CPU, and `parity` has it prefill the longest prompt.
         for (settings, longest) in
             [(settings(), 600), (chunked(50), 600), (Settings { prefill_chunk_size: 50, ..portable() }, 599)]
         {
@@ -165,5 +165,5 @@ fn preempted_requests_resume_as_if_nothing_had_happened() {
 fn prompt_logprobs_do_not_depend_on_the_chunks() {
     let fixture = fixture("llama");
     let reply = Running::new(&fixture.folder, chunked(37)).prompt_logprobs(fixture.tokens(600));
-    assert_close(&reply.prompt_logprobs, &fixture.reference.logprobs, TOLERANCE, "chunked scores");
+    assert_close(&reply.prompt_logprobs, &fixture.reference.logprobs, TOLERANCE, "chunked logprobs");
 }

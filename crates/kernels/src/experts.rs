@@ -28,23 +28,24 @@ pub struct Experts<'a> {
     pub activation: Activation,
 }
 
-/// The output of every choice. They are summed only once all are known, so that the order of the sum is fixed.
+/// The output of every assignment of a token to an expert. They are summed only once all are known, so that the order
+/// of the sum is fixed.
 pub struct ExpertResults<'a> {
     rows: &'a mut [f32],
     width: usize,
     filled: usize,
-    /// The row of each choice.
+    /// The row of each assignment.
     places: Vec<usize>,
 }
 
 impl<'a> ExpertResults<'a> {
-    /// `rows` has room for every choice.
+    /// `rows` has room for every assignment.
     pub fn new(rows: &'a mut [f32], width: usize) -> Self {
         Self { places: vec![usize::MAX; rows.len() / width], rows, width, filled: 0 }
     }
 }
 
-/// Some of the choices, in order of expert, that are all of one expert.
+/// Some of the assignments, in order of expert, that are all of one expert.
 struct Run {
     expert: usize,
     places: Range<usize>,
@@ -82,7 +83,7 @@ impl Cpu {
         });
     }
 
-    /// `tokens` has the token of the choice at each place.
+    /// `tokens` has the token of the assignment at each place.
     fn multiply_runs(&self, spec: &Experts, tokens: &[usize], runs: &[Run], mut results: &mut [f32], width: usize) {
         let inner = spec.down.cols;
         let places = runs[0].places.start..runs[runs.len() - 1].places.end;
@@ -110,7 +111,7 @@ impl Cpu {
 }
 
 impl Experts<'_> {
-    /// The choices in order of expert.
+    /// The assignments in order of expert.
     fn sort(&self) -> (Vec<usize>, Vec<Run>) {
         let expert = |assignment: &usize| self.indices[*assignment] as usize;
         let mut assignments: Vec<_> =

@@ -6,7 +6,7 @@ pub fn clear(bytes: &mut [u8]) {
     bytes.fill(0);
 }
 
-/// For a large buffer that is about to be written whole. With small pages, decode misses the address cache on every
+/// For a large buffer that is about to be written whole. With small pages, decode misses the TLB on every
 /// page of the weights, and a vision tower faults on every page of its activations.
 pub fn offer_huge_pages<T>(buffer: &mut [T]) {
     if size_of_val(buffer) >= 1 << 20 {

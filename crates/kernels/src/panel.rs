@@ -1,7 +1,7 @@
-//! The f32 product at the heart of prefill.
+//! The f32 matmul at the heart of prefill.
 //!
 //! A *panel* holds up to 16 tokens side by side, one to a lane: `[depth, 16]`. Weights are then only ever broadcast,
-//! so they can stay row-major, and the product of a matrix with a panel is another panel.
+//! so they can stay row-major, and the matmul of a matrix with a panel is another panel.
 
 use crate::simd::{Ahead, LANES, Lanes, Vector};
 
@@ -75,7 +75,7 @@ pub(crate) fn multiply<V: Vector, const TRANSPOSED: bool>(
     );
 }
 
-/// Computes `ROWS` rows of the product in registers, and returns that count.
+/// Computes `ROWS` rows of the matmul in registers, and returns that count.
 ///
 /// # Safety
 /// `factor` must have `ROWS` rows, as long as the panel is deep.
@@ -89,7 +89,7 @@ unsafe fn tile<V: Lanes, const ROWS: usize, const VECTORS: usize, const TRANSPOS
 ) -> usize {
     let out = &mut out[..ROWS * PANEL];
     let rows: [_; ROWS] = std::array::from_fn(|row| factor.values.as_ptr().wrapping_add(factor.index(row, 0)));
-    // If it sees how the rows are related, the compiler reaches each from the one before, in a chain of additions.
+    // Hide the stride from the compiler, or it computes each row's address from the one before, in a serial chain.
     let rows = if TRANSPOSED { rows } else { std::hint::black_box(rows) };
     let mut sums = [[V::zero(); VECTORS]; ROWS];
     let mut offset = 0;

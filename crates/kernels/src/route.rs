@@ -23,7 +23,7 @@ pub struct Router<'a> {
 pub enum Scoring {
     Softmax,
     Sigmoid,
-    /// Each choice in turn is weighed by a softmax over the remaining logits that are near its own.
+    /// Each expert in turn is weighed by a softmax over the remaining logits that are near its own.
     SparseMixer {
         jitter: f32,
     },

@@ -1,4 +1,4 @@
-//! Drawing tokens from logits, and scoring them.
+//! Sampling tokens from logits, and their logprobs.
 
 use crate::{
     Cpu, Rows,
@@ -10,7 +10,7 @@ use crate::{
 /// No noise is larger, so a token that trails the leader by more cannot win.
 const LARGEST_NOISE: f32 = 17.0;
 
-/// How to draw from one row of logits: adjust, mask, then top-k, top-p and min-p at the temperature.
+/// How to sample from one row of logits: adjust, mask, then top-k, top-p and min-p at the temperature.
 #[derive(Debug, Clone)]
 pub struct SamplingParams<'a> {
     pub adjustments: &'a [LogitAdjustment],
@@ -92,7 +92,8 @@ impl SamplingParams<'_> {
             || self.top_p * mass_from::<V>(&logits, top_k_floor),
         );
         let mut floor = top_k_floor.max(self.min_p.ln()).min(0.0);
-        // Finding top-p's edge would take a sort. Instead, a winner beyond it rules out everything as unlikely as itself.
+        // Finding top-p's cutoff would take a sort. Instead, if the winner is outside it, drop every token as unlikely
+        // and retry.
         loop {
             let mut leader = (best, noise(self.key, best));
             for (token, &logit) in (0..).zip(logits.iter()) {

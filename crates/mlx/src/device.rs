@@ -76,7 +76,8 @@ pub fn reset_peak_memory() {
     checked(bridge::reset_peak_memory());
 }
 
-/// Past `total`, evaluation waits for queued work to free its buffers. At most `pool` freed bytes are kept for reuse.
+/// Once `total` bytes are in use, evaluation waits for queued work to free its buffers. At most `pool` freed bytes are
+/// kept for reuse.
 pub fn limit_memory(total: usize, pool: usize) {
     checked(bridge::limit_memory(total, pool));
 }

@@ -194,7 +194,7 @@ impl Array {
         Self::wrap(bridge::normalize(&self.0, true, &to_list(weight.into_iter().chain(bias)), eps))
     }
 
-    /// Turns the leading pairs of `[.., time, dim]` by `(offset + time) / period`.
+    /// Rotates the leading pairs of `[.., time, dim]` by `(offset + time) / period`.
     pub fn rope(&self, periods: &Self, interleaved: bool, offset: i32) -> Self {
         Self::wrap(bridge::rope(&self.0, &periods.0, interleaved, offset))
     }

@@ -4,13 +4,13 @@ use tailrace_ops::{Batch, Fused, HiddenStates, Linear, Matrix, Norm, Ops};
 
 use crate::{LayerCacheSpec, layers::Layer};
 
-/// A language model. It holds no state of any sequence.
+/// A language model. The KV caches are passed in with each batch.
 pub trait LanguageModel {
     fn spec(&self) -> &ModelSpec;
 
     fn embed(&self, ops: &Ops, batch: &Batch<'_>) -> HiddenStates;
 
-    /// Runs the layers over embedded tokens. Returns the final hidden states of the `logit_rows` rows, or of all.
+    /// Runs the layers over embedded tokens. Returns the final hidden states of `logit_rows`, or of all rows.
     fn forward(&self, ops: &Ops, x: HiddenStates, batch: &mut Batch<'_>, logit_rows: Option<&[usize]>) -> HiddenStates;
 
     /// In f32.

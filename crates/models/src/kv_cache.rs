@@ -1,4 +1,4 @@
-//! One sequence's state. Only this file and the ops know how it is laid out.
+//! One sequence's KV cache, with its recurrent state if it has any. Only this file and the ops know the layout.
 
 use std::rc::Rc;
 
@@ -6,7 +6,7 @@ use tailrace_mlx::{Array, Dtype};
 use tailrace_ops::{Attention, KvCopy, LayerCache, Ops, Rope};
 use tailrace_types::StateSpec;
 
-/// What one layer keeps for each sequence.
+/// The shape of one layer's KV cache or recurrent state.
 #[derive(Debug, Clone)]
 pub enum LayerCacheSpec {
     /// A windowed layer keeps every entry too, so that it can rewind to any shared prefix.
@@ -58,8 +58,8 @@ impl LayerCacheSpec {
     }
 }
 
-/// Positions count the entries that are held, not the tokens that were seen. Trimming closes the gap that it leaves,
-/// so a sequence can go on for ever without reaching a position that the model was not trained on.
+/// An entry is one token's keys and values. Positions follow `kv_len`, not the number of tokens computed: a trim closes
+/// the gap that it leaves, so a sequence never reaches a position that the model was not trained on.
 pub struct KvCache {
     layers: Vec<LayerCache>,
     /// How far the position moves after each entry: one for text, and for an image laid out in two dimensions, its
@@ -120,7 +120,7 @@ impl KvCache {
         self.trim(ops, specs, self.kv_len(), 0);
     }
 
-    /// Removes the `drop` entries after the first `keep`, and turns later keys back to their new positions.
+    /// Removes the `drop` entries after the first `keep`, and rotates the later keys to their new positions.
     pub fn trim(&mut self, ops: &Ops, specs: &[LayerCacheSpec], keep: usize, drop: usize) {
         let tail = keep + drop..self.kv_len();
         let shift = distance(&self.advances[keep..tail.start]);
@@ -143,7 +143,7 @@ impl KvCache {
         let kv_len = self.kv_len();
         assert!(
             entries == kv_len || entries < kv_len && !is_recurrent,
-            "a state of {kv_len} entries cannot rewind to {entries}"
+            "a KV cache of {kv_len} entries cannot rewind to {entries}"
         );
     }
 }

@@ -1,4 +1,4 @@
-//! Models: reading checkpoints, the blocks that layers are made of, and one short file for each family.
+//! Models: reading checkpoints, the shared layers, and one short file for each family.
 
 mod config;
 mod decoder;

@@ -14,7 +14,7 @@ pub struct LoadedModel {
     pub model: Box<dyn LanguageModel>,
     pub tower: Option<VisionTower>,
     pub footprint: Footprint,
-    /// Present when experts are paged.
+    /// Present when experts are offloaded.
     pub offload: Option<Rc<ExpertOffload>>,
 }
 
@@ -36,7 +36,7 @@ pub fn load(checkpoint: &Checkpoint, ops: &Ops, options: &LoadOptions) -> Result
 fn build(loader: Loader<'_>) -> Result<LoadedModel> {
     let LoadOptions { quantize, expert_slots, .. } = *loader.options;
     ensure!(quantize.is_none_or(|bits| bits == 4 || bits == 8), "weights can be quantised to 4 or 8 bits only");
-    ensure!(expert_slots != Some(0), "paged experts need at least one slot");
+    ensure!(expert_slots != Some(0), "offloaded experts need at least one slot");
     let (decoder, tower) =
         tailrace_mlx::catch(|| families::build(&loader.checkpoint.config, &Weights::root(&loader)))??;
     let offload = loader.offload.clone();

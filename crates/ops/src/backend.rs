@@ -37,7 +37,7 @@ pub(crate) trait Backend {
     fn download(&self, arrays: Vec<Array>) -> Box<dyn Download>;
 
     /// Runs `forward`, which calls ops with this batch, and starts the work. Steps do not nest. The result of a
-    /// repeatable step is valid until the next one.
+    /// step that allows a CUDA graph is valid until the next one.
     fn step(&self, batch: &mut Batch<'_>, forward: &mut dyn FnMut(&mut Batch<'_>) -> HiddenStates) -> HiddenStates;
 
     /// The table's rows for the batch's tokens, times `scale`.
@@ -51,7 +51,7 @@ pub(crate) trait Backend {
     fn linear(&self, x: &HiddenStates, linear: &Linear, fused: Fused<'_>) -> HiddenStates;
 
     /// `x` has one head for each matrix of the stack. A head's leading columns go through its matrix, and any that are
-    /// left follow the product unchanged.
+    /// left follow the matmul unchanged.
     fn linear_by_head(&self, x: &HiddenStates, stack: &Matrix) -> HiddenStates;
 
     /// Returns `[tokens, heads * value_dim]`.
@@ -105,7 +105,7 @@ pub(crate) trait Backend {
     /// outside the vocabulary), then the `top` largest log-probabilities in descending order, then their tokens.
     fn logprobs(&self, logits: &HiddenStates, targets: &Array, top: usize) -> Array;
 
-    /// A new state array, with the source's other axes and type.
+    /// A new cache array, with the source's other axes and type.
     fn copy_kv(&self, source: &Array, kv_copy: &KvCopy<'_>) -> Array;
 
     /// Of MLX and this back end together.

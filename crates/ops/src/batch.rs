@@ -1,4 +1,4 @@
-//! The sequences in one step, and their state.
+//! The sequences in one step, and their KV caches.
 
 use std::ops::Range;
 
@@ -6,12 +6,13 @@ use tailrace_mlx::Array;
 
 use crate::Rope;
 
-/// What one layer remembers of one sequence. Every array has four axes, of which the first is one.
+/// One layer of one sequence's KV cache, or its recurrent state. Every array has four axes, of which the first is one.
 ///
-/// Tuned ops write these in place, so two states never share an array: copy with `copy_kv`.
+/// Tuned ops write these in place, so two caches never share an array: copy with `copy_kv`.
 #[derive(Debug)]
 pub enum LayerCache {
-    /// `[1, kv_heads, capacity, dim]` in the model's precision, keys already turned. Latent attention has no values.
+    /// `[1, kv_heads, capacity, dim]` in the model's precision, with RoPE already applied to the keys. Latent attention
+    /// has no values.
     Kv { keys: Array, values: Option<Array> },
     /// The last `[1, 1, taps - 1, channels]` inputs of the convolution in the activation type, oldest first, and the
     /// f32 `[1, heads, rows, columns]` matrices. Both start as zeros.
@@ -52,7 +53,7 @@ pub struct Batch<'a> {
     pub positions: Vec<[i32; 3]>,
     /// What `sample` returned in the step before.
     pub last_sampled: Option<Array>,
-    /// Lets CUDA capture the step as a graph, and replay that for later repeatable steps with as many sequences.
+    /// Lets CUDA capture the step as a graph, and replay that for later such steps with as many sequences.
     ///
     /// Each sequence must have one token, and the step must call no stock op: both are checked. It should also call the
     /// same ops with the same weights every time. If it does not, the result is the captured step's, which is wrong but
@@ -64,7 +65,7 @@ pub struct Batch<'a> {
 pub struct BatchSequence<'a> {
     /// Its tokens among the batch's. Never empty.
     pub rows: Range<usize>,
-    /// Entries in its state before this step.
+    /// Entries in its KV cache before this step.
     pub kv_len: usize,
     pub layers: &'a mut [LayerCache],
 }
@@ -80,13 +81,13 @@ impl Batch<'_> {
     }
 }
 
-/// Which entries (the third axis) of a state array go into a new one: the first `head`, then those in `tail`.
+/// Which entries (the third axis) of a cache array go into a new one: the first `head`, then those in `tail`.
 /// The room after them may hold anything.
 #[derive(Debug, Clone)]
 pub struct KvCopy<'a> {
     pub head: usize,
     pub tail: Range<usize>,
     pub capacity: usize,
-    /// Turns the tail by this many positions on every axis. The rotation's `scale` is not applied again.
+    /// Rotates the keys of the tail by this many positions on every axis. The rotation's `scale` is not applied again.
     pub rope_shift: Option<(&'a Rope, i32)>,
 }

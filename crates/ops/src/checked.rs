@@ -19,7 +19,7 @@ impl Ops {
         assert_eq!(next_row, batch.token_count(), "each token needs a position");
         assert!(
             !batch.allow_cuda_graph || next_row == batch.sequences.len(),
-            "a repeatable step has one token a sequence"
+            "a step for a CUDA graph has one token in each sequence"
         );
         if let Some(vocab_size) = self.replayed_vocab_size.get().filter(|_| batch.allow_cuda_graph) {
             expect_tokens(batch, vocab_size);
@@ -110,7 +110,7 @@ impl Ops {
                 panic!("attend: layer {layer} is recurrent")
             };
             let capacity = keys.dim(2);
-            assert!(sequence.kv_len + sequence.rows.len() <= capacity, "attend: a state has no room for its tokens");
+            assert!(sequence.kv_len + sequence.rows.len() <= capacity, "attend: a KV cache has no room for its tokens");
             expect_cache("attend", Some(keys), [kv_heads, capacity, key_dim], self.dtype());
             if !spec.latent {
                 expect_cache("attend", values.as_ref(), [kv_heads, capacity, value_dim], self.dtype());
@@ -281,7 +281,7 @@ fn expect_cache(op: &str, array: Option<&Array>, axes: [usize; 3], dtype: Dtype)
     let fits = array.is_some_and(|it| {
         it.dtype() == dtype && it.rank() == 4 && it.dim(0) == 1 && [1, 2, 3].map(|i| it.dim(i)) == axes
     });
-    assert!(fits, "{op}: expected a state of {dtype}{axes:?}, but got {array:?}");
+    assert!(fits, "{op}: expected a cache array of {dtype}{axes:?}, but got {array:?}");
 }
 
 fn recurrent_state<'a>(op: &str, layer: &'a LayerCache) -> [&'a Array; 2] {

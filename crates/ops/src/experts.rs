@@ -52,8 +52,8 @@ impl Routing {
     pub const SKIP: u32 = u32::MAX;
 }
 
-/// Each item is like [`Routing::experts`], and every choice is in just one of them. Taking an item may refill the
-/// stack, so that experts which do not all fit can pass through it.
+/// The assignments of tokens to experts, in waves. Each item is like [`Routing::experts`], and each assignment is in
+/// exactly one. Offload has several waves, and loads the experts of each into the stack as its item is taken.
 pub type Waves<'a> = &'a mut dyn ExactSizeIterator<Item = Array>;
 
 /// A stack of gated MLPs.

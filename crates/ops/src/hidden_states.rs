@@ -1,4 +1,4 @@
-//! Activations.
+//! Hidden states: the activations that pass between ops.
 
 use std::{cell::OnceCell, ops::Range, rc::Rc};
 

@@ -9,15 +9,15 @@ use crate::{HiddenStates, Norm};
 /// Rotary position embedding over `2 * pairs` consecutive dimensions of each head.
 #[derive(Debug)]
 pub struct Rope {
-    /// f32 `[pairs]`. Pair `i` of a token turns by `position[axes[i]] * frequencies[i]`.
+    /// f32 `[pairs]`. Pair `i` of a token rotates by `position[axes[i]] * frequencies[i]`.
     pub frequencies: Array,
     /// u32 `[pairs]`, each 0, 1 or 2.
     pub axes: Array,
-    /// The first dimension that turns.
+    /// The first dimension that rotates.
     pub first: usize,
     /// Pair `i` is dimensions `2i` and `2i + 1`, rather than `i` and `i + pairs`.
     pub interleaved: bool,
-    /// Multiplies the dimensions that turn.
+    /// Multiplies the dimensions that rotate.
     pub scale: f32,
     /// The reciprocals of the frequencies, which the stock op takes.
     pub(crate) periods: OnceCell<Array>,
@@ -29,7 +29,7 @@ impl Rope {
     }
 }
 
-/// In order: clip, norm and rotate, write keys and values after those held, attend, gate.
+/// In order: clip, norm and rotate, write keys and values into the KV cache, attend, gate.
 ///
 /// Query head `h` reads key head `h / (heads / kv_heads)`.
 #[derive(Debug, Clone)]

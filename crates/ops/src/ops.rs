@@ -26,7 +26,7 @@ pub enum Form {
 pub struct Ops {
     pub(crate) backend: Rc<dyn Backend>,
     pub(crate) trace: Rc<Trace>,
-    /// Rows of the table that repeatable steps embed from. A replay never calls `embed`, so `step` checks its tokens.
+    /// Rows of the table that CUDA graphs embed from. A replay never calls `embed`, so `step` checks its tokens.
     pub(crate) replayed_vocab_size: Rc<Cell<Option<usize>>>,
     pub(crate) router_tap: Rc<RefCell<Option<RouterTap>>>,
     device: Device,
@@ -81,7 +81,8 @@ impl Ops {
         self.backend.adopt(array)
     }
 
-    /// Lets `fill` write byte ranges of arrays that came from [`Self::zeros`], after the ops so far and before later ones.
+    /// Lets `fill` write byte ranges of arrays that came from [`Self::zeros`], after the ops so far and before later
+    /// ones.
     ///
     /// # Safety
     /// No host slice of those arrays may be alive, and `fill` may reach them only through its argument.

@@ -1,16 +1,16 @@
-//! The parameters of a draw.
+//! The parameters of sampling.
 
-/// Drawn for a row in which no token is allowed, or whose raw logits hold a NaN or positive infinity.
+/// Returned for a row in which no token is allowed, or whose raw logits hold a NaN or positive infinity.
 pub const NO_TOKEN: u32 = u32::MAX;
 
-/// How to draw from one row of logits. After the adjustments and the mask, a temperature of zero takes the largest
+/// How to sample from one row of logits. After the adjustments and the mask, a temperature of zero takes the largest
 /// (the first, in a tie). Otherwise, with `z = logit / temperature`, a token is kept if it is the best, or if:
 ///
 /// - fewer than `top_k` tokens have a larger `z`,
 /// - those that do hold less than `top_p` of the probability, renormalised over what top-k keeps, and
 /// - its probability is at least `min_p` times the best one's.
 ///
-/// The draw is the kept token with the largest `z + gumbel(key, token)`. Unlike a walk along the cumulative
+/// The sample is the kept token with the largest `z + gumbel(key, token)`. Unlike a walk along the cumulative
 /// distribution, that seldom changes when rounding moves the logits a little.
 #[derive(Debug, Clone)]
 pub struct SamplingParams<'a> {
@@ -40,7 +40,8 @@ pub(crate) const TOKEN_STRIDE: u32 = 0x9E37_79B1;
 /// Each round is `h = (h ^ h >> shift) * multiplier`.
 pub(crate) const HASH_ROUNDS: [(u32, u32); 2] = [(16, 0x85EB_CA6B), (13, 0xC2B2_AE35)];
 
-/// The noise of a draw. It is a pure function, so that every back end draws the same token from the same seed.
+/// The noise that sampling adds. It is a pure function, so that every back end samples the same token from the same
+/// seed.
 pub fn gumbel(key: u32, token: u32) -> f32 {
     let start = token.wrapping_mul(TOKEN_STRIDE).wrapping_add(key);
     let hash = HASH_ROUNDS.iter().fold(start, |h, &(shift, multiplier)| (h ^ (h >> shift)).wrapping_mul(multiplier));

@@ -14,7 +14,7 @@ pub(crate) struct Trace {
     pub times: RefCell<HostTimes>,
 }
 
-/// Time that the worker thread has spent. Each figure includes the one after it.
+/// Time that the worker thread has spent. `steps` includes `forward`, which includes `ops`.
 #[derive(Debug, Clone, Default)]
 pub struct HostTimes {
     pub steps: Duration,

@@ -13,7 +13,7 @@ use crate::HiddenStates;
 #[derive(Debug, Clone)]
 pub struct Matrix {
     pub storage: Storage,
-    /// The view that stock products need, made once rather than in every step.
+    /// The view that stock matmuls need, made once rather than in every step.
     pub(crate) transposed: OnceCell<Array>,
 }
 
@@ -91,7 +91,7 @@ pub enum Activation {
     GeluTanh,
 }
 
-/// What `linear` does around its product: `residual + scale * sigmoid(gate) * activate(W norm(x) + bias)`.
+/// What `linear` does around its matmul: `residual + scale * sigmoid(gate) * activate(W norm(x) + bias)`.
 #[derive(Debug, Clone, Copy)]
 pub struct Fused<'a> {
     /// Its span is the input's whole width.

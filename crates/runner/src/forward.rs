@@ -25,13 +25,13 @@ pub(crate) struct Forward<'a> {
     pub last_sampled: Option<&'a LastSampled>,
 }
 
-/// A step whose tokens have yet to be drawn.
+/// A step whose tokens have yet to be sampled.
 #[derive(Default)]
 pub(crate) struct ForwardOutput {
     /// One row for each of `kv_caches`, if there are any.
     pub logits: Option<HiddenStates>,
     pub cache_ids: Vec<StateId>,
-    /// For each chunk that asked, its scores in blocks.
+    /// For each chunk that asked, its logprobs, `LOGPROB_ROWS` rows at a time.
     pub prompt_logprobs: Vec<Vec<DeviceLogprobs>>,
 }
 
@@ -83,9 +83,9 @@ impl Forward<'_> {
             match &chunk.input {
                 Input::Tokens(tokens) => batch.tokens.extend(tokens.iter().copied().map(Token::Id)),
                 Input::LastSampled => {
-                    let last = self.last_sampled.expect("a step follows the one that drew its token");
+                    let last = self.last_sampled.expect("a step follows the one that sampled its token");
                     let row = last.cache_ids.iter().position(|&id| id == chunk.state);
-                    batch.tokens.push(Token::Sampled(row.expect("the step before drew for this state")));
+                    batch.tokens.push(Token::Sampled(row.expect("the step before sampled for this sequence")));
                     batch.last_sampled = Some(last.tokens.clone());
                 }
             }
@@ -130,7 +130,7 @@ impl Forward<'_> {
         HiddenStates::new(Array::concatenate(&pieces, 0))
     }
 
-    /// The prompt's last token has no successor to score.
+    /// The prompt's last token has no next token, and so no logprob.
     fn prompt_logprobs(
         &self,
         chunk: &Chunk,

@@ -1,4 +1,4 @@
-//! Runs the scheduler's plans on a model: it keeps each sequence's state, packs batches and draws tokens.
+//! Runs the scheduler's plans on a model: it keeps each sequence's KV cache, packs batches and samples tokens.
 
 mod forward;
 mod load;

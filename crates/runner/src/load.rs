@@ -17,7 +17,7 @@ impl ModelRunner {
         if let Some(slots) = plan.expert_slots {
             let experts = plan.footprint.experts;
             tracing::info!(
-                "paging experts: {slots} of each layer's {experts} stay in memory, and the rest are read as needed"
+                "offloading experts: {slots} of each layer's {experts} stay in memory, and the rest are read as needed"
             );
         }
         tailrace_mlx::catch(|| {
@@ -35,7 +35,7 @@ impl ModelRunner {
             state: plan.kv_cache,
             state_budget: plan.kv_cache_budget(),
             bytes_per_feature: spec.hidden_size * ops.activation_dtype().size(),
-            // Work goes with the weights that each patch, or each token, passes through.
+            // Cost is taken to be proportional to the weights that a patch, or a token, passes through.
             tokens_per_feature: loaded.tower.as_ref().map_or(1, |tower| {
                 (tower.patches_per_feature() * plan.footprint.tower).div_ceil(plan.footprint.read_per_token())
             }),

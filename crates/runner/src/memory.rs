@@ -13,15 +13,15 @@ const MIB: usize = 1 << 20;
 /// The program and its threads, then its tables for each token of the vocabulary. They count only on a CPU.
 const PROGRAM_BYTES: usize = 40 * MIB;
 const BYTES_PER_VOCABULARY_ENTRY: usize = 500;
-/// What a busy server holds beyond that: grammars, connections, and the allocator's holes between states that come and
-/// go. It is a quarter of the room past this many entries, up to this size.
+/// What a busy server holds beyond that: grammars, connections, and the allocator's holes between KV caches that come
+/// and go. It is a quarter of the room past this many entries, up to this size.
 const ENTRIES_BEFORE_HEADROOM: usize = 2048;
 const HEADROOM_BYTES: usize = 64 * MIB;
 /// Room for CUDA's kernels and graphs, cuBLAS, and matrices dequantised for a long prompt.
 const GPU_WORKSPACE_BYTES: usize = 512 * MIB;
 /// A model is refused unless one sequence of this length fits beside it.
 const FEWEST_ENTRIES: usize = 256;
-/// Paged experts leave room for this many entries, or for this share of the limit if that is more.
+/// Offloaded experts leave room for this many entries, or for this share of the limit if that is more.
 const ENTRIES_BESIDE_OFFLOAD: usize = 2048;
 const SHARE_BESIDE_OFFLOAD: f64 = 0.06;
 
@@ -59,7 +59,7 @@ impl MemoryPlan {
         let text = step_tokens * (footprint.widest_matmul + 3 * spec.hidden_size);
         let activations = text.max(dry_model.tower.as_ref().map_or(0, VisionTower::most_activations));
         // A lazy graph allocates ahead of the device, and keeps the intermediates that tuned ops never make.
-        // CUDA keeps the experts' products in f32.
+        // CUDA keeps the experts' outputs in f32.
         let copies = match (ops.form(), settings.device) {
             (Form::Portable, _) => 8,
             (Form::Tuned, Device::Cuda) if footprint.experts > 0 => 3,
@@ -103,7 +103,7 @@ impl MemoryPlan {
         spare - headroom - if self.footprint.tower > 0 { recent_tile_bytes(spare) } else { 0 }
     }
 
-    /// The most that is in use while states take `kv_cache_bytes`.
+    /// The most that is in use while KV caches take `kv_cache_bytes`.
     pub fn total(&self, kv_cache_bytes: usize) -> usize {
         self.program + self.weights() + self.scratch + kv_cache_bytes
     }

@@ -14,7 +14,7 @@ use crate::{
 /// A step whose results are on their way to the host.
 pub(crate) struct PendingOutput {
     download: Box<dyn Download>,
-    /// How many of the likeliest tokens each draw asked for, if it asked for scores.
+    /// How many of the likeliest tokens each row asked for, if it asked for logprobs.
     asked: Vec<Option<usize>>,
     logprobs: Option<DeviceLogprobs>,
     prompt_logprobs: Vec<Vec<DeviceLogprobs>>,
@@ -22,7 +22,7 @@ pub(crate) struct PendingOutput {
 
 impl PendingOutput {
     pub fn start(ops: &Ops, step: ForwardOutput, draws: &[Draw<'_>]) -> (Self, Option<LastSampled>) {
-        assert_eq!(draws.len(), step.cache_ids.len(), "each chunk that samples needs one draw");
+        assert_eq!(draws.len(), step.cache_ids.len(), "each chunk that samples needs its sampling parameters");
         let tokens = step
             .logits
             .as_ref()
@@ -34,7 +34,7 @@ impl PendingOutput {
         };
         let logprob_arrays =
             logprobs.iter().chain(step.prompt_logprobs.iter().flatten()).map(|logprobs| &logprobs.array);
-        // A step that draws nothing must still be waited for, and a new array is ready only after the work before it.
+        // A step that samples nothing must still be waited for, and a new array is ready only after the work before it.
         let reported = tokens.clone().unwrap_or_else(|| ops.zeros(&[1], Dtype::U32));
         let download = ops.download(std::iter::once(&reported).chain(logprob_arrays).cloned().collect());
         let pending_output = Self { download, asked, logprobs, prompt_logprobs: step.prompt_logprobs };

@@ -53,7 +53,7 @@ impl ModelRunner {
         &self.loaded
     }
 
-    /// Puts something around the model, as tests do to inject faults.
+    /// Wraps the model, as tests do to inject faults.
     pub fn wrap_model(mut self, wrap: impl FnOnce(Box<dyn LanguageModel>) -> Box<dyn LanguageModel>) -> Self {
         self.loaded.model = wrap(self.loaded.model);
         self
@@ -63,7 +63,7 @@ impl ModelRunner {
         let ops = &self.ops;
         let specs = &self.loaded.model.spec().layers;
         fn known(kv_cache: Option<&mut KvCache>) -> &mut KvCache {
-            kv_cache.expect("a plan names only states that exist")
+            kv_cache.expect("a plan names only KV caches that exist")
         }
         match *action {
             Action::Create { state, capacity } => {
@@ -86,8 +86,8 @@ impl ModelRunner {
     }
 
     fn forward(&mut self, chunks: &[Chunk]) -> ForwardOutput {
-        // Out of the map while they run: that is how several are borrowed at once, and a failure then frees them.
-        let taken = chunks.iter().map(|chunk| self.kv_caches.remove(&chunk.state).expect("a chunk's state exists"));
+        // The caches leave the map during the step, so that several can be borrowed at once and a failure frees them.
+        let taken = chunks.iter().map(|chunk| self.kv_caches.remove(&chunk.state).expect("a chunk's KV cache exists"));
         let mut kv_caches: Vec<KvCache> = taken.collect();
         let ops = &self.ops;
         let loaded = &self.loaded;

@@ -6,7 +6,7 @@ use tailrace_engine::Draw;
 use tailrace_ops::{LogitAdjustment, SamplingParams};
 use tailrace_types::TokenId;
 
-/// Below this, dividing by the temperature could overflow, and the draw is the best token anyway.
+/// Below this, dividing by the temperature could overflow, and the sample is the best token anyway.
 const LOWEST_TEMPERATURE: f32 = 1e-5;
 
 pub(crate) fn sampling_params<'a>(draw: &Draw<'a>) -> SamplingParams<'a> {
@@ -18,7 +18,7 @@ pub(crate) fn sampling_params<'a>(draw: &Draw<'a>) -> SamplingParams<'a> {
         top_k: sampling.top_k,
         top_p: sampling.top_p,
         min_p: sampling.min_p,
-        // From the seed and the token's place alone, so that batching and pre-emption cannot change a reply.
+        // From the seed and the token's place alone, so that batching and preemption cannot change a reply.
         key: (scramble(scramble(sampling.seed).wrapping_add(draw.generated.len() as u64)) >> 32) as u32,
     }
 }

@@ -1,4 +1,4 @@
-//! Driving a runner by hand, one sequence and one step at a time: for warming up, profiles and checks.
+//! Driving a runner with no scheduler, one sequence and one step at a time: for warming up, profiles and checks.
 
 use std::{
     sync::Arc,
@@ -13,11 +13,11 @@ use crate::ModelRunner;
 /// Far from the ids that a scheduler counts up from zero.
 const CACHE_ID: StateId = StateId(u64::MAX);
 
-/// One sequence, whose state is freed when this is dropped.
+/// One sequence, whose KV cache is freed when this is dropped.
 pub struct SingleSequence<'a> {
     pub runner: &'a mut ModelRunner,
     pub sampling: Sampling,
-    /// How many of the likeliest tokens each draw reports.
+    /// How many of the likeliest tokens each step reports.
     pub logprobs: Option<usize>,
     /// Time spent blocked on the device.
     pub waited: Duration,
@@ -43,7 +43,7 @@ impl<'a> SingleSequence<'a> {
         self.actions.push(Action::Trim { state: CACHE_ID, keep, drop });
     }
 
-    /// Reads `tokens` as one chunk, and draws the token after them.
+    /// Runs `tokens` as one chunk, and samples the token after them.
     pub fn step(&mut self, tokens: &[TokenId]) -> Result<Sampled, StepError> {
         let prompt = Arc::new(Prompt::default());
         let input = Input::Tokens(tokens.to_vec());

@@ -1,4 +1,4 @@
-//! Many new tokens. Queries lie in panels, so both products are [`panel::multiply`] and the running softmax over
+//! Many new tokens. Queries lie in panels, so both matmuls are [`panel::multiply`] and the running softmax over
 //! blocks of keys never crosses lanes.
 
 use std::ops::Range;
@@ -102,7 +102,7 @@ impl Softmax<'_> {
         }
     }
 
-    /// Turns a panel of scores into weights, relative to the new peaks, to which it also moves what came before.
+    /// Online softmax: turns a panel of scores into weights under the new maxima, and rescales the running sums.
     #[inline(always)]
     fn weigh<W: Lanes>(&mut self, scores: &mut [f32]) {
         let scores = scores.as_chunks_mut::<PANEL>().0;

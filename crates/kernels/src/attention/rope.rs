@@ -4,16 +4,16 @@ use std::ops::Range;
 
 use crate::{Cpu, FloatsMut, scratch::Scratch, simd::vectorised};
 
-/// Pair `i` of a head's dimensions turns by `position[axes[i]] * frequencies[i]`.
+/// Pair `i` of a head's dimensions rotates by `position[axes[i]] * frequencies[i]`.
 #[derive(Debug, Clone, Copy)]
 pub struct Rope<'a> {
     pub frequencies: &'a [f32],
     pub axes: &'a [u32],
-    /// The first dimension that turns.
+    /// The first dimension that rotates.
     pub first: usize,
     /// Pair `i` is dimensions `2i` and `2i + 1`, rather than `i` and `i + pairs`.
     pub interleaved: bool,
-    /// Multiplies the dimensions that turn.
+    /// Multiplies the dimensions that rotate.
     pub scale: f32,
 }
 
@@ -24,7 +24,7 @@ pub(super) struct Rotation<'a> {
 }
 
 impl Cpu {
-    /// Turns some entries of `[heads, capacity, dim]` keys by `positions` on every axis, without scaling them again.
+    /// Rotates some entries of `[heads, capacity, dim]` keys by `positions` on every axis, without scaling them again.
     pub fn shift_keys(
         &self,
         mut keys: FloatsMut,

@@ -8,7 +8,7 @@ use crate::{
     simd::{Vector, math},
 };
 
-/// In order: clip, norm and rotate, write keys and values after those held, attend, gate.
+/// In order: clip, norm and rotate, write keys and values into the KV cache, attend, gate.
 #[derive(Debug, Clone, Copy)]
 pub struct Attention<'a> {
     pub heads: usize,

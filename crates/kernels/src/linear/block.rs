@@ -12,7 +12,7 @@ use crate::{
 
 /// Output columns in one task of the panel form: a multiple of every register tile's height.
 pub(super) const BLOCK_ROWS: usize = 48;
-/// Rows in a register tile of the integer product.
+/// Rows in a register tile of the integer matmul.
 pub(super) const INTEGER_TILE_ROWS: usize = 4;
 
 /// Some rows of one matrix, and the tokens to multiply them by.

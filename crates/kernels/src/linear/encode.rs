@@ -142,7 +142,7 @@ impl Layout {
             let inverse = V::splat(limit / peak);
             let rounded = [(a * inverse).round(), (b * inverse).round(), (c * inverse).round(), (d * inverse).round()];
             let total = V::from_i32(rounded[0].add_i32(rounded[1]).add_i32(rounded[2].add_i32(rounded[3])));
-            // Rounding loses NaN, so the sum carries it to the output.
+            // Rounding to integers loses a NaN, so add the values times zero to carry it to the output.
             let total = ((a + b) + (c + d)).mul_add(V::zero(), total).sum();
             sums[block >> group_shift] += total * (peak / limit);
             scales[block * copies..][..copies].fill(peak / limit);

@@ -1,4 +1,4 @@
-//! Many tokens and 16-bit weights: the product in 16-bit fixed point, which AVX2 does about 1.5 times as fast as f32.
+//! Many tokens and 16-bit weights: the matmul in 16-bit fixed point, which AVX2 does about 1.5 times as fast as f32.
 //!
 //! Each stretch of a row or of a token is scaled to a length of just under 2^15 and rounded. By the Cauchy-Schwarz
 //! inequality no dot product of two can overflow. The rounding error is about 1.4e-4 of the stretch's root mean square,

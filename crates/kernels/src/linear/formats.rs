@@ -119,7 +119,7 @@ pub(super) struct Codes<'a> {
 }
 
 impl Codes<'_> {
-    /// Widening a whole block's scales beforehand would wait for memory with no arithmetic to do.
+    /// Scales are widened a run at a time: doing a whole block's first would stall on memory with nothing to compute.
     #[inline(always)]
     fn run<V: Vector>(self, first: usize, factors: &mut [f32]) -> Row {
         let start = first * self.groups;

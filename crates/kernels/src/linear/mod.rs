@@ -1,4 +1,4 @@
-//! Products of activations with weight matrices, with what comes before and after fused in.
+//! Matmuls of activations with weight matrices, with what comes before and after fused in.
 //!
 //! Each takes two parallel regions: one normalises and encodes the tokens, and one multiplies blocks of weight rows
 //! by them. Few tokens are bound by memory and take the [`dot`] form; many are bound by arithmetic and take [`panels`].
@@ -34,7 +34,7 @@ const MOST_TOKENS: usize = 512;
 /// Encoded tokens are held up to about this many words at a time.
 const ENCODED_WORDS: usize = 1 << 20;
 
-/// The tokens of a product that share one reading of its weights.
+/// The tokens of a matmul that share one reading of its weights.
 struct Batch<'a> {
     matmul: &'a Matmul<'a>,
     tokens: Range<usize>,
@@ -49,7 +49,7 @@ impl Cpu {
     }
 
     /// Multiplies the leading columns of each head of `input` by that head's member of `stack`. The head's other
-    /// columns follow the product unchanged.
+    /// columns follow the matmul unchanged.
     pub fn linear_by_head(&self, input: Rows, stack: &Matrix, heads: usize, out: &mut [f32]) {
         let rows = stack.rows / heads;
         let cols = stack.cols;
@@ -69,7 +69,7 @@ impl Cpu {
         self.matmuls(&matmuls.collect::<Vec<_>>());
     }
 
-    /// Runs independent products together, in as few parallel regions as scratch space allows.
+    /// Runs independent matmuls together, in as few parallel regions as scratch space allows.
     pub(crate) fn matmuls(&self, matmuls: &[Matmul]) {
         let mut batches = Vec::new();
         let mut words = 0;
@@ -163,7 +163,7 @@ impl Batch<'_> {
         }
         for ((token, sums), ups) in self.tokens.clone().zip(sums.chunks_mut(stride)).zip(ups.chunks(stride)) {
             let sums = &mut sums[..columns.len()];
-            // Rows lie too far apart for the processor to see these coming.
+            // The rows are too far apart for the hardware prefetcher.
             if token + LOOK_AHEAD < self.tokens.end {
                 // SAFETY: as below.
                 prefetch_all(bytemuck::cast_slice(unsafe { out.part(token + LOOK_AHEAD, columns.clone()) }));
@@ -188,7 +188,7 @@ impl Batch<'_> {
         }
     }
 
-    /// Fills `sums` with the products of every token and some rows of the joined matrices, bias included.
+    /// Fills `sums` with the matmul of every token by some rows of the joined matrices, bias included.
     #[inline(always)]
     fn multiply<V: Vector>(&self, encoded: &[f32], rows: Range<usize>, sums: &mut [f32]) {
         V::enter(

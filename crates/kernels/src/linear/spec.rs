@@ -46,7 +46,7 @@ pub struct Linear<'a> {
 }
 
 impl<'a> Linear<'a> {
-    /// The bare product.
+    /// The bare matmul.
     pub fn new(input: Rows<'a>, weights: &'a [Matrix<'a>]) -> Self {
         Self {
             input,

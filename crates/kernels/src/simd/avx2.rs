@@ -22,7 +22,8 @@ macro_rules! intrinsics {
     ($(fn $name:ident $(<const $constant:ident: i32>)? ($($arguments:tt)*) -> $result:ty $body:block)*) => {$(
         #[inline(always)]
         fn $name $(<const $constant: i32>)? ($($arguments)*) -> $result {
-            // SAFETY: only `vectorised!` names these types, and only once `Isa::available` has found their instructions.
+            // SAFETY: only `vectorised!` names these types, and only once `Isa::available` has found their
+            // instructions.
             unsafe { $body }
         }
     )*};

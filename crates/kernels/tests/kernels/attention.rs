@@ -2,7 +2,7 @@ use tailrace_kernels::{Attention, Cache, Cpu, Projections, Rows};
 
 use crate::{PRECISIONS, Precision, Random, Stored, assert_close, cpus, dot};
 
-/// Entries held, and new tokens.
+/// `kv_len`, and the number of new tokens.
 const SEQUENCES: [(usize, usize); 5] = [(0, 1), (700, 1), (100, 3), (0, 110), (50, 1)];
 const SCALE: f32 = 0.4;
 

@@ -54,7 +54,8 @@ impl TextBuilder<'_> {
         Ok(Decoder { spec, embedding, embedding_scale: 1.0, layers, norm, lm_head, logit_scale: 1.0 })
     }
 
-    /// The output layer, unless it is the embedding table. As in transformers, a stored one that differs wins.
+    /// The LM head, unless it is tied to the embeddings. As in transformers, a stored one that differs overrides the
+    /// config.
     fn untied_head(&self, table: &Rows) -> Result<Option<Rows>> {
         let tied: Option<bool> = self.config.optional("tie_word_embeddings")?;
         if !self.lm_head.at("weight").exists() && tied != Some(false) {
@@ -62,7 +63,8 @@ impl TextBuilder<'_> {
         }
         let lm_head = self.lm_head.rows(&[self.vocab_size, self.hidden])?;
         if tied == Some(true) {
-            // Training that moves a head moves all of it, so a few rows tell. Headers alone leave only the flag.
+            // An untied head differs in every row, so a few are enough. With only headers, both reads fail and it
+            // counts as tied.
             let row = |rows: &Rows, at| rows.slice(at, 1).read_floats().ok();
             if (0..self.vocab_size).step_by(self.vocab_size.div_ceil(32)).all(|at| row(&lm_head, at) == row(table, at))
             {

@@ -18,7 +18,8 @@ pub fn build(config: &Config, root: &Weights) -> Result<Decoder> {
         let [query, key] = ["query_layernorm", "key_layernorm"].map(|name| layer.at("self_attn").at(name).at("weight"));
         let query = query.floats(&[text.head_dim])?;
         let key = key.floats(&[text.head_dim])?;
-        // The queries carry the keys' weights too: a key weighed after its rotation could not be turned by a trim.
+        // A trim rotates cached keys again, which is wrong if they were weighted after RoPE. So the keys' norm weights
+        // are folded into the queries', which gives the same scores.
         let both: Vec<f32> = query.iter().zip(key).map(|(query, key)| query * key).collect();
         let [query_norm, key_norm] = [both, vec![1.0; text.head_dim]].map(|weight| {
             Some(Norm {

@@ -32,7 +32,7 @@ fn decoder(
     let interval = config.size("full_attention_interval")?;
     let by_interval = || (1..=text.layers).map(|number| !number.is_multiple_of(interval)).collect();
     let is_linear = text.layer_types(&["linear_attention"])?.unwrap_or_else(by_interval);
-    // MLX's files have the one added already. They also put the convolution's axis of length one last.
+    // Checkpoints converted by MLX store `1 + weight` for each norm. Their conv weights end in an axis of length one.
     let conv = |index| text.body.at("layers").at(index).at("linear_attn.conv1d.weight").shape();
     if (0..text.layers).find_map(conv).is_some_and(|shape| shape.last() == Some(&1)) {
         text.hparams.norm_kind = NormKind::Rms;

@@ -1,5 +1,5 @@
-//! Running a layer's experts when only some of them fit in memory. The experts that the router chose are always the
-//! ones that run: a missing one is read from the checkpoint, never replaced.
+//! Running a layer's experts when only some of them fit in memory. This is expert offload: an expert that the
+//! router picks and that is not in memory is read from the checkpoint, never swapped for another.
 
 use std::{cell::RefCell, rc::Rc};
 
@@ -7,7 +7,7 @@ use tailrace_ops::{Experts, HiddenStates, Ops, Routing, Waves};
 
 use crate::weights::{ExpertOffload, FileChanged, Layout};
 
-/// The share of its heat that an expert keeps from one step to the next. The coldest is evicted.
+/// Each step multiplies an expert's heat, its recent use, by this. The coldest expert is evicted first.
 const COOLING: f32 = 0.95;
 
 pub(super) struct ExpertCache {
@@ -39,7 +39,7 @@ impl ExpertCache {
 
         add_experts(&mut waves.iter().map(|wave| {
             if !wave.reads.is_empty() {
-                // Empty until the read succeeds, so that a failed one leaves no slot claiming to hold an expert.
+                // Mark the slots empty first, so that a failed read leaves none that seems to hold an expert.
                 wave.reads.iter().for_each(|&(_, slot)| slots.holders[slot] = None);
                 Layout::fill(ops, &targets, &wave.reads).unwrap_or_else(|error| self.fail(&error));
                 wave.reads.iter().for_each(|&(expert, slot)| slots.holders[slot] = Some(expert));

@@ -1,4 +1,4 @@
-//! What all the layers of a text model, or of a vision tower, have in common.
+//! The hyperparameters that all the layers of a text model, or of a vision tower, share.
 
 use std::rc::Rc;
 

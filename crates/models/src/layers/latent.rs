@@ -1,5 +1,5 @@
-//! Latent attention. Only the latent and one rotary key are cached: queries are mapped into the latent space, and the
-//! result out of it, so keys and values are never expanded.
+//! Multi-head latent attention (MLA), in its absorbed form. The KV cache holds only the latent and one rotary key:
+//! queries are mapped into the latent space, and the result out of it, so keys and values are never expanded.
 
 use std::rc::Rc;
 

@@ -4,7 +4,7 @@ use tailrace_ops::{Batch, HiddenStates, Ops};
 
 use crate::LayerCacheSpec;
 
-/// The block in which tokens hear one another.
+/// The token mixer of a layer: attention, or a recurrent block.
 pub(crate) trait Mixer {
     fn cache_spec(&self) -> LayerCacheSpec;
 
@@ -12,7 +12,7 @@ pub(crate) trait Mixer {
     fn mix(&self, ops: &Ops, x: &HiddenStates, batch: &mut Batch<'_>, layer: usize) -> HiddenStates;
 }
 
-/// The block that takes each token alone.
+/// The feed-forward block of a layer, which treats each token separately.
 pub(crate) trait FeedForward {
     /// `residual` plus the block's output for `x`.
     fn add_to(&self, ops: &Ops, x: &HiddenStates, residual: &HiddenStates) -> HiddenStates;
@@ -21,7 +21,7 @@ pub(crate) trait FeedForward {
 pub(crate) struct Layer {
     pub mixer: Box<dyn Mixer>,
     pub feed_forward: Box<dyn FeedForward>,
-    /// Both blocks read the layer's input.
+    /// The mixer and the feed-forward both read the layer's input.
     pub parallel: bool,
 }
 
@@ -30,7 +30,7 @@ impl Layer {
         Self { mixer: Box::new(mixer), feed_forward: Box::new(feed_forward), parallel: false }
     }
 
-    /// Every token goes through the mixer, which must remember it. Only the `logit_rows` rows go further.
+    /// Every token goes through the mixer, to fill the KV cache. Only `logit_rows` go further.
     pub fn apply(
         &self,
         ops: &Ops,

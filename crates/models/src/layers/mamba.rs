@@ -34,7 +34,7 @@ impl Mamba {
         ensure!(inner.is_multiple_of(heads) && heads.is_multiple_of(groups), "`mamba_n_heads` does not divide evenly");
         let channels = inner + 2 * groups * state_dim;
         let biased = config.flag("mamba_proj_bias")?;
-        // Infinity has several spellings, none of them a JSON number.
+        // Configs spell infinity in several ways, none of them a JSON number, so anything else means no limit.
         let [shortest, longest] = config.or("time_step_limit", [Value::Null, Value::Null])?.map(|limit| limit.as_f64());
         let ssm = Ssm {
             heads,

@@ -7,7 +7,7 @@ use super::{FeedForward, HParams, Output};
 use crate::weights::Weights;
 
 pub struct Mlp {
-    /// A shared expert has none: its block has applied one.
+    /// A shared expert has none, because the MoE layer has already normalised its input.
     norm: Option<Norm>,
     up: Linear,
     activation: Activation,
@@ -26,14 +26,14 @@ impl Mlp {
         Ok(Self { norm, up, activation: hparams.activation, gated: true, output })
     }
 
-    /// Two biased products with an activation between them.
+    /// Two biased matmuls with an activation between them.
     pub fn plain(hparams: &HParams, norm: Norm, [up, down]: [Weights; 2], inner: usize) -> Result<Self> {
         let up = up.linear(inner, hparams.hidden, true)?;
         let output = hparams.output(&down, inner, true)?;
         Ok(Self { norm: Some(norm), up, activation: hparams.activation, gated: false, output })
     }
 
-    /// The input of the last product.
+    /// The input of the last matmul.
     pub(super) fn inner(&self, ops: &Ops, x: &HiddenStates) -> HiddenStates {
         let norm = self.norm.as_ref();
         let activation = Some(self.activation);

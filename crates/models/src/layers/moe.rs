@@ -1,4 +1,4 @@
-//! The one mixture-of-experts block, and the one loader for every layout of experts.
+//! The mixture-of-experts (MoE) layer, and its loader for every layout of experts.
 
 use std::{convert::identity, iter::once};
 
@@ -8,7 +8,7 @@ use tailrace_ops::{AroundNorm, Experts, Fused, HiddenStates, Linear, Norm, Ops, 
 use super::{FeedForward, Mlp, TextBuilder, expert_cache::ExpertCache, hparams::exact_vector};
 use crate::weights::{Precision, Rows, Weights};
 
-/// What a family says of its experts.
+/// The sizes and routing of a family's experts.
 #[derive(Clone)]
 pub struct MoeShape {
     pub experts: usize,
@@ -22,7 +22,7 @@ pub struct MoeShape {
     pub gates_shared: bool,
 }
 
-/// Softmax over all the experts, then the config's number of them, with no shared expert.
+/// A softmax over all the experts, then the top `num_experts_per_tok`, with no shared expert.
 pub fn softmax_top_k(text: &TextBuilder, inner_key: &str, normalize: bool) -> Result<MoeShape> {
     let config = &text.config;
     let experts = config.size(config.spelling(&["num_experts", "num_local_experts", "n_routed_experts"]))?;
@@ -45,7 +45,7 @@ pub struct Moe {
     gate: Linear,
     router: Router,
     count: usize,
-    /// Every expert, or with a pager, the slots that hold some of them.
+    /// Every expert, or when they are offloaded, the slots that hold some of them.
     experts: Experts,
     expert_cache: Option<ExpertCache>,
     scale: f32,
@@ -89,7 +89,7 @@ impl Moe {
 /// Gives an expert's gate, up and down rows.
 type ExpertRows<'a> = Box<dyn Fn(usize) -> Result<[Rows; 3]> + 'a>;
 
-/// The layout is told by the tensors, not the family: transformers can save more than one.
+/// The tensor names decide the layout, because transformers can save one family in several.
 fn find_experts<'a>(weights: &Weights<'a>, count: usize, inner: usize, hidden: usize) -> Result<ExpertRows<'a>> {
     let stacked = weights.at("switch_mlp");
     let fused = weights.at_any(&["experts.gate_up_proj", "input_linear"]);

@@ -2,7 +2,7 @@
 
 use tailrace_ops::{AroundNorm, Fused, HiddenStates, Linear, Norm, Ops};
 
-/// A block's last product.
+/// A block's last matmul.
 pub(crate) struct Output {
     pub linear: Linear,
     pub scale: f32,

@@ -1,4 +1,4 @@
-//! Rotary frequencies and their scalings, from either form of the config.
+//! RoPE frequencies and their scalings, from old and new configs.
 
 use std::{f64::consts::TAU, rc::Rc};
 
@@ -9,7 +9,7 @@ use crate::Config;
 
 const ORIGINAL_LENGTH: &str = "original_max_position_embeddings";
 
-/// A [`Rope`] that is still on the host.
+/// The parameters of a [`Rope`], before they are uploaded.
 pub struct Rotary {
     pub frequencies: Vec<f32>,
     pub axes: Vec<u32>,
@@ -19,7 +19,7 @@ pub struct Rotary {
 }
 
 impl Rotary {
-    /// The new form's one section, or the old form's keys gathered into the same shape.
+    /// `rope_parameters`, or in an older config, `rope_scaling` merged with the top-level keys.
     pub fn parameters(config: &Config) -> Result<Config> {
         let section = config.section(config.spelling(&["rope_scaling", "rope_parameters"]))?.unwrap_or_default();
         let keys = ["rope_theta", "partial_rotary_factor", ORIGINAL_LENGTH, "max_position_embeddings"];
@@ -109,7 +109,7 @@ fn stretch(parameters: &Config) -> Result<f64> {
     parameters.or("factor", parameters.size("max_position_embeddings")? as f64 / original_length(parameters)?)
 }
 
-/// Moves each frequency towards itself over `factor`, by a share between none and all of the way.
+/// Interpolates each frequency between its own value, at a share of 0, and that divided by `factor`, at 1.
 fn slow_down(frequencies: &mut [f64], factor: f64, share: impl Fn(f64, f64) -> f64) {
     for (pair, frequency) in frequencies.iter_mut().enumerate() {
         let share = share(pair as f64, *frequency).clamp(0.0, 1.0);

@@ -11,7 +11,7 @@ pub struct Configs<'a> {
     pub outer: &'a Config,
     pub text: &'a Config,
     pub vision: Config,
-    /// The image processor's.
+    /// From `processor_config.json` or `preprocessor_config.json`.
     pub image_processor: Config,
 }
 

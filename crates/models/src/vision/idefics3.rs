@@ -28,7 +28,7 @@ pub fn build(configs: &Configs<'_>, root: &Weights) -> Result<VisionTower> {
         configs.image_processor.section("max_image_size")?.unwrap_or_default().or("longest_edge", tile_side)?;
     ensure!(
         processor_side == tile_side,
-        "the image recipe cuts tiles of {processor_side} pixels, but the tower takes {tile_side}"
+        "the image processor cuts tiles of {processor_side} pixels, but the tower takes {tile_side}"
     );
 
     let weights = root.at_any(&["model.vision_model", "vision_model"]);

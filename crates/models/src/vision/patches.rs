@@ -18,7 +18,7 @@ pub struct Patches {
 }
 
 impl Patches {
-    /// The recipe's mean and deviation, or the given ones.
+    /// The image processor's mean and deviation, or the given ones.
     pub fn new(image_processor: &Config, side: usize, merge: usize, [mean, deviation]: [[f32; 3]; 2]) -> Result<Self> {
         let rescale = if image_processor.or("do_rescale", true)? {
             image_processor.or("rescale_factor", 1.0 / 255.0)?
@@ -49,7 +49,7 @@ impl Patches {
         let fits = tile.width.is_multiple_of(block) && tile.height.is_multiple_of(block);
         assert!(
             fits,
-            "the image recipe made a {}x{} tile, but the tower needs multiples of {block}",
+            "the image processor made a {}x{} tile, but the tower needs multiples of {block}",
             tile.width, tile.height
         );
         let blocks_across = tile.width / block;
@@ -76,7 +76,7 @@ impl Patches {
         values
     }
 
-    /// The patch convolution as a product. A still image fills all of its `frames`, so their weights add up.
+    /// The patch convolution as a matmul. A still image fills all of its `frames`, so their weights add up.
     pub fn embedding(&self, weights: &Weights, hidden: usize, frames: usize, biased: bool) -> Result<Linear> {
         let stored = weights.at("weight");
         let side = self.side;

@@ -18,7 +18,7 @@ pub struct VisionTower {
     pub(super) projector: Vec<(Linear, Option<Activation>)>,
     /// The text model places an image's features by row and column, rather than one after another.
     pub(super) is_spatial: bool,
-    /// The most patches that the recipe puts in a tile.
+    /// The most patches that the image processor puts in a tile.
     pub(super) most_patches: usize,
     pub(super) inner: usize,
 }
@@ -29,7 +29,7 @@ impl VisionTower {
         let places = self.patches.places(tile);
         let count = places.len();
         let merged = self.patches_per_feature();
-        assert_eq!(count / merged, tile.features(), "the tower and the image recipe disagree on a tile's features");
+        assert_eq!(count / merged, tile.features(), "the tower and the image processor disagree on a tile's features");
         let upload = |values: Vec<f32>| {
             HiddenStates::new(ops.upload_as(&values, &[count, values.len() / count], ops.activation_dtype()))
         };

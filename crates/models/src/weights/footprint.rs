@@ -14,13 +14,13 @@ pub struct Footprint {
     pub expert_slot: usize,
     /// Bytes of the embedding table, when it is not the output layer too: a step reads only a few rows of it.
     pub lookup_only: usize,
-    /// The most inputs and outputs that one token has in any product of the text model.
+    /// The largest sum of input and output widths, for one token, in any matmul of the text model.
     pub widest_matmul: usize,
     /// Whether the text model's matrices are stored as floats, which `--quantize` can shrink.
     pub has_floats: bool,
     /// Tensors that are never read, with their stored sizes.
     pub skipped: Vec<(String, usize)>,
-    /// Those of them that nothing accounts for.
+    /// The skipped tensors that no family ignores on purpose.
     pub unexplained: Vec<String>,
 }
 

@@ -17,7 +17,7 @@ pub struct Loader<'a> {
     pub checkpoint: &'a Checkpoint,
     pub ops: &'a Ops,
     pub options: &'a LoadOptions,
-    /// A survey checks names and shapes and adds up sizes, but reads no weights and allocates none.
+    /// A dry run checks names and shapes and adds up sizes, but reads no weights and allocates none.
     pub is_dry_run: bool,
     pub footprint: RefCell<Footprint>,
     pub offload: Rc<ExpertOffload>,
@@ -75,7 +75,7 @@ impl<'a> Loader<'a> {
         self.ignored.borrow_mut().push(prefix);
     }
 
-    /// What floats with this many columns become.
+    /// The format in memory of a float matrix with this many columns.
     pub(super) fn format(&self, columns: usize, precision: Precision) -> Format {
         let group = [64, 32].into_iter().find(|&group| columns.is_multiple_of(group));
         match (self.options.quantize.zip(group), precision) {
@@ -105,7 +105,7 @@ impl<'a> Loader<'a> {
         footprint.experts_per_token = top_k;
         let layouts: Vec<Layout> = Layout::split(gate_up)?.into_iter().chain(Layout::split(down)?).collect();
         footprint.expert_slot += self.member_bytes(&layouts);
-        // Each choice has the inputs and outputs of the down projection. The gate's product is consumed as it is made.
+        // Each of a token's experts holds the input and output of its down projection. The gate is never stored.
         let widths = layouts.last().map_or(0, |down| down.columns() + down.rows());
         footprint.widest_matmul = footprint.widest_matmul.max(top_k * widths);
         Ok(layouts)

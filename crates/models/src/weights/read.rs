@@ -40,7 +40,7 @@ impl Weights<'_> {
         Ok(self.rows_from(source, shape))
     }
 
-    /// Rows made on the host from other tensors. A survey does not call `compute`.
+    /// Rows made on the host from other tensors. A dry run does not call `compute`.
     pub fn computed(&self, shape: &[usize], compute: impl FnOnce() -> Result<Vec<f32>>) -> Result<Rows> {
         Ok(self.rows_from(Source::Computed(if self.loader.is_dry_run { Vec::new() } else { compute()? }), shape))
     }
@@ -49,7 +49,7 @@ impl Weights<'_> {
         self.joined(&[("", outputs)], inputs, biased)
     }
 
-    /// Several modules that read one input, given with their numbers of outputs, as one product.
+    /// Several modules that read one input, given with their numbers of outputs, as one matmul.
     pub fn joined(&self, modules: &[(&str, usize)], inputs: usize, biased: bool) -> Result<Linear> {
         let rows = modules.iter().map(|&(name, outputs)| self.at(name).rows(&[outputs, inputs]));
         let bias = modules.iter().map(|&(name, outputs)| self.at(name).at("bias").floats(&[outputs]));

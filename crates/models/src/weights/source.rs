@@ -58,7 +58,7 @@ pub struct Rows {
     pub(super) name: Arc<str>,
     pub(super) range: Range<usize>,
     pub(super) columns: usize,
-    /// What they become in memory.
+    /// Their format once they are loaded.
     pub(super) format: Format,
 }
 

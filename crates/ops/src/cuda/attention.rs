@@ -1,4 +1,4 @@
-//! `attend`: on tensor cores where the shape allows, with one kernel for lone tokens and one for chunks.
+//! `attend`: on tensor cores where the shape allows, with one kernel for decode and one for prefill.
 
 use std::f32::consts::LOG2_E;
 
@@ -99,7 +99,8 @@ impl Cuda {
             let rotated_queries = self.output(tokens, spec.heads * spec.key_dim, self.dtype);
             let launch = self.kernels.get(&plain, c"rope_and_cache").over([tokens, 1, 1], 256);
             let launch = launch.with(layout).with(step).with_int(decode.is_some()).with(Rows::of(&rotated_queries));
-            // SAFETY: `Ops::attend` has checked the inputs, and that each KV cache has room. `rotated_queries` has a row for each token.
+            // SAFETY: `Ops::attend` has checked the inputs, and that each KV cache has room. `rotated_queries` has a
+            // row for each token.
             unsafe { self.launch(launch) };
             let launch = match prefill {
                 Some(Tiled { module, shared_bytes, slices }) => self

@@ -1,4 +1,4 @@
-//! Dense products of many tokens, by cuBLASLt.
+//! Dense matmuls of many tokens, by cuBLASLt.
 
 use std::{cell::RefCell, collections::HashMap, ffi::c_void, ptr, rc::Rc};
 
@@ -78,7 +78,7 @@ impl Blas {
         Self { handle, dtype, workspace, plans: RefCell::default() }
     }
 
-    /// Returns what starts the product on the stream.
+    /// Returns what starts the matmul on the stream.
     ///
     /// # Safety
     /// Whenever that is called, the addresses must hold matrices of the given sizes, and this library must be alive.
@@ -177,7 +177,7 @@ impl Blas {
             ));
         }
         if found == 0 {
-            raise(format!("cuBLASLt has no product for {:?}", problem.layouts));
+            raise(format!("cuBLASLt has no matmul for {:?}", problem.layouts));
         }
         plan
     }

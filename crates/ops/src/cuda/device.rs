@@ -71,7 +71,7 @@ impl Cuda {
         for module in ["finish.cu", "sample.cu", "logprobs.cu"].map(Module::new).iter().chain([&routing_module()]) {
             cuda.kernels.prepare(module);
         }
-        // One is loaded now, to learn whether the compiler and the driver agree.
+        // Load one now, so that a driver that cannot run NVRTC's output is found at start.
         cuda.kernels.get(&Module::new("copies.cu"), c"select_rows");
         cuda
     }

@@ -86,7 +86,7 @@ impl Cuda {
         out
     }
 
-    /// Fills the row of `outputs` of each choice that is not skipped.
+    /// Fills the row of `outputs` of each assignment that is not skipped.
     fn each_assignment(&self, x: &HiddenStates, indices: &Array, experts: &Experts, outputs: &HiddenStates) {
         let Experts { gate_up, down, activation } = experts;
         let assignments = indices.size();
@@ -95,7 +95,7 @@ impl Cuda {
         let activate =
             Epilogue::of(&Fused { activation: Some(*activation), gated: true, ..Fused::default() }, 0, &inner);
 
-        // While few choices share an expert, reading it once for each is quicker than grouping them.
+        // While few assignments share an expert, reading it once for each is quicker than grouping them.
         let fuses =
             gate_up.parts.len() == 1 && self.can_fuse(&gate_up.parts[0], x, 1) && self.can_fuse(down, &inner, 1);
         if fuses && assignments <= down.count().max(top_k) {
@@ -123,7 +123,7 @@ impl Cuda {
         }
     }
 
-    /// The choices in order of expert, and as many tiles as they could need.
+    /// The assignments in order of expert, and as many tiles as they could need.
     fn group(&self, indices: &Array, experts: usize, tile_size: usize) -> (Array, Array) {
         let assignments = indices.size();
         let tile_count = (assignments / tile_size + experts).min(assignments);
@@ -133,7 +133,7 @@ impl Cuda {
             self.kernels.get(&routing_module(), c"group_by_expert").over([1; 3], 1024).shared_bytes(8 * experts);
         let launch = launch.with(address(indices)).with_int(assignments).with_int(experts).with_int(tile_size);
         let launch = launch.with(address(&order)).with(address(&tiles)).with_int(tile_count);
-        // SAFETY: `order` has a place for each choice, and `tiles` has `tile_count` rows.
+        // SAFETY: `order` has a place for each assignment, and `tiles` has `tile_count` rows.
         unsafe { self.launch(launch) };
         (order, tiles)
     }

@@ -23,7 +23,8 @@ pub enum Inputs<'a> {
 }
 
 impl Cuda {
-    /// Every block stages all the inputs, which soon costs more than its weights do.
+    /// Every block copies all the inputs to shared memory, so with more tokens that costs more than reading its
+    /// weights.
     pub(super) fn can_fuse(&self, matrix: &Matrix, x: &HiddenStates, tokens: usize) -> bool {
         let most_inputs = if bits(matrix) == 0 { 32768 } else { 24576 };
         let fits =
@@ -43,7 +44,7 @@ impl Cuda {
         let steps = columns.div_ceil(step);
         // The choice of kernel must not depend on the batch, or a request would wait for the compiler.
         let usual_rows = rows * matrix.count().min(8);
-        // Short rows are too little work for a block, unless it takes twice as many.
+        // With short rows, a block takes twice as many so that it has enough work.
         let tiles = if !is_dense && columns <= 2048 && usual_rows >= 12288 { 2 } else { 1 };
         let wanted_warps = (WARPS_PER_MULTIPROCESSOR * self.gpu.multiprocessors * 16 * tiles).div_ceil(usual_rows);
         let rounds = steps.div_ceil(wanted_warps.clamp(4, 8));
@@ -64,7 +65,8 @@ impl Cuda {
         let launch =
             launch.with(layout::Matrix::of(matrix)).with(Rows::of(x)).with_int(tokens).with(norm_weight).with(eps);
         let launch = launch.with(epilogue).with(experts.map_or(0, address)).with_int(top_k);
-        // SAFETY: the kernel is compiled for this matrix, and `can_fuse` has checked the sizes and alignment of the inputs.
+        // SAFETY: the kernel is compiled for this matrix, and `can_fuse` has checked the sizes and alignment of the
+        // inputs.
         unsafe { self.launch(launch) };
     }
 }

@@ -1,4 +1,4 @@
-//! `linear`: one fused kernel for a few tokens, and otherwise a norm, bare products and an epilogue.
+//! `linear`: one fused kernel for a few tokens, and otherwise a norm, bare matmuls and an epilogue.
 
 use std::ffi::CStr;
 
@@ -15,7 +15,7 @@ use super::{
 };
 use crate::{AroundNorm, Fused, HiddenStates, Linear, Matrix};
 
-/// Beyond this many tokens, dequantising the whole matrix for cuBLASLt repays its traffic.
+/// Beyond this many tokens, it is faster to dequantise the whole matrix and call cuBLASLt.
 const MOST_TILED: usize = 128;
 
 /// The columns of `matmul_out` that each part of the layer writes.
@@ -41,7 +41,7 @@ impl Cuda {
         linear.parts.iter().for_each(|part| self.prepare_matmuls(part));
         let epilogue = Epilogue::of(&fused, optional_address(&linear.bias), &out);
         let fuses = linear.parts.len() == 1 && self.can_fuse(&linear.parts[0], &x, tokens);
-        // The fused norm weighs the input before dividing it, which could overflow f16.
+        // The fused norm multiplies by its weights before it divides by the RMS, which could overflow f16.
         let fused_norm = fused.norm.filter(|norm| {
             fuses && !norm.centered && self.dtype == Dtype::Bf16 && address(&norm.weight).is_multiple_of(16)
         });
@@ -92,7 +92,7 @@ impl Cuda {
         epilogue: Epilogue,
         out: &HiddenStates,
     ) {
-        // The library can scale and add by itself, if all is in one type.
+        // cuBLASLt can apply the scale and the residual itself, if the residual has the output's type.
         let is_simple = linear.bias.is_none() && fused.activation.is_none() && fused.gate.is_none();
         if is_simple && linear.parts.len() == 1 && fused.residual.is_none_or(|residual| residual.dtype() == out.dtype())
         {
@@ -118,7 +118,7 @@ impl Cuda {
         let out_head = stack.rows() + x_head - stack.columns();
         let [matmul_out, out] = [Dtype::F32, self.dtype].map(|dtype| self.output(x.count(), heads * out_head, dtype));
         self.prepare_matmuls(stack);
-        // Each head starts a row of its own, as far as alignment goes.
+        // Every head must be aligned too, so an unaligned head width stands in for the stride.
         let head_rows =
             Rows { stride: if x_head.is_multiple_of(8) { Rows::of(&x).stride } else { x_head }, ..Rows::of(&x) };
         let tile_size = self.tile_size(self.suits_tensor_cores(stack, head_rows), x.count());
@@ -135,7 +135,7 @@ impl Cuda {
         out
     }
 
-    /// Sums f32 products, which have a block of rows for each split.
+    /// Sums f32 partial results, which have a block of rows for each split.
     pub(super) fn finish_splits(&self, matmul_out: &HiddenStates, epilogue: Epilogue, out: &HiddenStates) {
         let launch = self.finish(c"finish_splits", 2, out).with(Rows::of(matmul_out).data).with_int(matmul_out.width());
         let launch = launch.with_int(matmul_out.count() / out.count()).with(epilogue);

@@ -57,7 +57,7 @@ impl Operands {
 struct Matmul(layout::Matrix, Operands);
 
 impl Cuda {
-    /// Whether the tensor-core kernels can read both operands. In 16 bits, a no counts as a fallback.
+    /// Whether the tensor-core kernels can read both operands. If not, a 16-bit model notes a fallback.
     pub(super) fn suits_tensor_cores(&self, matrix: &Matrix, x: Rows) -> bool {
         let is_aligned = matrix.columns().is_multiple_of(8) && layout::Matrix::of(matrix).is_aligned();
         let suits = is_aligned && x.are_aligned();
@@ -91,7 +91,7 @@ impl Cuda {
         }
     }
 
-    /// A bare product in f32, over this many tiles of tokens and heads.
+    /// A bare matmul in f32, over this many tiles of tokens and heads.
     pub(super) fn matmul(&self, matrix: &Matrix, operands: Operands, tile_size: usize, tiles: usize, heads: usize) {
         let depth = heads * operands.splits as usize;
         let launch = if tile_size == PLAIN_TILE_SIZE {

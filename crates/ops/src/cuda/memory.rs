@@ -1,4 +1,4 @@
-//! Device memory, from a stream-ordered pool: a freed block is reused at once, since its next user runs after its last.
+//! Device memory, from a stream-ordered pool: a freed block can be reused at once, because the stream runs in order.
 
 use std::{
     cell::{Cell, RefCell},
@@ -194,7 +194,7 @@ impl Allocator {
         self.trim();
     }
 
-    /// Gives freed memory back to the device, but only past the limit: mapping it again is slow.
+    /// Returns freed memory to the device only when the pool is over the limit, because mapping it again is slow.
     pub fn trim(&self) {
         let usage = self.usage();
         let excess = usage.pooled.saturating_sub(self.limit.get().saturating_sub(usage.active));

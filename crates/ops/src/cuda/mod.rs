@@ -1,7 +1,7 @@
 //! The ops as CUDA kernels of our own, from `cpp/cuda`.
 //!
 //! They launch straight onto MLX's stream, with no graph node in between, and their results are MLX arrays over this
-//! back end's memory. A decoding step is recorded once for each batch size and then replayed as one CUDA graph.
+//! back end's memory. A decode step is captured once for each batch size and then replayed as one CUDA graph.
 
 #![allow(unsafe_code)]
 

@@ -86,7 +86,7 @@ impl Cuda {
             unsafe { self.launch(launch) };
         }
         if let Some((rope, shift)) = kv_copy.rope_shift {
-            assert_eq!(source.dtype(), self.dtype, "only entries in the model's precision can be turned");
+            assert_eq!(source.dtype(), self.dtype, "only entries in the model's precision can be rotated");
             let launch = self.kernels.get(&module, c"shift_keys").over([kv_copy.tail.len(), heads, 1], 64);
             let launch = launch.with(entry(&target, kv_copy.head)).with(kv_copy.capacity * width).with_int(width);
             let launch = launch.with(layout::Rope::of(rope)).with(shift);

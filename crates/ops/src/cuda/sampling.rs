@@ -1,4 +1,4 @@
-//! Drawing tokens and scoring them.
+//! Sampling tokens, and their logprobs.
 
 use bytemuck::{Pod, Zeroable};
 use tailrace_mlx::{Array, Dtype};
@@ -23,7 +23,7 @@ struct SamplingParamsLayout {
     key: u32,
 }
 
-/// The choices, followed by their adjustments and masks.
+/// Each row's parameters, followed by their adjustments and masks.
 fn pack(row_params: &[SamplingParams<'_>], vocabulary: usize) -> Vec<u32> {
     const WORDS: usize = size_of::<SamplingParamsLayout>() / 4;
     let mut words = vec![0; WORDS * row_params.len()];
@@ -88,7 +88,7 @@ impl Cuda {
             .with(address(&targets))
             .with_int(top)
             .with(address(&out));
-        // SAFETY: `Ops::score` has checked the targets and `top`, and `out` is sized for them.
+        // SAFETY: `Ops::logprobs` has checked the targets and `top`, and `out` is sized for them.
         unsafe { self.launch(launch) };
         out
     }

@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{Batch, HiddenStates};
 
-/// A larger step takes long enough to hide its launches.
+/// A larger batch runs long enough to hide the cost of launching each kernel.
 const MAX_GRAPH_BATCH_SIZE: usize = 256;
 
 type Forward<'a> = &'a mut dyn FnMut(&mut Batch<'_>) -> HiddenStates;

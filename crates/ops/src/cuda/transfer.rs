@@ -37,12 +37,12 @@ impl Cuda {
         copy
     }
 
-    /// Kernels read only this back end's memory: MLX may move or reuse its own without regard to them.
+    /// Copies the array into this back end's memory if need be. MLX may move or reuse its own while our kernels run.
     pub(super) fn own(&self, array: &Array) -> Array {
         if cuda::is_lent(array) && array.is_laid_out() {
             return array.clone();
         }
-        assert!(!self.is_recording(), "a repeatable step cannot use {array:?}, which is from a stock op");
+        assert!(!self.is_recording(), "a step for a CUDA graph cannot use {array:?}, which is from a stock op");
         self.copy_in(array)
     }
 

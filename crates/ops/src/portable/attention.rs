@@ -57,7 +57,8 @@ pub fn attend(inputs: Projections<'_>, spec: &Attention, batch: &mut Batch<'_>, 
     inputs.gate.map_or(output.clone(), |gate| output * gate.to_array().sigmoid())
 }
 
-/// `[queries, keys]` for the queries at these entries, and the keys from `first_key` on. The stock op has no two-sided window.
+/// `[queries, keys]` for the queries at these entries, and the keys from `first_key` on. The stock op has no two-sided
+/// window.
 fn window_mask(spec: &Attention, queries: Range<usize>, first_key: usize) -> Array {
     let len = queries.end;
     let bound = |of: fn(Range<usize>) -> usize| {
@@ -109,7 +110,7 @@ fn rotate(x: &Array, rope: &Rope, positions: &[[i32; 3]], scale: f32) -> Array {
     rotate_part(x, rope, scale, |x| x.rope(periods, rope.interleaved, first))
 }
 
-/// Applies `rotation` and `scale` to the dimensions that turn.
+/// Applies `rotation` and `scale` to the dimensions that rotate.
 fn rotate_part(x: &Array, rope: &Rope, scale: f32, rotation: impl Fn(&Array) -> Array) -> Array {
     let end = rope.first + 2 * rope.pairs();
     let rotated = rotation(&x.slice(3, rope.first..end)).scaled(scale);

@@ -1,4 +1,4 @@
-//! Embeddings, norms and products.
+//! Embeddings, norms and matmuls.
 
 use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
 
@@ -93,7 +93,8 @@ pub fn flat(x: &Array) -> Array {
 fn matmul(x: &Array, matrix: &Matrix) -> Array {
     match &matrix.storage {
         Storage::Dense(array) => x.matmul(transposed(matrix, array)),
-        // On CUDA the stock product compiles for minutes whenever it meets a new number of rows, and refuses some stacks.
+        // On CUDA the stock matmul compiles for minutes whenever it meets a new number of rows, and refuses some
+        // stacks.
         Storage::Quantized(quantized) if (x.dim(-2) > 1 || quantized.words.rank() > 2) && on_cuda() => {
             x.matmul(&swap_last_axes(&quantized.dequantize()))
         }

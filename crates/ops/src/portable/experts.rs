@@ -1,4 +1,4 @@
-//! Routing, and the gathered products of the chosen experts.
+//! Routing, and the gathered matmuls of the chosen experts.
 
 use tailrace_mlx::{Array, Dtype, device::Device};
 
@@ -8,7 +8,7 @@ use super::{
 };
 use crate::{Experts, Groups, HiddenStates, Matrix, Router, Routing, Scoring, Storage, Waves};
 
-/// From this many choices on, sorting them by expert repays its nodes: each expert is then read once.
+/// From this many assignments on, sorting them by expert is worth its extra nodes: each expert is then read once.
 const SORT_FROM: usize = 64;
 
 pub fn route(logits: &Array, router: &Router) -> Routing {
@@ -103,7 +103,7 @@ fn each_assignment(x: &HiddenStates, assignments: &Array, experts: &Experts) -> 
 
 fn gathered(x: &Array, stack: &Matrix, assignments: &Array, sorted: bool) -> Array {
     match &stack.storage {
-        // MLX's CPU has this product in f32 alone.
+        // MLX's CPU has this matmul in f32 alone.
         Storage::Dense(array) if Device::selected() == Device::Cpu => {
             let stack = transposed(stack, array).cast(Dtype::F32);
             x.cast(Dtype::F32).gather_matmul(&stack, assignments, sorted).cast(x.dtype())

@@ -59,7 +59,7 @@ impl Backend for Portable {
 
     fn step(&self, batch: &mut Batch<'_>, forward: &mut dyn FnMut(&mut Batch<'_>) -> HiddenStates) -> HiddenStates {
         let output = forward(batch);
-        // States too: one that the output does not depend on would otherwise grow a longer graph every step.
+        // The caches too: one that the output does not depend on would otherwise grow a longer graph every step.
         tailrace_mlx::start(batch.cache_arrays().chain([output.backing().0]));
         output
     }

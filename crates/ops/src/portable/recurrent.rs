@@ -7,7 +7,7 @@ use tailrace_mlx::{Array, Dtype};
 use super::arrays::silu;
 use crate::{Batch, Conv, GatedDelta, HiddenStates, LayerCache, Ssm};
 
-/// A scan over this many tokens is a few products, at a cost that grows with its square.
+/// A scan over this many tokens is a few matmuls, at a cost that grows with its square.
 const SCAN_BLOCK: usize = 128;
 
 pub fn conv(x: &HiddenStates, conv: &Conv, batch: &mut Batch<'_>, layer: usize) -> Array {
@@ -19,7 +19,7 @@ pub fn conv(x: &HiddenStates, conv: &Conv, batch: &mut Batch<'_>, layer: usize) 
     let y = each_sequence(batch, layer, 1, |rows, state| {
         let history = state.arrays_mut().0;
         let padded = Array::concatenate(&[history.clone(), x.slice(2, rows.clone())], 2);
-        // Copied, or the state would keep the whole chunk alive.
+        // `maximum` makes a copy below. A slice alone would keep the whole chunk's buffer alive.
         *history = padded.slice(2, rows.len()..padded.dim(2));
         if rows.len() > 1 {
             *history = history.maximum(history);
@@ -73,7 +73,7 @@ fn scan(state: &mut Array, [inputs, b, c, log_decay]: [Array; 4]) -> Array {
         *state = &*state * log_decay.exp() + swapped(&inputs) * b;
         return c.matmul(&swapped(state));
     }
-    // Token t hears token s <= t through the decay between them.
+    // Token s <= t contributes to token t, scaled by the decay between them.
     let since_start = log_decay.cum_sum(2);
     let mask: Vec<f32> = (0..count * count).map(|at| if at % count <= at / count { 0.0 } else { f32::MIN }).collect();
     let between = (&since_start - swapped(&since_start) + Array::from_slice(&mask, &[count, count])).exp();

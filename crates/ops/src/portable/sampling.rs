@@ -1,4 +1,4 @@
-//! Drawing tokens and scoring them.
+//! Sampling tokens, and their logprobs.
 
 use tailrace_mlx::{Array, Dtype};
 
@@ -25,7 +25,7 @@ pub fn sample(logits: &Array, row_params: &[SamplingParams<'_>]) -> Array {
     are_numbers.and(&any_allowed).select(&scores.arg_max(-1), &index(NO_TOKEN)).reshape(&[row_params.len()])
 }
 
-/// One row, whose largest element is the draw.
+/// One row, whose largest element is the sample.
 fn noisy_scores(mut logits: Array, params: &SamplingParams<'_>) -> Array {
     let vocabulary = logits.dim(1);
     let excluded = logits.constant(f32::NEG_INFINITY);

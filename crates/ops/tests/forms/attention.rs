@@ -87,7 +87,7 @@ fn attention_of_every_kind() {
             comparison
                 .falling_back(|comparison| check(comparison, "odd heads", batch, false, |make| plain(make, 2, 1, 20)));
             check(comparison, "no positions", batch, false, |make| Attention { rope: None, ..plain(make, 3, 1, 24) });
-            check(comparison, "gated, partly turned", batch, true, |make| Attention {
+            check(comparison, "gated, partly rotated", batch, true, |make| Attention {
                 rope: Some(rope(make, 8, 0, false, 1.2)),
                 norm_after_rope: true,
                 ..with_head_norms(make, plain(make, 2, 1, 64))

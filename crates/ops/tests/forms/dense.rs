@@ -15,7 +15,7 @@ const FORMATS: [Format; 9] = [
     Some((8, 64)),
 ];
 
-/// The three ways in which a layer uses a product.
+/// The three ways in which a layer uses a matmul.
 fn layer_matmuls(comparison: &mut Comparison, count: usize, [rows, columns]: [usize; 2], format: Format) {
     comparison.case(format!("{count} tokens by {rows}x{columns} {format:?}"), |make| {
         let linear = Linear { parts: vec![make.matrix(&[rows, columns], format)], bias: None };

@@ -25,7 +25,7 @@ pub fn run(runner: &mut ModelRunner, bench: &Bench) -> Result<()> {
     let mut sequence = SingleSequence::new(runner, tokens.len() + 2);
     let prefill =
         split(&mut sequence, tokens[..prompt_tokens].chunks(bench.model.runner_settings()?.prefill_chunk_size))?;
-    // The first decode step may be recorded for replay, which later ones do not pay for.
+    // The first decode step may capture a CUDA graph, which later ones do not pay for.
     sequence.step(&[0])?;
     let decode = split(&mut sequence, tokens[prompt_tokens..].chunks(1))?;
     let (stepped, nodes) = ops.traced(|| sequence.step(&[0]));
