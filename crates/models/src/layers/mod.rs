@@ -1,4 +1,4 @@
-//! The blocks that layers are made of. Each owns the norm before it and adds its result to the residual stream.
+//! The parts that layers are made of. Each owns the norm before it and adds its result to the residual stream.
 
 mod attention;
 mod delta_net;
