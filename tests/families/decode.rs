@@ -2,7 +2,7 @@
 
 use std::{cell::Cell, rc::Rc};
 
-use tailrace_engine::{Draw, Runner};
+use tailrace_engine::{Runner, SampleRow};
 use tailrace_mlx::{Dtype, device::Device};
 use tailrace_models::{Checkpoint, LanguageModel, ModelSpec};
 use tailrace_ops::{Batch, Form, HiddenStates, Ops, RouterTap};
@@ -71,7 +71,7 @@ impl ForcedDecode {
             });
             self.runner.submit(&Plan { actions: std::mem::take(&mut actions), chunks: chunks.collect() }).unwrap();
             let masks = PROMPT_LENGTHS.map(|length| allowing_only(fixture.reference.tokens[length + step]));
-            let draws = masks.each_ref().map(|mask| Draw {
+            let draws = masks.each_ref().map(|mask| SampleRow {
                 sampling: &sampling,
                 prompt: &[],
                 generated: &[],

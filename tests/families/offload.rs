@@ -40,8 +40,8 @@ fn every_expert_family_and_layout_is_exact_when_offloaded() {
             for (reply, resident) in engine.ask_all(requests().into()).into_iter().zip(&resident) {
                 reply.unwrap().assert_like(resident.as_ref().unwrap(), "offloaded, in a batch");
             }
-            let paging = engine.0.stats().memory.paging.unwrap();
-            assert!(paging.hits > 0 && paging.misses > 0 && paging.bytes_read > 0, "{paging:?}");
+            let offload = engine.0.stats().memory.offload.unwrap();
+            assert!(offload.hits > 0 && offload.misses > 0 && offload.bytes_read > 0, "{offload:?}");
         }
     });
 }

@@ -12,7 +12,7 @@ use tracing_subscriber::fmt::MakeWriter;
 
 use crate::{
     layers,
-    settings::{LogFormat, Logging},
+    settings::{LogArgs, LogFormat},
 };
 
 /// Lines past this many are dropped while nobody reads.
@@ -22,7 +22,7 @@ const LAST_LINES: Duration = Duration::from_secs(2);
 
 static WRITER: Mutex<Option<WorkerGuard>> = Mutex::new(None);
 
-impl Logging {
+impl LogArgs {
     /// Writes each line at once, in order with the command's own output.
     pub fn start(&self) {
         self.start_with(io::stderr);

@@ -7,20 +7,20 @@ use tailrace_prompt::ToolFormat;
 
 /// One command with the flags of all the settings, and no others.
 pub fn all() -> Command {
-    let groups = [Model::augment_args, Prompts::augment_args, Http::augment_args, Logging::augment_args];
+    let groups = [ModelArgs::augment_args, PromptArgs::augment_args, HttpArgs::augment_args, LogArgs::augment_args];
     groups.iter().fold(Command::new("tailrace"), |command, add| add(command))
 }
 
 #[derive(Args, Clone)]
 #[command(next_help_heading = "Model")]
-pub struct Model {
+pub struct ModelArgs {
     /// A TOML file of settings
     #[arg(long, value_name = "FILE")]
     pub config: Option<PathBuf>,
     /// A Hugging Face id, optionally with @revision, its URL, or a folder
     #[arg(long, short)]
     pub model: String,
-    /// Precision of weights and cache [default: the checkpoint's]
+    /// Precision of weights and KV cache [default: the checkpoint's]
     #[arg(long, ignore_case = true)]
     pub dtype: Option<Precision>,
     /// Quantise float weights while loading them
@@ -38,13 +38,13 @@ pub struct Model {
     /// CPU threads [default: the cores that the process may use]
     #[arg(long)]
     pub threads: Option<NonZeroUsize>,
-    /// For weights, state and scratch, such as 1200MiB or 8GiB [default: a safe share of the device or container]
+    /// For weights, KV cache and scratch, such as 1200MiB or 8GiB [default: a safe share of the device or container]
     #[arg(long, value_name = "SIZE", value_parser = size)]
     pub memory_limit: Option<usize>,
     /// Experts of each layer to keep in memory [default: as many as the memory limit allows]
     #[arg(long, value_name = "N")]
     pub expert_slots: Option<NonZeroUsize>,
-    /// The most prompt tokens that one step reads [default: 2048 on CUDA, else 512]
+    /// The most prompt tokens in one step [default: 2048 on CUDA, else 512]
     #[arg(long, value_name = "TOKENS")]
     pub prefill_chunk_size: Option<NonZeroUsize>,
     /// How many requests run at once
@@ -53,7 +53,7 @@ pub struct Model {
     /// How many more may wait
     #[arg(long, value_name = "N")]
     pub max_queue: usize,
-    /// Trim each sequence's cache to this many tokens, keeping its system prompt [default: never trim]
+    /// Trim each sequence's KV cache to this many tokens, keeping its system prompt [default: never trim]
     #[arg(long, value_name = "TOKENS", value_parser = clap::builder::RangedU64ValueParser::<usize>::new().range(16..))]
     pub max_kv_size: Option<usize>,
     /// The most tokens in a prompt and its reply; a longer prompt is refused [default: the model's context]
@@ -69,7 +69,7 @@ pub struct Model {
 
 #[derive(Args, Clone)]
 #[command(next_help_heading = "Prompts and sampling")]
-pub struct Prompts {
+pub struct PromptArgs {
     /// The name that replies give the model [default: --model]
     #[arg(long, value_name = "NAME")]
     pub served_model_name: Option<String>,
@@ -122,7 +122,7 @@ pub struct Prompts {
 
 #[derive(Args, Clone)]
 #[command(next_help_heading = "HTTP")]
-pub struct Http {
+pub struct HttpArgs {
     /// The address to listen on
     #[arg(long)]
     pub host: String,
@@ -154,7 +154,7 @@ pub struct Http {
 
 #[derive(Args, Clone)]
 #[command(next_help_heading = "Logs")]
-pub struct Logging {
+pub struct LogArgs {
     /// off, error, warn, info, debug or trace
     #[arg(long, value_name = "LEVEL")]
     pub log_level: tracing::level_filters::LevelFilter,

@@ -18,11 +18,11 @@ use tailrace_server::{Generator, GeneratorConfig, SamplingOptions};
 
 use crate::{
     hub,
-    settings::{DeviceChoice, Model, OpsChoice, Precision, Prompts},
+    settings::{DeviceChoice, ModelArgs, OpsChoice, Precision, PromptArgs},
     text_file::read_text,
 };
 
-impl Model {
+impl ModelArgs {
     pub fn device(&self) -> Result<Device> {
         let best = Device::best();
         ensure!(
@@ -36,7 +36,7 @@ impl Model {
         let threads = self.threads.or(std::thread::available_parallelism().ok()).map_or(1, NonZeroUsize::get);
         let expert_slots = self.expert_slots.map(NonZeroUsize::get);
         let device = self.device()?;
-        // cuBLAS runs about a fifth faster on the larger chunk, which CUDA still reads in a moment.
+        // cuBLAS runs about a fifth faster on the larger chunk, which CUDA still prefills in a moment.
         let usual_chunk = if device == Device::Cuda { 2048 } else { 512 };
         Ok(Settings {
             device,
@@ -85,7 +85,7 @@ impl Model {
     }
 
     /// Downloads the model if need be. The engine may still be loading when this returns.
-    pub fn start_generator(&self, prompts: &Prompts, progress_interval: Duration) -> Result<Generator> {
+    pub fn start_generator(&self, prompts: &PromptArgs, progress_interval: Duration) -> Result<Generator> {
         let folder = hub::resolve(&self.model)?;
         let engine = self.start_engine(Checkpoint::open(&folder)?)?;
         let config = GeneratorConfig {
@@ -111,7 +111,7 @@ impl Model {
     }
 }
 
-impl Prompts {
+impl PromptArgs {
     fn processor(&self, folder: &Path) -> Result<Processor> {
         let chat_template = self.chat_template.as_deref().map(read_text).transpose()?;
         let options = tailrace_prompt::Options {
@@ -128,7 +128,7 @@ pub fn load_runner(checkpoint: &Checkpoint, settings: &Settings) -> Result<Model
     let runner = ModelRunner::load(checkpoint, settings)?;
     let (plan, ops) = (runner.plan(), runner.ops());
     tracing::info!(
-        "loaded {} of weights in {:.1} s on {} ({}, {} ops); {} is left for state, and a sequence can reach {} tokens",
+        "loaded {} of weights in {:.1} s on {} ({}, {} ops); {} is left for the KV cache, and a sequence can reach {} tokens",
         ByteSize(plan.weights() as u64),
         start.elapsed().as_secs_f32(),
         tailrace_mlx::catch(|| ops.device().name())?,

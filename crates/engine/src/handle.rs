@@ -20,7 +20,7 @@ const WORKER_STACK_BYTES: usize = 64 << 20;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Config {
-    /// The most prompt tokens that one step reads.
+    /// The most prompt tokens in one step.
     pub prefill_chunk_size: usize,
     /// How many requests run at once.
     pub max_sequences: usize,
@@ -68,23 +68,23 @@ impl Engine {
         let limits = self.limits()?;
         requests.iter().try_for_each(|request| limits.check(&request.prompt))?;
 
-        let mut desk = shared.lock();
+        let mut inbox = shared.lock();
         self.require_ready()?;
         // An idle engine takes a batch of any size, since a retry could do no better.
-        let open = desk.open_requests(self.config.max_sequences);
+        let open = inbox.open_requests(self.config.max_sequences);
         if open > 0 && open + requests.len() > self.config.max_sequences.saturating_add(self.config.max_queue) {
             return Err(EngineError::QueueFull {
-                waiting: desk.clients.len().saturating_sub(self.config.max_sequences),
+                waiting: inbox.clients.len().saturating_sub(self.config.max_sequences),
             });
         }
         let mut streams = Vec::with_capacity(requests.len());
-        let group = desk.next_id;
+        let group = inbox.next_id;
         for request in requests {
-            let id = desk.next_id;
-            desk.next_id += 1;
+            let id = inbox.next_id;
+            inbox.next_id += 1;
             let (client, stream) = EventStream::open(id, group, Arc::clone(&self.lease));
-            desk.clients.insert(id, client);
-            desk.arrived.push((id, group, request));
+            inbox.clients.insert(id, client);
+            inbox.arrived.push((id, group, request));
             streams.push(stream);
         }
         shared.notify();
@@ -114,9 +114,9 @@ impl Engine {
 
     /// Waits for the load to end.
     pub fn blocking_ready(&self) -> Result<(), EngineError> {
-        let mut desk = self.shared().lock();
+        let mut inbox = self.shared().lock();
         while self.health() == Health::Loading {
-            desk = self.shared().wait(desk);
+            inbox = self.shared().wait(inbox);
         }
         self.require_ready()
     }
@@ -128,9 +128,9 @@ impl Engine {
     }
 
     pub fn stats(&self) -> Stats {
-        let desk = self.shared().lock();
-        let running = desk.stats.running.min(desk.clients.len());
-        Stats { running, waiting: desk.clients.len() - running, ..desk.stats }
+        let inbox = self.shared().lock();
+        let running = inbox.stats.running.min(inbox.clients.len());
+        Stats { running, waiting: inbox.clients.len() - running, ..inbox.stats }
     }
 
     /// Blocks until the step under way has ended, open requests have failed and the model is dropped.
@@ -138,11 +138,11 @@ impl Engine {
     pub fn shutdown(&self) {
         let shared = self.shared();
         shared.stop();
-        let mut desk = shared.lock();
+        let mut inbox = shared.lock();
         while self.health() == Health::Ready {
-            desk = shared.wait(desk);
+            inbox = shared.wait(inbox);
         }
-        drop(desk);
+        drop(inbox);
         if matches!(self.health(), Health::Dead(_))
             && let Some(worker) = self.worker.lock().unwrap_or_else(PoisonError::into_inner).take()
         {

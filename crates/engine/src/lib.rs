@@ -13,6 +13,6 @@ mod worker;
 
 pub use handle::{Config, Engine};
 pub use health::Health;
-pub use runner::{Draw, Runner, StepError, StepOutput};
+pub use runner::{Runner, SampleRow, StepError, StepOutput};
 pub use stream::EventStream;
-pub use tailrace_scheduler::{Limits, MemoryUse, PagingUse, Stats};
+pub use tailrace_scheduler::{Limits, MemoryUse, OffloadUse, Stats};

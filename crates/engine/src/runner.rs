@@ -16,9 +16,9 @@ pub trait Runner {
     /// Carries out the plan's actions and starts its forward pass.
     fn submit(&mut self, plan: &Plan) -> Result<(), StepError>;
 
-    /// Starts drawing tokens for the step last submitted: one draw for each chunk that samples, in the plan's order.
-    /// Called once for every step, even with no draws, and only when every earlier step has been waited for.
-    fn sample(&mut self, draws: &[Draw<'_>]) -> Result<(), StepError>;
+    /// Starts sampling tokens for the step last submitted: one row for each chunk that samples, in the plan's order.
+    /// Called once for every step, even with no rows, and only when every earlier step has been waited for.
+    fn sample(&mut self, rows: &[SampleRow<'_>]) -> Result<(), StepError>;
 
     /// Whether `wait` would return at once. A CPU has always finished by now, and looking ahead would only delay tokens.
     fn is_ready(&self) -> bool;
@@ -31,9 +31,9 @@ pub trait Runner {
 
 /// Everything that decides one token, besides the logits.
 ///
-/// A sequence that ended after its step was planned gets a greedy draw with an empty prompt, whose token is ignored.
+/// A sequence that ended after its step was planned gets a greedy row with an empty prompt, whose token is ignored.
 #[derive(Debug, Clone, Copy)]
-pub struct Draw<'a> {
+pub struct SampleRow<'a> {
     pub sampling: &'a Sampling,
     pub prompt: &'a [TokenId],
     pub generated: &'a [TokenId],
@@ -44,7 +44,7 @@ pub struct Draw<'a> {
 
 #[derive(Debug, Clone, Default)]
 pub struct StepOutput {
-    /// One for each draw. `None` where the logits were not numbers, or no token was allowed.
+    /// One for each row. `None` where the logits were not numbers, or no token was allowed.
     pub sampled: Vec<Option<Sampled>>,
     /// One list for each chunk that asked, in the plan's order.
     pub prompt_logprobs: Vec<Vec<Logprobs>>,

@@ -19,13 +19,13 @@ pub(crate) struct Shared {
     pub limits: OnceLock<Limits>,
     /// Written only under the lock, so that no request can slip in after its engine has failed.
     pub health: watch::Sender<Health>,
-    desk: Mutex<Desk>,
+    inbox: Mutex<Inbox>,
     /// Signals new requests, a change of health and the order to stop.
     changed: Condvar,
 }
 
 #[derive(Default)]
-pub(crate) struct Desk {
+pub(crate) struct Inbox {
     pub next_id: RequestId,
     /// Each with its own id, and the first id of its batch.
     pub arrived: Vec<(RequestId, RequestId, Request)>,
@@ -47,7 +47,7 @@ pub(crate) struct Client {
     pub queue_time: Arc<OnceLock<Duration>>,
 }
 
-impl Desk {
+impl Inbox {
     /// The open requests, counting no more than `most` of a batch, so that one large batch cannot fill the queue.
     pub fn open_requests(&self, most: usize) -> usize {
         let mut sizes = HashMap::<_, usize>::new();
@@ -67,22 +67,22 @@ impl Shared {
         Self {
             limits: OnceLock::new(),
             health: watch::Sender::new(Health::Loading),
-            desk: Mutex::default(),
+            inbox: Mutex::default(),
             changed: Condvar::new(),
         }
     }
 
     /// A panic under the lock must not stop the others from reporting it.
-    pub fn lock(&self) -> MutexGuard<'_, Desk> {
-        self.desk.lock().unwrap_or_else(PoisonError::into_inner)
+    pub fn lock(&self) -> MutexGuard<'_, Inbox> {
+        self.inbox.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub fn wait<'a>(&self, desk: MutexGuard<'a, Desk>) -> MutexGuard<'a, Desk> {
-        self.changed.wait(desk).unwrap_or_else(PoisonError::into_inner)
+    pub fn wait<'a>(&self, inbox: MutexGuard<'a, Inbox>) -> MutexGuard<'a, Inbox> {
+        self.changed.wait(inbox).unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub fn wait_for<'a>(&self, desk: MutexGuard<'a, Desk>, timeout: Duration) -> MutexGuard<'a, Desk> {
-        self.changed.wait_timeout(desk, timeout).unwrap_or_else(PoisonError::into_inner).0
+    pub fn wait_for<'a>(&self, inbox: MutexGuard<'a, Inbox>, timeout: Duration) -> MutexGuard<'a, Inbox> {
+        self.changed.wait_timeout(inbox, timeout).unwrap_or_else(PoisonError::into_inner).0
     }
 
     pub fn notify(&self) {
@@ -94,13 +94,13 @@ impl Shared {
     }
 
     /// Anything but `Ready` fails every open request.
-    pub fn set_health(&self, desk: &mut Desk, health: Health) {
+    pub fn set_health(&self, inbox: &mut Inbox, health: Health) {
         self.health.send_replace(health.clone());
         if health != Health::Ready {
-            desk.arrived.clear();
-            for (id, client) in desk.clients.drain() {
+            inbox.arrived.clear();
+            for (id, client) in inbox.clients.drain() {
                 client.events.send(Event::Failed(EngineError::Unavailable(health.to_string()))).ok();
-                desk.cancelled.push(id);
+                inbox.cancelled.push(id);
             }
         }
         self.notify();

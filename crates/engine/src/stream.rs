@@ -49,9 +49,9 @@ impl EventStream {
 
 impl Drop for EventStream {
     fn drop(&mut self) {
-        let mut desk = self.lease.0.lock();
-        if desk.clients.remove(&self.id).is_some() {
-            desk.cancelled.push(self.id);
+        let mut inbox = self.lease.0.lock();
+        if inbox.clients.remove(&self.id).is_some() {
+            inbox.cancelled.push(self.id);
         }
     }
 }

@@ -8,19 +8,19 @@ use std::{
 
 use tailrace_types::{Chunk, Logprobs, ModelInfo, Plan, Sampled, StateSpec, TokenId};
 
-use crate::{Config, Draw, Engine, MemoryUse, Runner, StepError, StepOutput};
+use crate::{Config, Engine, MemoryUse, Runner, SampleRow, StepError, StepOutput};
 
-/// What happens when a token is drawn.
+/// What happens when a token is sampled.
 #[derive(Debug, Clone)]
 pub enum Next {
-    /// This token is drawn, or the lowest allowed one if a constraint forbids it.
+    /// This token is sampled, or the lowest allowed one if a constraint forbids it.
     Token(TokenId),
     /// The logits are not numbers.
     Nothing,
     /// The whole step fails.
     Fail(StepError),
     Panic,
-    /// The step blocks until the gate opens, then draws the token.
+    /// The step blocks until the gate opens, then samples the token.
     Stall(Gate, TokenId),
 }
 
@@ -39,7 +39,7 @@ impl Gate {
     }
 }
 
-type Script = dyn FnMut(&Draw<'_>) -> Next + Send;
+type Script = dyn FnMut(&SampleRow<'_>) -> Next + Send;
 
 /// A chosen token's log-probability is always -0.5; its rivals are the ids that follow it, each less likely by 1.
 pub struct FakeRunner {
@@ -55,7 +55,7 @@ pub struct FakeRunner {
 
 impl FakeRunner {
     /// Asks `script` for every token. It may be asked again for the same one after a failed step.
-    pub fn new(script: impl FnMut(&Draw<'_>) -> Next + Send + 'static) -> Self {
+    pub fn new(script: impl FnMut(&SampleRow<'_>) -> Next + Send + 'static) -> Self {
         let info = ModelInfo {
             vocab_size: 1 << 16,
             context_length: 4096,
@@ -71,9 +71,9 @@ impl FakeRunner {
 
     /// Answers each prompt with the tokens that `reply` gives, and then repeats the last of them.
     pub fn replying(reply: impl Fn(&[TokenId]) -> Vec<TokenId> + Send + 'static) -> Self {
-        Self::new(move |draw| {
-            let tokens = reply(draw.prompt);
-            tokens.get(draw.generated.len()).or(tokens.last()).map_or(Next::Nothing, |&token| Next::Token(token))
+        Self::new(move |row| {
+            let tokens = reply(row.prompt);
+            tokens.get(row.generated.len()).or(tokens.last()).map_or(Next::Nothing, |&token| Next::Token(token))
         })
     }
 
@@ -89,8 +89,8 @@ impl FakeRunner {
         Logprobs { chosen: -0.5, top: (0..top as TokenId).map(rival).collect() }
     }
 
-    fn draw(&mut self, draw: &Draw<'_>) -> Result<Option<Sampled>, StepError> {
-        let wanted = match (self.script)(draw) {
+    fn sample_row(&mut self, row: &SampleRow<'_>) -> Result<Option<Sampled>, StepError> {
+        let wanted = match (self.script)(row) {
             Next::Token(token) => token,
             Next::Nothing => return Ok(None),
             Next::Fail(error) => return Err(error),
@@ -101,13 +101,13 @@ impl FakeRunner {
             }
         };
         let allowed = |token: &TokenId| {
-            draw.allowed.is_none_or(|mask| mask.get(*token as usize / 32).is_some_and(|w| w >> (token % 32) & 1 == 1))
+            row.allowed.is_none_or(|mask| mask.get(*token as usize / 32).is_some_and(|w| w >> (token % 32) & 1 == 1))
         };
         let token = std::iter::once(wanted).chain(0..self.info.vocab_size as TokenId).find(allowed);
-        Ok(token.map(|token| Sampled { token, logprobs: draw.logprobs.map(|top| self.logprobs(token, top)) }))
+        Ok(token.map(|token| Sampled { token, logprobs: row.logprobs.map(|top| self.logprobs(token, top)) }))
     }
 
-    fn score(&self, chunk: &Chunk) -> Option<Vec<Logprobs>> {
+    fn prompt_logprobs(&self, chunk: &Chunk) -> Option<Vec<Logprobs>> {
         let top = chunk.prompt_logprobs?;
         let following = chunk.prompt.tokens.iter().skip(chunk.start + 1).take(chunk.input.token_count());
         Some(following.map(|&token| self.logprobs(token, top)).collect())
@@ -124,11 +124,11 @@ impl Runner for FakeRunner {
         Ok(())
     }
 
-    fn sample(&mut self, draws: &[Draw<'_>]) -> Result<(), StepError> {
+    fn sample(&mut self, rows: &[SampleRow<'_>]) -> Result<(), StepError> {
         assert!(self.sampled.is_none(), "the step before was not waited for");
-        assert_eq!(draws.len(), self.submitted.iter().filter(|chunk| chunk.sample).count());
-        let prompt_logprobs = self.submitted.iter().filter_map(|chunk| self.score(chunk)).collect();
-        let sampled: Result<_, _> = draws.iter().map(|draw| self.draw(draw)).collect();
+        assert_eq!(rows.len(), self.submitted.iter().filter(|chunk| chunk.sample).count());
+        let prompt_logprobs = self.submitted.iter().filter_map(|chunk| self.prompt_logprobs(chunk)).collect();
+        let sampled: Result<_, _> = rows.iter().map(|row| self.sample_row(row)).collect();
         self.sampled = Some(sampled.map(|sampled| StepOutput { sampled, prompt_logprobs }));
         Ok(())
     }
@@ -143,7 +143,7 @@ impl Runner for FakeRunner {
     }
 
     fn memory(&self) -> MemoryUse {
-        MemoryUse { weights: 1 << 20, active: 2 << 20, pooled: 1 << 10, peak: 3 << 20, limit: 2 << 30, paging: None }
+        MemoryUse { weights: 1 << 20, active: 2 << 20, pooled: 1 << 10, peak: 3 << 20, limit: 2 << 30, offload: None }
     }
 }
 

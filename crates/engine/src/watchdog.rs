@@ -8,19 +8,19 @@ pub(crate) fn run(shared: &Shared, stall_timeout: Duration) {
     if stall_timeout.is_zero() {
         return;
     }
-    let mut desk = shared.lock();
+    let mut inbox = shared.lock();
     loop {
-        desk = match (shared.health(), desk.heartbeat) {
+        inbox = match (shared.health(), inbox.heartbeat) {
             (Health::Dead(_), _) => return,
             (Health::Ready, Some(heartbeat)) => match stall_timeout.checked_sub(heartbeat.elapsed()) {
-                Some(left) => shared.wait_for(desk, left),
+                Some(left) => shared.wait_for(inbox, left),
                 None => {
                     tracing::error!(?stall_timeout, "the worker is stuck in a step");
-                    shared.set_health(&mut desk, Health::Stuck);
-                    desk
+                    shared.set_health(&mut inbox, Health::Stuck);
+                    inbox
                 }
             },
-            _ => shared.wait(desk),
+            _ => shared.wait(inbox),
         };
     }
 }

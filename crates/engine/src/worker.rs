@@ -9,7 +9,7 @@ use tailrace_scheduler::{Limits, Scheduler, Step};
 use tailrace_types::{EngineError, Event, Sampling};
 
 use crate::{
-    Config, Draw, Health, Runner, Stats, StepError,
+    Config, Health, Runner, SampleRow, Stats, StepError,
     constraints::Constraints,
     shared::{RequestId, Shared},
 };
@@ -78,22 +78,22 @@ impl Worker<'_> {
 
     /// Takes new requests and cancellations, and sleeps until there are some if `idle`. False means stop.
     fn take_orders(&mut self, idle: bool) -> bool {
-        let mut desk = self.shared.lock();
+        let mut inbox = self.shared.lock();
         if self.shared.health() != Health::Ready {
-            self.shared.set_health(&mut desk, Health::Ready);
+            self.shared.set_health(&mut inbox, Health::Ready);
         }
-        while idle && desk.arrived.is_empty() && !desk.stopping {
-            desk.heartbeat = None;
-            desk = self.shared.wait(desk);
+        while idle && inbox.arrived.is_empty() && !inbox.stopping {
+            inbox.heartbeat = None;
+            inbox = self.shared.wait(inbox);
         }
-        if desk.stopping {
+        if inbox.stopping {
             return false;
         }
-        if desk.heartbeat.replace(Instant::now()).is_none() {
+        if inbox.heartbeat.replace(Instant::now()).is_none() {
             self.shared.notify();
         }
-        let (arrived, cancelled) = (std::mem::take(&mut desk.arrived), std::mem::take(&mut desk.cancelled));
-        drop(desk);
+        let (arrived, cancelled) = (std::mem::take(&mut inbox.arrived), std::mem::take(&mut inbox.cancelled));
+        drop(inbox);
 
         for (id, group, mut request) in arrived {
             self.constraints.insert(id, request.constraint.take());
@@ -136,9 +136,9 @@ impl Worker<'_> {
         let masks: Vec<_> = ids.iter().map(|id| self.mask(*id)).collect();
         // A sequence that has ended since the step was planned still has a row, whose token is ignored.
         let greedy = Sampling::default();
-        let ignored = Draw { sampling: &greedy, prompt: &[], generated: &[], allowed: None, logprobs: None };
-        let draws = ids.iter().zip(&masks).map(|(id, mask)| {
-            self.scheduler.drawing(*id).map_or(ignored, |drawing| Draw {
+        let ignored = SampleRow { sampling: &greedy, prompt: &[], generated: &[], allowed: None, logprobs: None };
+        let rows = ids.iter().zip(&masks).map(|(id, mask)| {
+            self.scheduler.drawing(*id).map_or(ignored, |drawing| SampleRow {
                 sampling: drawing.sampling,
                 prompt: drawing.prompt,
                 generated: drawing.generated,
@@ -146,7 +146,7 @@ impl Worker<'_> {
                 logprobs: drawing.logprobs,
             })
         });
-        self.runner.sample(&draws.collect::<Vec<_>>())
+        self.runner.sample(&rows.collect::<Vec<_>>())
     }
 
     /// A constraint's error ends its own request and no other.
@@ -163,19 +163,19 @@ impl Worker<'_> {
     fn publish(&mut self, events: Vec<(RequestId, Event)>) {
         let stats = Stats { memory: self.runner.memory(), ..self.scheduler.stats() };
         let mut ended = Vec::new();
-        let mut desk = self.shared.lock();
-        desk.stats = stats;
+        let mut inbox = self.shared.lock();
+        inbox.stats = stats;
         for (id, event) in events {
             let ends = matches!(event, Event::Finished(..) | Event::Failed(_));
-            if let Some(client) = desk.clients.get(&id) {
+            if let Some(client) = inbox.clients.get(&id) {
                 client.events.send(event).ok();
             }
             if ends {
-                desk.clients.remove(&id);
+                inbox.clients.remove(&id);
                 ended.push(id);
             }
         }
-        drop(desk);
+        drop(inbox);
         ended.into_iter().for_each(|id| self.constraints.remove(id));
     }
 }

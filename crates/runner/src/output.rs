@@ -1,6 +1,6 @@
 //! Sampling a step's tokens, and bringing them and their logprobs to the host.
 
-use tailrace_engine::{Draw, StepOutput};
+use tailrace_engine::{SampleRow, StepOutput};
 use tailrace_mlx::Dtype;
 use tailrace_ops::{Download, NO_TOKEN, Ops};
 use tailrace_types::{Logprobs, Sampled};
@@ -21,7 +21,7 @@ pub(crate) struct PendingOutput {
 }
 
 impl PendingOutput {
-    pub fn start(ops: &Ops, step: ForwardOutput, draws: &[Draw<'_>]) -> (Self, Option<LastSampled>) {
+    pub fn start(ops: &Ops, step: ForwardOutput, draws: &[SampleRow<'_>]) -> (Self, Option<LastSampled>) {
         assert_eq!(draws.len(), step.cache_ids.len(), "each chunk that samples needs its sampling parameters");
         let tokens = step
             .logits

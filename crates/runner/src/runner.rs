@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use tailrace_engine::{Draw, MemoryUse, PagingUse, Runner, StepError, StepOutput};
+use tailrace_engine::{MemoryUse, OffloadUse, Runner, SampleRow, StepError, StepOutput};
 use tailrace_mlx::device::{self, Device};
 use tailrace_models::{KvCache, LanguageModel, LoadedModel};
 use tailrace_ops::{Form, HiddenStates, Ops};
@@ -143,7 +143,7 @@ impl Runner for ModelRunner {
         submitted
     }
 
-    fn sample(&mut self, draws: &[Draw<'_>]) -> Result<(), StepError> {
+    fn sample(&mut self, draws: &[SampleRow<'_>]) -> Result<(), StepError> {
         self.guarded(|runner| {
             let step = runner.forward_output.take().expect("a step is submitted before it is sampled");
             let (pending_output, last_sampled) = PendingOutput::start(&runner.ops, step, draws);
@@ -162,11 +162,11 @@ impl Runner for ModelRunner {
 
     fn memory(&self) -> MemoryUse {
         let device::Memory { active, pooled, peak } = tailrace_mlx::catch(|| self.ops.memory()).unwrap_or_default();
-        let paging = self.loaded.offload.as_ref().map(|offload| PagingUse {
+        let offload = self.loaded.offload.as_ref().map(|offload| OffloadUse {
             hits: offload.hits.get(),
             misses: offload.misses.get(),
             bytes_read: offload.bytes_read.get(),
         });
-        MemoryUse { weights: self.plan.weights(), active, pooled, peak, limit: self.plan.limit, paging }
+        MemoryUse { weights: self.plan.weights(), active, pooled, peak, limit: self.plan.limit, offload }
     }
 }

@@ -2,14 +2,14 @@
 
 use std::collections::HashMap;
 
-use tailrace_engine::Draw;
+use tailrace_engine::SampleRow;
 use tailrace_ops::{LogitAdjustment, SamplingParams};
 use tailrace_types::TokenId;
 
 /// Below this, dividing by the temperature could overflow, and the sample is the best token anyway.
 const LOWEST_TEMPERATURE: f32 = 1e-5;
 
-pub(crate) fn sampling_params<'a>(draw: &Draw<'a>) -> SamplingParams<'a> {
+pub(crate) fn sampling_params<'a>(draw: &SampleRow<'a>) -> SamplingParams<'a> {
     let sampling = draw.sampling;
     SamplingParams {
         adjustments: adjustments(draw),
@@ -23,7 +23,7 @@ pub(crate) fn sampling_params<'a>(draw: &Draw<'a>) -> SamplingParams<'a> {
     }
 }
 
-fn adjustments(draw: &Draw<'_>) -> Vec<LogitAdjustment> {
+fn adjustments(draw: &SampleRow<'_>) -> Vec<LogitAdjustment> {
     fn entry(by_token: &mut HashMap<TokenId, LogitAdjustment>, token: TokenId) -> &mut LogitAdjustment {
         by_token.entry(token).or_insert(LogitAdjustment { token, repetition: 1.0, add: 0.0 })
     }
@@ -65,7 +65,8 @@ mod tests {
             logit_bias: vec![(2, 3.0), (9, -1.0)],
             ..Sampling::default()
         };
-        let draw = Draw { sampling: &sampling, prompt: &[1, 2], generated: &[2, 3, 2], allowed: None, logprobs: None };
+        let draw =
+            SampleRow { sampling: &sampling, prompt: &[1, 2], generated: &[2, 3, 2], allowed: None, logprobs: None };
         let mut actual: Vec<_> = adjustments(&draw).iter().map(|it| (it.token, it.repetition, it.add)).collect();
         actual.sort_by_key(|adjustment| adjustment.0);
         assert_eq!(actual, [(1, 1.5, 0.0), (2, 1.5, 2.0), (3, 1.5, -0.75), (9, 1.0, -1.0)]);

@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use tailrace_engine::{Draw, Runner, StepError};
+use tailrace_engine::{Runner, SampleRow, StepError};
 use tailrace_types::{Action, Chunk, Input, Plan, Prompt, Sampled, Sampling, StateId, TokenId};
 
 use crate::ModelRunner;
@@ -58,7 +58,7 @@ impl<'a> SingleSequence<'a> {
         self.num_computed_tokens += tokens.len();
         self.runner.submit(&Plan { actions: std::mem::take(&mut self.actions), chunks: vec![chunk] })?;
         let draw =
-            Draw { sampling: &self.sampling, prompt: &[], generated: &[], allowed: None, logprobs: self.logprobs };
+            SampleRow { sampling: &self.sampling, prompt: &[], generated: &[], allowed: None, logprobs: self.logprobs };
         self.runner.sample(&[draw])?;
         let start = Instant::now();
         let sampled = self.runner.wait()?.sampled.remove(0);

@@ -20,7 +20,7 @@ mod window;
 
 pub use limits::{Config, Limits};
 pub use scheduler::{Drawing, Scheduler, Step};
-pub use stats::{MemoryUse, PagingUse, Stats};
+pub use stats::{MemoryUse, OffloadUse, Stats};
 
 /// Names a request. The caller picks ids in ascending order: a lower one is older and has priority.
 pub type SequenceId = u64;

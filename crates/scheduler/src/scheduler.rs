@@ -125,7 +125,7 @@ impl Scheduler {
         Stats {
             running,
             waiting: self.sequences.len() - running,
-            state_bytes: self.ledger.used,
+            kv_cache_bytes: self.ledger.used,
             state_budget: self.ledger.budget,
             prefix_cache_bytes: self.cache.bytes(&self.ledger),
             ..self.totals

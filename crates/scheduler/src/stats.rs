@@ -13,7 +13,7 @@ pub struct Stats {
     pub trimmed_tokens: u64,
     pub preemptions: u64,
     /// States and tile encodings, the prefix cache included.
-    pub state_bytes: usize,
+    pub kv_cache_bytes: usize,
     pub state_budget: usize,
     pub prefix_cache_bytes: usize,
     /// The scheduler sees no device, so the engine fills this in.
@@ -31,12 +31,12 @@ pub struct MemoryUse {
     pub peak: usize,
     pub limit: usize,
     /// Present when only some of the experts are in memory.
-    pub paging: Option<PagingUse>,
+    pub offload: Option<OffloadUse>,
 }
 
 /// Totals over every layer. An expert counts once for each step that needs it.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub struct PagingUse {
+pub struct OffloadUse {
     pub hits: u64,
     pub misses: u64,
     pub bytes_read: u64,

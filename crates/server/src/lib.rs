@@ -19,5 +19,5 @@ pub use config::{GeneratorConfig, ServerConfig};
 pub use error::ApiError;
 pub use http::serve;
 pub use pipeline::{
-    ChatInput, Finish, Generation, Generator, Input, Options, RawPrompt, SamplingOptions, Scored, Update, Usage,
+    ChatInput, Finish, Generation, Generator, Input, LogprobEntry, Options, RawPrompt, SamplingOptions, Update, Usage,
 };

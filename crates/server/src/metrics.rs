@@ -32,10 +32,11 @@ pub(crate) fn render(responses: &Responses, generator: Option<&Generator>) -> St
     }
 
     // Routers read these names. Cached prefixes count as free, since they give way to any request.
-    let in_use = stats.state_bytes.saturating_sub(stats.prefix_cache_bytes) as f64 / stats.state_budget.max(1) as f64;
+    let in_use =
+        stats.kv_cache_bytes.saturating_sub(stats.prefix_cache_bytes) as f64 / stats.state_budget.max(1) as f64;
     registry.register("vllm:num_requests_running", "Sequences running", ConstGauge::new(stats.running as i64));
     registry.register("vllm:num_requests_waiting", "Sequences waiting", ConstGauge::new(stats.waiting as i64));
-    registry.register("vllm:kv_cache_usage_perc", "Share of the state budget in use, 0 to 1", ConstGauge::new(in_use));
+    registry.register("vllm:kv_cache_usage_perc", "Share of the KV cache in use, 0 to 1", ConstGauge::new(in_use));
 
     let mut text = String::new();
     prometheus_client::encoding::text::encode(&mut text, &registry).expect("writing to a string cannot fail");
@@ -45,8 +46,8 @@ pub(crate) fn render(responses: &Responses, generator: Option<&Generator>) -> St
 fn register_stats(registry: &mut Registry, stats: &Stats) {
     for (name, help, value) in [
         ("requests_running", "Sequences running", stats.running),
-        ("requests_waiting", "Sequences queued or pre-empted", stats.waiting),
-        ("kv_bytes", "States and image encodings, the prefix cache included", stats.state_bytes),
+        ("requests_waiting", "Sequences queued or preempted", stats.waiting),
+        ("kv_bytes", "The KV cache and image encodings, the prefix cache included", stats.kv_cache_bytes),
         ("kv_budget_bytes", "What the memory limit leaves for them", stats.state_budget),
         ("prefix_cache_bytes", "Held by the prefix cache", stats.prefix_cache_bytes),
         ("memory_weights_bytes", "The model's weights", stats.memory.weights),
@@ -57,20 +58,20 @@ fn register_stats(registry: &mut Registry, stats: &Stats) {
     ] {
         registry.register(name, help, ConstGauge::new(value as f64));
     }
-    let paging = stats.memory.paging.unwrap_or_default();
-    if stats.memory.paging.is_some() {
-        let hit_rate = paging.hits as f64 / (paging.hits + paging.misses).max(1) as f64;
+    let offload = stats.memory.offload.unwrap_or_default();
+    if stats.memory.offload.is_some() {
+        let hit_rate = offload.hits as f64 / (offload.hits + offload.misses).max(1) as f64;
         registry.register("expert_hit_rate", "Share of needed experts that were in memory", ConstGauge::new(hit_rate));
     }
     for (name, help, value) in [
-        ("expert_hits", "Paged experts that were in memory when a step needed them", paging.hits),
-        ("expert_misses", "Paged experts that a step had to read", paging.misses),
-        ("expert_read_bytes", "Bytes of experts read from the checkpoint", paging.bytes_read),
+        ("expert_hits", "Offloaded experts that were in memory when a step needed them", offload.hits),
+        ("expert_misses", "Offloaded experts that a step had to read", offload.misses),
+        ("expert_read_bytes", "Bytes of experts read from the checkpoint", offload.bytes_read),
         ("prompt_tokens", "Prompt tokens, cached ones included", stats.prompt_tokens),
         ("generated_tokens", "Tokens generated", stats.generated_tokens),
         ("cached_tokens", "Prompt tokens served by the prefix cache", stats.cached_tokens),
         ("trimmed_tokens", "Tokens dropped to keep a cache under its cap", stats.trimmed_tokens),
-        ("preemptions", "Sequences set aside for want of memory", stats.preemptions),
+        ("preemptions", "Sequences preempted", stats.preemptions),
     ] {
         registry.register(name, help, ConstCounter::new(value));
     }

@@ -5,12 +5,12 @@ use crate::TokenId;
 /// A request's stream ends with exactly one `Finished` or `Failed`.
 #[derive(Debug, Clone, PartialEq)]
 pub enum Event {
-    /// A chunk of the prompt was read.
+    /// A chunk of the prompt was prefilled.
     Progress {
         computed: usize,
         total: usize,
     },
-    /// Scores for the next stretch of the prompt. Joined, they cover every token but the first.
+    /// Log-probabilities for the next stretch of the prompt. Joined, they cover every token but the first.
     PromptLogprobs(Vec<Logprobs>),
     /// A generated token, with the usage so far, so that a reader who stops early can still report it.
     Token(Sampled, Usage),

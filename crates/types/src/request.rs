@@ -9,7 +9,7 @@ use crate::TokenId;
 pub struct Request {
     pub prompt: Arc<Prompt>,
     pub sampling: Sampling,
-    /// `None` generates as far as context and memory allow. `Some(0)` only reads the prompt.
+    /// `None` generates as far as context and memory allow. `Some(0)` only prefills.
     pub max_tokens: Option<usize>,
     /// Tokens that end the sequence. The one that does is reported like any other token.
     pub stop_tokens: Vec<TokenId>,
@@ -29,7 +29,7 @@ pub struct Prompt {
     /// How many leading tokens hold the system prompt and tool definitions, which trimming spares.
     pub preamble: usize,
     /// Ascending token counts that a later request is likely to share exactly: the ends of messages.
-    /// State that cannot rewind is saved at these.
+    /// Recurrent state is saved at these.
     pub boundaries: Vec<usize>,
 }
 
@@ -43,7 +43,7 @@ impl From<Vec<TokenId>> for Prompt {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct TileKey(pub [u8; 32]);
 
-/// One run of the vision tower: a whole resized image, or one piece of an image that the recipe splits.
+/// One run of the vision tower: a whole resized image, or one piece of an image that the image processor splits.
 #[derive(Clone)]
 pub struct Tile {
     pub key: TileKey,

@@ -15,7 +15,7 @@ use tokio::runtime::Runtime;
 use tracing::level_filters::LevelFilter;
 
 use crate::{
-    settings::{Logging, Model, Prompts},
+    settings::{LogArgs, ModelArgs, PromptArgs},
     terminal::{Answer, Asking, PROGRESS_INTERVAL},
 };
 
@@ -27,11 +27,11 @@ pub struct Chat {
     #[command(flatten)]
     asking: Asking,
     #[command(flatten)]
-    model: Model,
+    model: ModelArgs,
     #[command(flatten)]
-    prompts: Prompts,
+    prompts: PromptArgs,
     #[command(flatten)]
-    logging: Logging,
+    logging: LogArgs,
 }
 
 struct Conversation {

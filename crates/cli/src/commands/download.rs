@@ -3,7 +3,7 @@
 use anyhow::Result;
 use clap::Args;
 
-use crate::{hub, settings::Logging};
+use crate::{hub, settings::LogArgs};
 
 #[derive(Args)]
 pub struct Download {
@@ -17,7 +17,7 @@ pub struct Download {
     #[arg(long, short)]
     model: String,
     #[command(flatten)]
-    logging: Logging,
+    logging: LogArgs,
 }
 
 impl Download {

@@ -11,7 +11,7 @@ use tailrace_prompt::{Chat, Message, Part};
 use tailrace_server::{Input, RawPrompt};
 
 use crate::{
-    settings::{Logging, Model, Prompts},
+    settings::{LogArgs, ModelArgs, PromptArgs},
     terminal::{Answer, Asking, PROGRESS_INTERVAL},
 };
 
@@ -28,11 +28,11 @@ pub struct Generate {
     #[command(flatten)]
     asking: Asking,
     #[command(flatten)]
-    model: Model,
+    model: ModelArgs,
     #[command(flatten)]
-    prompts: Prompts,
+    prompts: PromptArgs,
     #[command(flatten)]
-    logging: Logging,
+    logging: LogArgs,
 }
 
 impl Generate {

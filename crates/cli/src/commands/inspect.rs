@@ -8,7 +8,7 @@ use tailrace_runner::MemoryPlan;
 
 use crate::{
     hub,
-    settings::{Logging, Model},
+    settings::{LogArgs, ModelArgs},
 };
 
 /// The length that streams are counted at when none is given.
@@ -26,9 +26,9 @@ pub struct Inspect {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    model: Model,
+    model: ModelArgs,
     #[command(flatten)]
-    logging: Logging,
+    logging: LogArgs,
 }
 
 impl Inspect {
@@ -59,7 +59,7 @@ impl Inspect {
             println!("{report:#}");
             return verdict;
         }
-        let paged = if plan.expert_slots.is_some() { "; the rest are paged" } else { "" };
+        let offloaded = if plan.expert_slots.is_some() { "; the rest are offloaded" } else { "" };
         let per_token = format!(
             "{} a token and {} a stream",
             size(plan.kv_cache.bytes_per_entry),
@@ -68,10 +68,10 @@ impl Inspect {
         println!("{} in {}", self.model.model, plan.dtype);
         for (name, bytes, remark) in [
             ("resident weights", footprint.resident, format!("{} of them for the vision tower", size(footprint.tower))),
-            ("expert arena", arena, format!("{slots} of {} experts a layer{paged}", footprint.experts)),
+            ("expert arena", arena, format!("{slots} of {} experts a layer{offloaded}", footprint.experts)),
             ("scratch", plan.scratch, format!("for steps of {} tokens", settings.prefill_chunk_size)),
             ("program", plan.program, String::new()),
-            ("state", state, format!("{} x {context} tokens, at {per_token}", self.streams)),
+            ("KV cache", state, format!("{} x {context} tokens, at {per_token}", self.streams)),
             ("total", total, format!("of a limit of {}", size(plan.limit))),
             ("skipped", skipped, format!("in {} tensors that are never read", footprint.skipped.len())),
         ] {

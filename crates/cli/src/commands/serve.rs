@@ -11,7 +11,7 @@ use tokio::{
 };
 
 use crate::{
-    settings::{Http, Logging, Model, Prompts},
+    settings::{HttpArgs, LogArgs, ModelArgs, PromptArgs},
     start,
     text_file::read_text,
 };
@@ -22,13 +22,13 @@ pub struct Serve {
     #[arg(value_name = "MODEL")]
     plain_model: Option<String>,
     #[command(flatten)]
-    model: Model,
+    model: ModelArgs,
     #[command(flatten)]
-    http: Http,
+    http: HttpArgs,
     #[command(flatten)]
-    prompts: Prompts,
+    prompts: PromptArgs,
     #[command(flatten)]
-    logging: Logging,
+    logging: LogArgs,
 }
 
 impl Serve {
@@ -88,7 +88,7 @@ impl Serve {
     }
 }
 
-fn api_key(http: &Http) -> Result<Option<String>> {
+fn api_key(http: &HttpArgs) -> Result<Option<String>> {
     ensure!(
         http.api_key.is_none() || http.api_key_file.is_none(),
         "both `api_key` and `api_key_file` are set; keep one"

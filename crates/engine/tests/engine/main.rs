@@ -24,9 +24,9 @@ fn submit(engine: &Engine, request: Request) -> EventStream {
 
 /// Counts up from the prompt's last token, but does `odd` in place of the fourth token of an `ODD` prompt.
 fn counting(mut odd: impl FnMut() -> Next + Send + 'static) -> FakeRunner {
-    FakeRunner::new(move |draw| match (draw.prompt.first(), draw.generated.len()) {
+    FakeRunner::new(move |row| match (row.prompt.first(), row.generated.len()) {
         (Some(&ODD), 3) => odd(),
-        (_, count) => Next::Token(draw.prompt.last().unwrap_or(&0) + 1 + count as TokenId),
+        (_, count) => Next::Token(row.prompt.last().unwrap_or(&0) + 1 + count as TokenId),
     })
 }
 

@@ -139,7 +139,7 @@ impl World {
         }
         let stats = self.scheduler.stats();
         assert_eq!((stats.running, stats.waiting), (0, 0));
-        assert_eq!((stats.state_bytes, stats.prefix_cache_bytes), (self.device.bytes(), self.device.bytes()));
+        assert_eq!((stats.kv_cache_bytes, stats.prefix_cache_bytes), (self.device.bytes(), self.device.bytes()));
     }
 
     pub fn tokens_read(&self) -> usize {
@@ -160,7 +160,7 @@ impl World {
         let stats = self.scheduler.stats();
         assert!(stats.running <= self.device.config.max_sequences);
         assert!(stats.prefix_cache_bytes <= self.device.config.prefix_cache_bytes);
-        assert!(stats.state_bytes <= self.device.model.state_budget);
+        assert!(stats.kv_cache_bytes <= self.device.model.state_budget);
         busy
     }
 

@@ -20,9 +20,9 @@ pub(super) struct CompletionFields {
     prompt: Prompts,
     /// The model writes what goes between the prompt and this.
     suffix: Option<String>,
-    /// Score each token, with this many of the likeliest: 0 to 20.
+    /// Report each token's log-probability, with this many of the likeliest: 0 to 20.
     logprobs: Option<Logprobs>,
-    /// Start the reply with the prompt, scored too if `logprobs` is set.
+    /// Start the reply with the prompt, which has log-probabilities too if `logprobs` is set.
     echo: Option<bool>,
     /// Whether text gets the tokenizer's start token. It does by default.
     add_special_tokens: Option<bool>,
@@ -72,7 +72,7 @@ pub(super) async fn create(State(app): AppState, body: JsonBody) -> Result<Respo
     };
 
     let generator = app.loaded().await?;
-    let spelling = TextSpelling { generator: generator.clone(), scored: options.logprobs.is_some() };
+    let spelling = TextSpelling { generator: generator.clone(), has_logprobs: options.logprobs.is_some() };
     let writer = EnvelopeWriter::new(spelling, generator.name(), include_usage);
     let started = generator.start(Input::Raw(prompts), options).await;
     respond(&app, started.map_err(|error| error.blaming("prompt", grammar_field))?, writer, stream).await
@@ -89,7 +89,7 @@ pub(super) struct TextChoice {
 struct TextSpelling {
     generator: Generator,
     /// Whether log-probabilities were asked for.
-    scored: bool,
+    has_logprobs: bool,
 }
 
 impl Spelling for TextSpelling {
@@ -103,7 +103,7 @@ impl Spelling for TextSpelling {
         TextChoice {
             index: reply.choice,
             text: reply.content(),
-            logprobs: self.scored.then(|| TextLogprobs::new(reply.scores, &self.generator)),
+            logprobs: self.has_logprobs.then(|| TextLogprobs::new(reply.logprobs, &self.generator)),
             finish_reason: reply.finish.as_ref().map(Finish::reason),
         }
     }

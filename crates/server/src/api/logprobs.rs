@@ -8,24 +8,28 @@ use serde_json::{Map, Value};
 use tailrace_prompt::Processor;
 use tailrace_types::TokenId;
 
-use crate::{Generator, Scored};
+use crate::{Generator, LogprobEntry};
 
 /// A list with an item for each token, made only as it is written. Spelled out, a token takes ten times the memory.
 struct Spelled<T> {
-    scores: Arc<Vec<Scored>>,
+    logprobs: Arc<Vec<LogprobEntry>>,
     generator: Generator,
-    spell: fn(&Scored, &Processor) -> T,
+    spell: fn(&LogprobEntry, &Processor) -> T,
 }
 
 impl<T> Spelled<T> {
-    fn new(scores: &Arc<Vec<Scored>>, generator: &Generator, spell: fn(&Scored, &Processor) -> T) -> Self {
-        Self { scores: scores.clone(), generator: generator.clone(), spell }
+    fn new(
+        logprobs: &Arc<Vec<LogprobEntry>>,
+        generator: &Generator,
+        spell: fn(&LogprobEntry, &Processor) -> T,
+    ) -> Self {
+        Self { logprobs: logprobs.clone(), generator: generator.clone(), spell }
     }
 }
 
 impl<T: Serialize> Serialize for Spelled<T> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.collect_seq(self.scores.iter().map(|scored| (self.spell)(scored, self.generator.processor())))
+        serializer.collect_seq(self.logprobs.iter().map(|item| (self.spell)(item, self.generator.processor())))
     }
 }
 
@@ -58,16 +62,16 @@ struct TokenLogprob {
 }
 
 impl ChatLogprobs {
-    pub fn new(scores: Vec<Scored>, generator: &Generator) -> Self {
-        let spell = |scored: &Scored, processor: &Processor| {
+    pub fn new(logprobs: Vec<LogprobEntry>, generator: &Generator) -> Self {
+        let spell = |item: &LogprobEntry, processor: &Processor| {
             let entry = |token, logprob, top_logprobs| {
                 let bytes = processor.token_bytes(token).to_vec();
                 TokenLogprob { token: processor.token_text(token), logprob, bytes, top_logprobs }
             };
-            let top = scored.top.iter().map(|&(token, logprob)| entry(token, Some(logprob), None));
-            entry(scored.token, scored.logprob, Some(top.collect()))
+            let top = item.top.iter().map(|&(token, logprob)| entry(token, Some(logprob), None));
+            entry(item.token, item.logprob, Some(top.collect()))
         };
-        Self { content: Spelled::new(&Arc::new(scores), generator, spell) }
+        Self { content: Spelled::new(&Arc::new(logprobs), generator, spell) }
     }
 }
 
@@ -80,19 +84,19 @@ pub(super) struct TextLogprobs {
 }
 
 impl TextLogprobs {
-    pub fn new(scores: Vec<Scored>, generator: &Generator) -> Self {
-        let scores = Arc::new(scores);
+    pub fn new(logprobs: Vec<LogprobEntry>, generator: &Generator) -> Self {
+        let logprobs = Arc::new(logprobs);
         // The chosen token is always listed, likeliest or not.
-        let listed = |scored: &Scored, processor: &Processor| {
-            let all = scored.top.iter().copied().chain([(scored.token, scored.logprob?)]);
+        let listed = |item: &LogprobEntry, processor: &Processor| {
+            let all = item.top.iter().copied().chain([(item.token, item.logprob?)]);
             Some(all.map(|(token, logprob)| (token_key(token, processor), logprob.into())).collect())
         };
         Self {
-            tokens: Spelled::new(&scores, generator, |scored, processor| token_key(scored.token, processor)),
+            tokens: Spelled::new(&logprobs, generator, |item, processor| token_key(item.token, processor)),
             // Widened like the listed values, because evaluation harnesses compare the two for equality.
-            token_logprobs: Spelled::new(&scores, generator, |scored, _| scored.logprob.map(f64::from)),
-            top_logprobs: Spelled::new(&scores, generator, listed),
-            text_offset: Spelled::new(&scores, generator, |scored, _| scored.offset),
+            token_logprobs: Spelled::new(&logprobs, generator, |item, _| item.logprob.map(f64::from)),
+            top_logprobs: Spelled::new(&logprobs, generator, listed),
+            text_offset: Spelled::new(&logprobs, generator, |item, _| item.offset),
         }
     }
 }

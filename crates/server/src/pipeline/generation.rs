@@ -12,8 +12,8 @@ use tailrace_prompt::Unenforced;
 use tailrace_types::{EngineError, Event};
 
 use super::{
-    choice::Choice,
     model::ServedModel,
+    output::OutputProcessor,
     prepare::PreparedBatch,
     reply::{Update, Usage},
     request_log::RequestLog,
@@ -35,7 +35,7 @@ pub struct Generation {
 }
 
 struct RunningChoice {
-    choice: Choice,
+    output: OutputProcessor,
     /// `None` once the choice has ended.
     events: Option<EventStream>,
     last_token: Option<Instant>,
@@ -51,7 +51,7 @@ impl Generation {
     ) -> Self {
         let PreparedBatch { choices, unenforced, memory, notes, .. } = batch;
         log.notes = notes;
-        let running = |(choice, events)| RunningChoice { choice, events: Some(events), last_token: None };
+        let running = |(output, events)| RunningChoice { output, events: Some(events), last_token: None };
         let choices = choices.into_iter().zip(streams).map(running).collect();
         Self { model, choices, turn: 0, unenforced, memory, _tiles: tiles, failed: false, log }
     }
@@ -62,7 +62,7 @@ impl Generation {
             let (index, event) = poll_fn(|context| self.poll_event(context)).await?;
             self.time(index, &event);
             let running = &mut self.choices[index];
-            match running.choice.read(event, &self.model.processor) {
+            match running.output.read(event, &self.model.processor) {
                 Ok(update) if update.is_empty() => {}
                 Ok(update) => {
                     if let Some(finish) = &update.finish {
@@ -99,7 +99,7 @@ impl Generation {
     /// As of the last update.
     pub fn usage(&self) -> Usage {
         let mut usage = Usage::default();
-        self.choices.iter().for_each(|running| running.choice.add_usage_to(&mut usage));
+        self.choices.iter().for_each(|running| running.output.add_usage_to(&mut usage));
         usage
     }
 
@@ -114,7 +114,7 @@ impl Generation {
 
     /// How many prompt tokens have been read, and how many there are.
     pub(crate) fn progress(&self) -> (usize, usize) {
-        let each = self.choices.iter().map(|running| running.choice.progress);
+        let each = self.choices.iter().map(|running| running.output.progress);
         each.fold((0, 0), |(read, all), (computed, total)| (read + computed, all + total))
     }
 

@@ -2,7 +2,6 @@
 
 mod attachments;
 mod chat_input;
-mod choice;
 mod fetch;
 mod generation;
 mod generator;
@@ -10,6 +9,7 @@ mod input;
 mod min_tokens;
 mod model;
 mod options;
+mod output;
 mod prepare;
 mod reply;
 mod request_log;
@@ -20,4 +20,4 @@ pub use generation::Generation;
 pub use generator::Generator;
 pub use input::{Input, RawPrompt};
 pub use options::{Options, SamplingOptions};
-pub use reply::{Finish, Scored, Update, Usage};
+pub use reply::{Finish, LogprobEntry, Update, Usage};

@@ -66,7 +66,7 @@ impl SamplingOptions {
 #[derive(Debug, Clone)]
 pub struct Options {
     pub sampling: SamplingOptions,
-    /// `None` draws one.
+    /// `None` picks one at random.
     pub seed: Option<u64>,
     pub logit_bias: Vec<(TokenId, f32)>,
     /// How many replies each prompt gets.
@@ -76,7 +76,7 @@ pub struct Options {
     /// Besides the model's own.
     pub stop_tokens: Vec<TokenId>,
     pub ignore_eos: bool,
-    /// Score each token, with this many of the likeliest.
+    /// Report each token's log-probability, with this many of the likeliest.
     pub logprobs: Option<usize>,
     /// Start a raw prompt's reply with the prompt.
     pub echo: bool,

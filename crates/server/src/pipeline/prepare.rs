@@ -6,18 +6,18 @@ use tailrace_prompt::{Chat, Dropped, Limit, Prepared, PromptError, ReplyShape, U
 use tailrace_types::{Constraint, Prompt, Request, Sampling, TokenId};
 
 use super::{
-    choice::{Choice, ChoiceSetup},
     input::{Input, RawPrompt},
     min_tokens::MinTokens,
     model::ServedModel,
     options::{Options, check_tokens},
+    output::{OutputProcessor, OutputSetup},
 };
 use crate::{ApiError, budget::Share};
 
 /// One request and one reader for each choice of each prompt, in the order of the choices' indexes.
 pub(super) struct PreparedBatch {
     pub requests: Vec<Request>,
-    pub choices: Vec<Choice>,
+    pub choices: Vec<OutputProcessor>,
     pub unenforced: Unenforced,
     pub memory: Share,
     /// How many attachments became notes.
@@ -87,7 +87,7 @@ impl ServedModel {
             let prompt = Arc::new(prompt);
             let include_stop = options.text.include_stop;
             let setup =
-                ChoiceSetup { reader: reader.clone(), echo, dropped, scores_stop_token: !is_chat, include_stop };
+                OutputSetup { reader: reader.clone(), echo, dropped, reports_stop_token: !is_chat, include_stop };
             for index in 0..options.choices {
                 let request = Request {
                     prompt: prompt.clone(),
@@ -102,7 +102,7 @@ impl ServedModel {
                     prompt_logprobs: options.logprobs.filter(|_| setup.echo.is_some()),
                     constraint: constraint(),
                 };
-                choices.push(Choice::new(&request, setup.clone(), index == 0));
+                choices.push(OutputProcessor::new(&request, setup.clone(), index == 0));
                 requests.push(request);
             }
         }

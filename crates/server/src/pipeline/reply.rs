@@ -10,14 +10,14 @@ pub struct Update {
     pub choice: usize,
     pub deltas: Vec<Delta>,
     /// Empty unless log-probabilities were asked for. They may run ahead of text that is being held back.
-    pub scores: Vec<Scored>,
+    pub logprobs: Vec<LogprobEntry>,
     /// Set on a choice's last update.
     pub finish: Option<Finish>,
 }
 
 impl Update {
     pub(super) fn is_empty(&self) -> bool {
-        self.deltas.is_empty() && self.scores.is_empty() && self.finish.is_none()
+        self.deltas.is_empty() && self.logprobs.is_empty() && self.finish.is_none()
     }
 
     /// Its text, without reasoning or calls.
@@ -34,8 +34,8 @@ impl Update {
             Delta::Content(text) | Delta::Reasoning(text) | Delta::Arguments { text, .. } => 2 * text.len(),
             Delta::ToolCall { name, .. } => 2 * size_of::<Delta>() + name.len(),
         };
-        let scored = |scored: &Scored| 2 * size_of::<Scored>() + size_of_val(scored.top.as_slice());
-        self.deltas.iter().map(text).chain(self.scores.iter().map(scored)).sum()
+        let item = |item: &LogprobEntry| 2 * size_of::<LogprobEntry>() + size_of_val(item.top.as_slice());
+        self.deltas.iter().map(text).chain(self.logprobs.iter().map(item)).sum()
     }
 
     /// Joins text onto text of the same kind, so that each run of content and each call's arguments is one delta.
@@ -52,10 +52,10 @@ impl Update {
                 (_, delta) => self.deltas.push(delta),
             }
         }
-        if self.scores.is_empty() {
-            self.scores = next.scores;
+        if self.logprobs.is_empty() {
+            self.logprobs = next.logprobs;
         } else {
-            self.scores.extend(next.scores);
+            self.logprobs.extend(next.logprobs);
         }
         self.finish = next.finish;
     }
@@ -85,7 +85,7 @@ impl Finish {
 
 /// A token with its log-probability.
 #[derive(Debug, Clone, PartialEq)]
-pub struct Scored {
+pub struct LogprobEntry {
     pub token: TokenId,
     /// `None` for the first token of an echoed prompt.
     pub logprob: Option<f32>,

@@ -228,7 +228,7 @@ async fn other_servers_options_are_honoured() {
     server.chat(json!({"repeat_penalty": 1.25})).await.json();
     assert_eq!(server.take_samplings().last().unwrap().repetition_penalty, 1.25);
 
-    let markup = Setup::scripted(|draw| Next::Token([97, 260, END][draw.generated.len()])).start().await;
+    let markup = Setup::scripted(|row| Next::Token([97, 260, END][row.generated.len()])).start().await;
     assert_eq!(markup.chat(json!({})).await.content(), "a");
     assert_eq!(markup.chat(json!({"skip_special_tokens": false})).await.content(), "a<global-img>");
 }

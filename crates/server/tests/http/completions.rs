@@ -7,7 +7,7 @@ const PATH: &str = "/v1/completions";
 
 #[tokio::test]
 async fn prompts_are_text_or_tokens_alone_or_in_batches() {
-    let server = Setup::scripted(|draw| Next::Token(draw.prompt[0])).start().await;
+    let server = Setup::scripted(|row| Next::Token(row.prompt[0])).start().await;
     for (prompt, texts, prompt_tokens) in [
         (json!("ax"), "aa aa", 2),
         (json!([97, 120]), "aa aa", 2),

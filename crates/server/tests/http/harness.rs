@@ -9,7 +9,7 @@ use std::{
 use reqwest::{Client, Method, RequestBuilder, header::HeaderMap};
 use serde_json::{Value, json};
 use tailrace_engine::{
-    Draw,
+    SampleRow,
     testing::{self, FakeRunner, Next},
 };
 use tailrace_server::{Generator, GeneratorConfig, SamplingOptions, ServerConfig};
@@ -35,23 +35,23 @@ pub struct Setup {
 }
 
 /// The next token of a model that says `text` and ends its turn.
-pub fn say(text: &str, draw: &Draw<'_>) -> Next {
-    Next::Token(text.as_bytes().get(draw.generated.len()).map_or(END, |&byte| byte.into()))
+pub fn say(text: &str, row: &SampleRow<'_>) -> Next {
+    Next::Token(text.as_bytes().get(row.generated.len()).map_or(END, |&byte| byte.into()))
 }
 
 impl Setup {
     pub fn saying(text: &'static str) -> Self {
-        Self::scripted(move |draw| say(text, draw))
+        Self::scripted(move |row| say(text, row))
     }
 
-    pub fn scripted(mut script: impl FnMut(&Draw<'_>) -> Next + Send + 'static) -> Self {
+    pub fn scripted(mut script: impl FnMut(&SampleRow<'_>) -> Next + Send + 'static) -> Self {
         let seen = Seen::default();
         let record = seen.clone();
-        let mut runner = FakeRunner::new(move |draw| {
-            if draw.generated.is_empty() {
-                record.lock().unwrap().push((checkpoint::spell(draw.prompt), draw.sampling.clone()));
+        let mut runner = FakeRunner::new(move |row| {
+            if row.generated.is_empty() {
+                record.lock().unwrap().push((checkpoint::spell(row.prompt), row.sampling.clone()));
             }
-            script(draw)
+            script(row)
         });
         (runner.info.vocab_size, runner.info.context_length) = (VOCABULARY, CONTEXT);
         let server = ServerConfig {

@@ -29,9 +29,7 @@ fn endless() -> Setup {
 /// A model that says "abc", but waits for the gate before the "b".
 fn gated(gate: &Gate) -> Setup {
     let gate = gate.clone();
-    Setup::scripted(
-        move |draw| if draw.generated.len() == 1 { Next::Stall(gate.clone(), 98) } else { say("abc", draw) },
-    )
+    Setup::scripted(move |row| if row.generated.len() == 1 { Next::Stall(gate.clone(), 98) } else { say("abc", row) })
 }
 
 async fn send_and_hold(server: &Server, fields: Value) -> TcpStream {
@@ -124,9 +122,9 @@ async fn a_silent_stream_gets_comments_with_its_progress() {
 
 #[tokio::test]
 async fn a_failure_after_the_third_token_is_told_in_every_protocol() {
-    let script = |draw: &tailrace_engine::Draw<'_>| match draw.generated.len() {
+    let script = |row: &tailrace_engine::SampleRow<'_>| match row.generated.len() {
         3 => Next::Fail(StepError::Failed("the kernel broke".into())),
-        _ => say("abcdef", draw),
+        _ => say("abcdef", row),
     };
     let server = Setup::scripted(script).start().await;
     assert_eq!(server.chat(json!({})).await.error(500)["code"], "generation_failed");

@@ -19,7 +19,7 @@ use tailrace_types::{Event, Request, Sampling, TokenId};
 
 use crate::{
     hub,
-    settings::{Logging, Model},
+    settings::{LogArgs, ModelArgs},
     start,
 };
 
@@ -53,9 +53,9 @@ pub struct Bench {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    model: Model,
+    model: ModelArgs,
     #[command(flatten)]
-    logging: Logging,
+    logging: LogArgs,
 }
 
 /// One run of one case.
@@ -123,7 +123,7 @@ impl Bench {
                 "first_token_ms": first_token * 1e3, "prefill_tokens_per_s": prefill, "decode_tokens_per_s": decode,
                 "overall_tokens_per_s": overall, "weight_bytes": memory.weights, "weight_bytes_per_token": bytes_per_token,
                 "peak_array_bytes": memory.peak,
-                "expert_hit_rate": memory.paging.map(|it| it.hits as f64 / (it.hits + it.misses) as f64),
+                "expert_hit_rate": memory.offload.map(|it| it.hits as f64 / (it.hits + it.misses) as f64),
             });
             println!("{row}");
         }

@@ -14,7 +14,7 @@ use tailrace_ops::Form;
 
 use crate::{
     hub,
-    settings::{DeviceChoice, Logging, Model, OpsChoice},
+    settings::{DeviceChoice, LogArgs, ModelArgs, OpsChoice},
 };
 
 const SMALL_CHUNK: NonZeroUsize = NonZeroUsize::new(7).unwrap();
@@ -22,9 +22,9 @@ const SMALL_CHUNK: NonZeroUsize = NonZeroUsize::new(7).unwrap();
 #[derive(Args)]
 pub struct Check {
     #[command(flatten)]
-    model: Model,
+    model: ModelArgs,
     #[command(flatten)]
-    logging: Logging,
+    logging: LogArgs,
 }
 
 impl Check {
@@ -34,20 +34,20 @@ impl Check {
         let baseline =
             |model, scenario| anyhow::Ok(Baseline { way: (model, scenario), run: inputs.run(model, scenario, None)? });
 
-        let tested = Model { prefix_cache_size: 0, max_kv_size: None, max_model_len: None, ..self.model.clone() };
+        let tested = ModelArgs { prefix_cache_size: 0, max_kv_size: None, max_model_len: None, ..self.model.clone() };
         let (rival_name, rival) = match (tested.device()?, tested.ops) {
-            (Device::Metal, _) => ("Metal against the CPU", Model { device: DeviceChoice::Cpu, ..tested.clone() }),
+            (Device::Metal, _) => ("Metal against the CPU", ModelArgs { device: DeviceChoice::Cpu, ..tested.clone() }),
             (_, OpsChoice::Tuned) => {
-                ("tuned against portable ops", Model { ops: OpsChoice::Portable, ..tested.clone() })
+                ("tuned against portable ops", ModelArgs { ops: OpsChoice::Portable, ..tested.clone() })
             }
             (_, OpsChoice::Portable) => {
-                ("portable against tuned ops", Model { ops: OpsChoice::Tuned, ..tested.clone() })
+                ("portable against tuned ops", ModelArgs { ops: OpsChoice::Tuned, ..tested.clone() })
             }
         };
-        let in_chunks = Model { prefill_chunk_size: Some(SMALL_CHUNK), ..tested.clone() };
-        let caching = Model { prefix_cache_size: usize::MAX, ..tested.clone() };
+        let in_chunks = ModelArgs { prefill_chunk_size: Some(SMALL_CHUNK), ..tested.clone() };
+        let caching = ModelArgs { prefix_cache_size: usize::MAX, ..tested.clone() };
         let [trimmed, trimmed_rival] =
-            [&tested, &rival].map(|model| Model { max_kv_size: Some(TRIM_CAP), ..model.clone() });
+            [&tested, &rival].map(|model| ModelArgs { max_kv_size: Some(TRIM_CAP), ..model.clone() });
 
         let alone = baseline(&tested, Scenario::Alone)?;
         let backend = alone.run.backend;

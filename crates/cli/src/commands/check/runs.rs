@@ -16,7 +16,7 @@ use tailrace_prompt::{Chat, Detail, Image, Limit, Message, Part, Processor};
 use tailrace_runner::ModelRunner;
 use tailrace_types::{Constraint, Event, Prompt, Request, TokenId, Usage};
 
-use crate::settings::Model;
+use crate::settings::ModelArgs;
 
 const TEXT: &str = "A mill takes its power from falling water. The stream is held back by a weir and led along a \
     channel to the wheel, and once it has done its work it runs away down the tailrace to join the river again.";
@@ -76,7 +76,7 @@ impl Inputs {
     }
 
     /// One engine at a time, since the model may fill the machine. With a tap, no step is replayed as a CUDA graph.
-    pub fn run(&self, model: &Model, scenario: Scenario, tap: Option<RouterTap>) -> Result<Run> {
+    pub fn run(&self, model: &ModelArgs, scenario: Scenario, tap: Option<RouterTap>) -> Result<Run> {
         let (sender, backend) = mpsc::channel();
         let loaded = move |runner: &ModelRunner| {
             let ops = runner.ops();

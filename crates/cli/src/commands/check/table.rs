@@ -5,10 +5,10 @@ use tailrace_mlx::Dtype;
 use tailrace_ops::RouterTap;
 
 use super::runs::{Inputs, Run, Scenario};
-use crate::settings::Model;
+use crate::settings::ModelArgs;
 
 /// One way to compute the logprobs.
-pub type Way<'a> = (&'a Model, Scenario);
+pub type Way<'a> = (&'a ModelArgs, Scenario);
 
 /// A finished run, and how to repeat it.
 pub struct Baseline<'a> {

@@ -32,7 +32,7 @@ pub(super) async fn create(State(app): AppState, body: JsonBody) -> Result<Respo
     options.rules.tool_choice = super::tool_choice::resolve(choice, &mut input.chat.tools, str::to_owned)?;
 
     let generator = app.loaded().await?;
-    let spelling = ChatSpelling { generator: generator.clone(), scored: options.logprobs.is_some(), calls };
+    let spelling = ChatSpelling { generator: generator.clone(), has_logprobs: options.logprobs.is_some(), calls };
     let writer = EnvelopeWriter::new(spelling, generator.name(), include_usage);
     let started = generator.start(Input::Chat(input), options).await;
     respond(&app, started.map_err(|error| error.blaming("messages", grammar_field))?, writer, stream).await

@@ -81,7 +81,7 @@ pub(in crate::api) struct CallStyle {
 pub(super) struct ChatSpelling {
     pub generator: Generator,
     /// Whether log-probabilities were asked for.
-    pub scored: bool,
+    pub has_logprobs: bool,
     pub calls: CallStyle,
 }
 
@@ -111,7 +111,7 @@ impl Spelling for ChatSpelling {
         ChatChoice {
             index: reply.choice,
             message: AssistantMessage { role: "assistant", content, reasoning_content, tool_calls, function_call },
-            logprobs: self.scored.then(|| ChatLogprobs::new(reply.scores, &self.generator)),
+            logprobs: self.has_logprobs.then(|| ChatLogprobs::new(reply.logprobs, &self.generator)),
             finish_reason: self.calls.finish_reason(reply.finish.as_ref()),
         }
     }
@@ -126,13 +126,13 @@ impl Spelling for ChatSpelling {
     }
 
     fn chunks(&mut self, update: Update) -> Vec<ChunkChoice> {
-        let Update { choice, deltas, scores, finish } = self.calls.custom.unwrap(update);
+        let Update { choice, deltas, logprobs, finish } = self.calls.custom.unwrap(update);
         let chunk = |delta, finish_reason| ChunkChoice { index: choice, delta, logprobs: None, finish_reason };
         let mut chunks: Vec<_> = deltas.into_iter().map(|delta| chunk(self.calls.delta(choice, delta), None)).collect();
         if finish.is_some() || chunks.is_empty() {
             chunks.push(chunk(json!({}), self.calls.finish_reason(finish.as_ref())));
         }
-        chunks[0].logprobs = (!scores.is_empty()).then(|| ChatLogprobs::new(scores, &self.generator));
+        chunks[0].logprobs = (!logprobs.is_empty()).then(|| ChatLogprobs::new(logprobs, &self.generator));
         chunks
     }
 }

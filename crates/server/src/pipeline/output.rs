@@ -5,28 +5,28 @@ use std::sync::Arc;
 use tailrace_prompt::{Delta, Dropped, Processor, Reader};
 use tailrace_types::{EngineError, Event, FinishReason, Logprobs, Prompt, Request, Sampled, TokenId};
 
-use super::reply::{Finish, Scored, Update, Usage};
+use super::reply::{Finish, LogprobEntry, Update, Usage};
 
 /// JSON has no minus infinity. This is what OpenAI sends for it.
 const LEAST_LOGPROB: f32 = -9999.0;
 
 /// What the choices of one prompt have in common.
 #[derive(Clone)]
-pub(super) struct ChoiceSetup {
+pub(super) struct OutputSetup {
     pub reader: Reader,
     /// The text to start the reply with.
     pub echo: Option<Arc<str>>,
     pub dropped: Dropped,
     /// Whether the token that ends the reply has a log-probability too. Evaluation harnesses count on that.
-    pub scores_stop_token: bool,
+    pub reports_stop_token: bool,
     /// Whether a stop token that the request named is part of the text.
     pub include_stop: bool,
 }
 
-pub(super) struct Choice {
+pub(super) struct OutputProcessor {
     reader: Reader,
     stop_tokens: Vec<TokenId>,
-    scores_stop_token: bool,
+    reports_stop_token: bool,
     include_stop: bool,
     /// Taken when the prompt has been read.
     echo: Option<Echo>,
@@ -47,15 +47,15 @@ struct Echo {
     logprobs: Option<Vec<Logprobs>>,
 }
 
-impl Choice {
-    pub fn new(request: &Request, setup: ChoiceSetup, owns_prompt: bool) -> Self {
-        let ChoiceSetup { reader, echo, dropped, scores_stop_token, include_stop } = setup;
+impl OutputProcessor {
+    pub fn new(request: &Request, setup: OutputSetup, owns_prompt: bool) -> Self {
+        let OutputSetup { reader, echo, dropped, reports_stop_token, include_stop } = setup;
         let prompt_tokens = request.prompt.tokens.len();
         let logprobs = request.prompt_logprobs.map(|_| Vec::new());
         Self {
             reader,
             stop_tokens: request.stop_tokens.clone(),
-            scores_stop_token,
+            reports_stop_token,
             include_stop,
             echo: echo.map(|text| Echo { text, prompt: request.prompt.clone(), logprobs }),
             offset: 0,
@@ -110,12 +110,12 @@ impl Choice {
         let length = text.chars().count();
         if let Some(logprobs) = logprobs {
             let logprobs = std::iter::once(None).chain(logprobs.into_iter().map(Some));
-            update
-                .scores
-                .extend(prompt.tokens.iter().zip(logprobs).map(|(&id, scores)| self.score(id, scores, processor)));
+            update.logprobs.extend(
+                prompt.tokens.iter().zip(logprobs).map(|(&id, logprobs)| self.token_logprob(id, logprobs, processor)),
+            );
             // The tokenizer may have put a start token or a space before the text.
             let added = self.offset.saturating_sub(length);
-            update.scores.iter_mut().for_each(|scored| scored.offset = scored.offset.saturating_sub(added));
+            update.logprobs.iter_mut().for_each(|item| item.offset = item.offset.saturating_sub(added));
         }
         self.offset = length;
         update.deltas.push(Delta::Content(text.to_string()));
@@ -127,8 +127,8 @@ impl Choice {
         if !stops || self.include_stop || processor.stop_tokens().contains(&token) {
             update.deltas.extend(self.reader.push(token));
         }
-        if (!stops || self.scores_stop_token) && logprobs.is_some() {
-            update.scores.push(self.score(token, logprobs, processor));
+        if (!stops || self.reports_stop_token) && logprobs.is_some() {
+            update.logprobs.push(self.token_logprob(token, logprobs, processor));
         }
     }
 
@@ -142,12 +142,12 @@ impl Choice {
         });
     }
 
-    fn score(&mut self, token: TokenId, logprobs: Option<Logprobs>, processor: &Processor) -> Scored {
+    fn token_logprob(&mut self, token: TokenId, logprobs: Option<Logprobs>, processor: &Processor) -> LogprobEntry {
         let offset = self.offset;
         self.offset += processor.token_bytes(token).iter().filter(|&&byte| byte & 0xc0 != 0x80).count();
         let logprob = logprobs.as_ref().map(|logprobs| logprobs.chosen.max(LEAST_LOGPROB));
         let mut top = logprobs.map(|logprobs| logprobs.top).unwrap_or_default();
         top.iter_mut().for_each(|(_, logprob)| *logprob = logprob.max(LEAST_LOGPROB));
-        Scored { token, logprob, top, offset }
+        LogprobEntry { token, logprob, top, offset }
     }
 }
