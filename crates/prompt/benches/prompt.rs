@@ -50,7 +50,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     let tokens = processor.encode(&answer.to_string(), false, None)?;
     let what = format!("mask and accept {} tokens", tokens.len());
     timed(&what, || tokens.iter().try_for_each(|&token| constraint.allowed().and_then(|_| constraint.accept(token))))?;
-    let mut reader = processor.chat_reader(&prepared.reply, &rules, &Default::default());
-    timed("read them", || tokens.iter().map(|&token| reader.push(token).len()).sum::<usize>());
+    let mut parser = processor.chat_parser(&prepared.reply, &rules, &Default::default());
+    timed("read them", || tokens.iter().map(|&token| parser.push(token).len()).sum::<usize>());
     Ok(())
 }

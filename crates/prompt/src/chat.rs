@@ -121,7 +121,7 @@ impl std::fmt::Debug for Image {
 pub enum Detail {
     /// One small tile.
     Low,
-    /// The checkpoint's own recipe, which `auto` also means.
+    /// The checkpoint's own image processor, which `auto` also means.
     #[default]
     High,
 }

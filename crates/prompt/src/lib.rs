@@ -1,7 +1,7 @@
 //! Everything between text and tokens.
 //!
 //! [`Processor::prepare`] turns a [`Chat`] into a prompt, a [`GrammarConstraint`] limits what the model may answer,
-//! and a [`Reader`] turns the generated tokens into reasoning, content and tool calls.
+//! and a [`OutputParser`] turns the generated tokens into reasoning, content and tool calls.
 
 mod boundaries;
 mod chat;
@@ -27,5 +27,5 @@ pub use images::{decode_base64, parse_data_url};
 pub use limit::Limit;
 pub use prepare::{ImageMemory, Prepared};
 pub use processor::{Options, Processor};
-pub use reply::{Delta, Format, Reader, ReplyShape, Rules, TextOptions, ToolChoice, ToolFormat};
+pub use reply::{Delta, Format, OutputParser, ReplyShape, Rules, TextOptions, ToolChoice, ToolFormat};
 pub use truncation::Dropped;

@@ -16,7 +16,7 @@ const MAX_TILE_PIXELS: u64 = 256 << 20;
 pub struct Prepared {
     pub prompt: Prompt,
     pub dropped: Dropped,
-    /// For [`Processor::chat_reader`] and [`Processor::constraint`].
+    /// For [`Processor::chat_parser`] and [`Processor::constraint`].
     pub reply: ReplyShape,
 }
 

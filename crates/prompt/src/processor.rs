@@ -1,4 +1,4 @@
-//! A checkpoint's tokenizer, templates and image recipe, loaded together.
+//! A checkpoint's tokenizer, templates and image processor, loaded together.
 
 use std::{
     path::Path,

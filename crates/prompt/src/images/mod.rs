@@ -3,8 +3,8 @@
 mod data_url;
 mod file;
 mod pixels;
+mod processor;
 mod recent;
-mod recipe;
 mod transparency;
 
 use std::sync::Arc;
@@ -15,12 +15,12 @@ use tailrace_types::{Tile, TileKey, TokenId};
 use crate::{Image, Limit, PromptError, checkpoint::Checkpoint, text::Tokenizer};
 pub use data_url::{decode_base64, parse_data_url};
 use pixels::Size;
+use processor::{ImageProcessor, Layout};
 use recent::RecentTiles;
-use recipe::{Layout, Recipe};
 
 #[derive(Debug)]
 pub(crate) struct Vision {
-    recipe: Recipe,
+    processor: ImageProcessor,
     filter: FilterType,
     max_pixels: Option<u64>,
     pub recent: RecentTiles,
@@ -43,23 +43,23 @@ pub(crate) struct Planned<'a> {
 impl Vision {
     /// The error says why this checkpoint takes no images.
     pub fn new(checkpoint: &Checkpoint, tokenizer: &Tokenizer, max_pixels: Option<u64>) -> Result<Self, String> {
-        let recipe = Recipe::read(checkpoint)?;
-        let name = recipe.placeholder();
+        let processor = ImageProcessor::read(checkpoint)?;
+        let name = processor.placeholder();
         let placeholder = tokenizer.id(name).ok_or_else(|| format!("the tokenizer has no {name} token"))?;
         // The numbers are Pillow's.
-        let filter = match (checkpoint.image_processor["resample"].as_u64(), &recipe) {
-            (Some(1), _) | (None, Recipe::Idefics3 { .. }) => FilterType::Lanczos3,
+        let filter = match (checkpoint.image_processor["resample"].as_u64(), &processor) {
+            (Some(1), _) | (None, ImageProcessor::Idefics3 { .. }) => FilterType::Lanczos3,
             (Some(2), _) => FilterType::Bilinear,
             (Some(3) | None, _) => FilterType::CatmullRom,
             (Some(other), _) => return Err(format!("the checkpoint's resampling filter, {other}, is not supported")),
         };
-        Ok(Self { recipe, filter, max_pixels, recent: RecentTiles::default(), placeholder })
+        Ok(Self { processor, filter, max_pixels, recent: RecentTiles::default(), placeholder })
     }
 
     pub fn plan<'a>(&self, image: &'a Image, number: usize, tokenizer: &Tokenizer) -> Result<Planned<'a>, PromptError> {
         let unusable = |reason| PromptError::BadImage { number, reason };
         let size = file::measure(&image.bytes, self.max_pixels).map_err(unusable)?;
-        let layout = self.recipe.layout(size, image.detail).map_err(unusable)?;
+        let layout = self.processor.layout(size, image.detail).map_err(unusable)?;
         let outline = tokenizer.encode(&layout.text, Limit::default())?.tokens;
         Ok(Planned { image, number, size, layout, outline, placeholder: self.placeholder })
     }

@@ -17,7 +17,7 @@ use crate::{
     text::{Detokenizer, Vocabulary},
 };
 use parser::Parser;
-use scan::Seeker;
+use scan::StopMatcher;
 pub use shape::{Format, ReplyShape, Rules, ToolChoice};
 pub(crate) use shape::{Thinking, Toolbox};
 pub use syntax::ToolFormat;
@@ -55,12 +55,12 @@ pub struct TextOptions {
 
 /// Tokens in, deltas out. The joined deltas depend only on the text, never on how tokens divide it.
 #[derive(Debug, Clone)]
-pub struct Reader {
+pub struct OutputParser {
     vocabulary: Arc<Vocabulary>,
     stop_tokens: Arc<[TokenId]>,
     detokenizer: Detokenizer,
     options: Arc<TextOptions>,
-    stop_seeker: Seeker,
+    stop_matcher: StopMatcher,
     stopped_by: Option<String>,
     parser: Parser,
     max_calls: usize,
@@ -73,19 +73,19 @@ pub struct Reader {
 
 impl Processor {
     /// Reads a plain completion, which is all [`Delta::Content`].
-    pub fn text_reader(&self, options: &TextOptions) -> Reader {
-        self.chat_reader(&ReplyShape::default(), &Rules::default(), options)
+    pub fn text_parser(&self, options: &TextOptions) -> OutputParser {
+        self.chat_parser(&ReplyShape::default(), &Rules::default(), options)
     }
 
-    pub fn chat_reader(&self, reply: &ReplyShape, rules: &Rules, options: &TextOptions) -> Reader {
+    pub fn chat_parser(&self, reply: &ReplyShape, rules: &Rules, options: &TextOptions) -> OutputParser {
         let vocabulary = self.tokenizer.vocabulary.clone();
         let stop = options.stop.iter().filter(|text| !text.is_empty()).cloned().collect();
-        Reader {
+        OutputParser {
             detokenizer: Detokenizer::new(reply.new_turn && vocabulary.strips_first_space),
             vocabulary,
             stop_tokens: self.stop_tokens.clone(),
             options: Arc::new(TextOptions { stop, ..*options }),
-            stop_seeker: Seeker::default(),
+            stop_matcher: StopMatcher::default(),
             stopped_by: None,
             parser: Parser::new(reply.thinking, reply.callable(rules).cloned(), reply.new_turn),
             max_calls: if rules.single_tool_call { 1 } else { usize::MAX },
@@ -97,7 +97,7 @@ impl Processor {
     }
 }
 
-impl Reader {
+impl OutputParser {
     /// Takes every generated token, the one that ends the turn too.
     pub fn push(&mut self, token: TokenId) -> Vec<Delta> {
         self.tokens += 1;
@@ -114,7 +114,7 @@ impl Reader {
 
         let mut released = String::new();
         let stops = if self.tokens > self.options.min_tokens { self.options.stop.as_slice() } else { &[] };
-        let stop = text.chars().find_map(|c| self.stop_seeker.push(c, stops, &mut released));
+        let stop = text.chars().find_map(|c| self.stop_matcher.push(c, stops, &mut released));
         released.extend(stop.filter(|_| self.options.include_stop));
         self.stopped_by = stop.map(str::to_owned);
 
@@ -126,7 +126,7 @@ impl Reader {
 
     /// Releases held text, but not half a character. Call it once, however the reply ended.
     pub fn finish(&mut self) -> Vec<Delta> {
-        let mut deltas = self.parser.push(&take(&mut self.stop_seeker.held));
+        let mut deltas = self.parser.push(&take(&mut self.stop_matcher.held));
         deltas.extend(self.parser.finish(!self.turn_ended && self.stopped_by.is_none()));
         self.permitted(deltas)
     }

@@ -5,7 +5,7 @@ use std::{collections::VecDeque, mem::take};
 use super::{
     Delta,
     call::Call,
-    scan::{Match, Progress, Seeker, match_any},
+    scan::{Match, Progress, StopMatcher, match_any},
     shape::{Thinking, Toolbox},
 };
 
@@ -14,11 +14,11 @@ use super::{
 const TRIAL_BYTES: usize = 256;
 
 #[derive(Debug, Clone)]
-enum State {
+enum Section {
     /// Nothing but whitespace so far, and perhaps the start of a think marker.
     Start(String),
-    Reasoning(Seeker),
-    Content(Seeker),
+    Reasoning(StopMatcher),
+    Content(StopMatcher),
     Call(Box<OpenCall>),
     AfterCall(String),
 }
@@ -35,7 +35,7 @@ struct OpenCall {
 
 #[derive(Debug, Clone)]
 pub(super) struct Parser {
-    state: State,
+    state: Section,
     thinking: Option<Thinking>,
     toolbox: Option<Toolbox>,
     /// Text to read, which a failed call's text rejoins at the front.
@@ -53,7 +53,7 @@ impl Parser {
     pub fn new(thinking: Option<Thinking>, toolbox: Option<Toolbox>, new_turn: bool) -> Self {
         let reasoned = thinking.is_some_and(|thinking| thinking.begun);
         Self {
-            state: if reasoned { State::Reasoning(Seeker::default()) } else { State::Start(String::new()) },
+            state: if reasoned { Section::Reasoning(StopMatcher::default()) } else { Section::Start(String::new()) },
             thinking,
             toolbox,
             input: VecDeque::new(),
@@ -66,7 +66,7 @@ impl Parser {
     }
 
     pub fn is_reasoning(&self) -> bool {
-        matches!(self.state, State::Reasoning(_))
+        matches!(self.state, Section::Reasoning(_))
     }
 
     /// Whether the parser needs to see this special token.
@@ -78,7 +78,7 @@ impl Parser {
     pub fn push(&mut self, text: &str) -> Vec<Delta> {
         self.input.extend(text.chars());
         self.run();
-        if let State::Call(open) = &mut self.state {
+        if let Section::Call(open) = &mut self.state {
             open.pieces.push(open.call.arguments.len());
             if open.raw.is_none() {
                 open.send(self.calls - 1, &mut self.output);
@@ -90,18 +90,20 @@ impl Parser {
     /// `cut_short` says that the model had not finished, so an unfinished call is no fault of its own.
     pub fn finish(&mut self, cut_short: bool) -> Vec<Delta> {
         loop {
-            match std::mem::replace(&mut self.state, State::Content(Seeker::default())) {
-                State::Reasoning(seeker) => {
-                    self.write(&seeker.held, Delta::Reasoning);
+            match std::mem::replace(&mut self.state, Section::Content(StopMatcher::default())) {
+                Section::Reasoning(matcher) => {
+                    self.write(&matcher.held, Delta::Reasoning);
                     self.gap.clear();
                 }
-                State::Start(held) | State::Content(Seeker { held }) => self.write(&held, Delta::Content),
+                Section::Start(held) | Section::Content(StopMatcher { held }) => self.write(&held, Delta::Content),
                 // What is left can only be part of a closing marker.
-                State::AfterCall(_) => {}
-                State::Call(mut open) if open.raw.is_none() || open.call.is_sound(cut_short) => self.commit(&mut open),
+                Section::AfterCall(_) => {}
+                Section::Call(mut open) if open.raw.is_none() || open.call.is_sound(cut_short) => {
+                    self.commit(&mut open)
+                }
                 // With no name it cannot be reported as a call, and its markup is no answer.
-                State::Call(open) if cut_short && open.call.awaits_name() => {}
-                State::Call(open) => {
+                Section::Call(open) if cut_short && open.call.awaits_name() => {}
+                Section::Call(open) => {
                     self.reject(&open.raw.unwrap_or_default());
                     self.run();
                     continue;
@@ -118,56 +120,56 @@ impl Parser {
 
     fn run(&mut self) {
         while let Some(c) = self.input.pop_front() {
-            self.state = match std::mem::replace(&mut self.state, State::Start(String::new())) {
-                State::Start(held) => self.start(held, c),
-                State::Reasoning(seeker) => self.reasoning(seeker, c),
-                State::Content(seeker) => self.content(seeker, c),
-                State::Call(open) => self.call(open, c),
-                State::AfterCall(held) => self.after_call(held, c),
+            self.state = match std::mem::replace(&mut self.state, Section::Start(String::new())) {
+                Section::Start(held) => self.start(held, c),
+                Section::Reasoning(matcher) => self.reasoning(matcher, c),
+                Section::Content(matcher) => self.content(matcher, c),
+                Section::Call(open) => self.call(open, c),
+                Section::AfterCall(held) => self.after_call(held, c),
             };
         }
     }
 
-    fn start(&mut self, mut held: String, c: char) -> State {
+    fn start(&mut self, mut held: String, c: char) -> Section {
         held.push(c);
         match match_any(&held, self.thinking.map(|thinking| thinking.open).as_slice()) {
-            Match::Partial => State::Start(held),
+            Match::Partial => Section::Start(held),
             Match::Whole(_) => {
                 self.reasoned = true;
-                State::Reasoning(Seeker::default())
+                Section::Reasoning(StopMatcher::default())
             }
             Match::No => {
                 self.unread(&held);
-                State::Content(Seeker::default())
+                Section::Content(StopMatcher::default())
             }
         }
     }
 
-    fn reasoning(&mut self, mut seeker: Seeker, c: char) -> State {
+    fn reasoning(&mut self, mut matcher: StopMatcher, c: char) -> Section {
         let mut text = String::new();
-        let closed = seeker.push(c, self.thinking.map(|thinking| thinking.close).as_slice(), &mut text).is_some();
+        let closed = matcher.push(c, self.thinking.map(|thinking| thinking.close).as_slice(), &mut text).is_some();
         self.write(&text, Delta::Reasoning);
         if !closed {
-            return State::Reasoning(seeker);
+            return Section::Reasoning(matcher);
         }
         self.has_text = false;
-        State::Content(seeker)
+        Section::Content(matcher)
     }
 
-    fn content(&mut self, mut seeker: Seeker, c: char) -> State {
+    fn content(&mut self, mut matcher: StopMatcher, c: char) -> Section {
         let syntax = self.toolbox.as_ref().map(|toolbox| toolbox.syntax);
-        if c == '{' && !self.has_text && seeker.held.is_empty() && syntax.is_some_and(|syntax| syntax.bare) {
+        if c == '{' && !self.has_text && matcher.held.is_empty() && syntax.is_some_and(|syntax| syntax.bare) {
             return self.open_call("{", true);
         }
         let mut text = String::new();
-        let opener = seeker.push(c, syntax.map_or(&[], |syntax| syntax.openers), &mut text);
+        let opener = matcher.push(c, syntax.map_or(&[], |syntax| syntax.openers), &mut text);
         self.write(&text, Delta::Content);
-        opener.map_or(State::Content(seeker), |opener| self.open_call(opener, false))
+        opener.map_or(Section::Content(matcher), |opener| self.open_call(opener, false))
     }
 
-    fn open_call(&mut self, text: &str, unmarked: bool) -> State {
+    fn open_call(&mut self, text: &str, unmarked: bool) -> Section {
         self.unread(text);
-        State::Call(Box::new(OpenCall {
+        Section::Call(Box::new(OpenCall {
             call: Call::new(unmarked),
             raw: Some(String::new()),
             sent: 0,
@@ -175,35 +177,35 @@ impl Parser {
         }))
     }
 
-    fn call(&mut self, mut open: Box<OpenCall>, c: char) -> State {
+    fn call(&mut self, mut open: Box<OpenCall>, c: char) -> Section {
         let progress = open.call.push(c, self.toolbox.as_ref().expect("only a toolbox opens a call"));
         if let Some(raw) = &mut open.raw {
             raw.push(c);
             let sound = match progress {
-                Progress::More if open.call.arguments.len() < TRIAL_BYTES => return State::Call(open),
+                Progress::More if open.call.arguments.len() < TRIAL_BYTES => return Section::Call(open),
                 Progress::More => open.call.is_sound(true),
                 Progress::Done(_) => open.call.is_sound(false),
                 Progress::Broken(_) => false,
             };
             if !sound {
                 self.reject(raw);
-                return State::Content(Seeker::default());
+                return Section::Content(StopMatcher::default());
             }
             self.commit(&mut open);
         }
         let (Progress::Done(rest) | Progress::Broken(rest)) = progress else {
-            return State::Call(open);
+            return Section::Call(open);
         };
         self.commit(&mut open);
         self.unread(&rest);
-        State::AfterCall(String::new())
+        Section::AfterCall(String::new())
     }
 
-    fn after_call(&mut self, mut held: String, c: char) -> State {
+    fn after_call(&mut self, mut held: String, c: char) -> Section {
         held.push(c);
         match match_any(&held, self.toolbox.as_ref().map_or(&[], |toolbox| toolbox.syntax.closers)) {
-            Match::Partial => State::AfterCall(held),
-            Match::Whole(_) => State::AfterCall(String::new()),
+            Match::Partial => Section::AfterCall(held),
+            Match::Whole(_) => Section::AfterCall(String::new()),
             Match::No => {
                 let text = held.trim_start();
                 if self.gap.is_empty() {

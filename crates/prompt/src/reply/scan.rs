@@ -13,11 +13,11 @@ pub(super) enum Progress {
 
 /// Looks for markers, holding back only what could be the start of one.
 #[derive(Debug, Clone, Default)]
-pub(super) struct Seeker {
+pub(super) struct StopMatcher {
     pub held: String,
 }
 
-impl Seeker {
+impl StopMatcher {
     /// Moves text that is no part of a marker to `released`. Of markers that end together, the longest is found.
     pub fn push<'m>(&mut self, c: char, markers: &'m [impl AsRef<str>], released: &mut String) -> Option<&'m str> {
         self.held.push(c);

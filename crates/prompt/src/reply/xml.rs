@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use super::{
-    scan::{Match, Progress, Seeker, match_words},
+    scan::{Match, Progress, StopMatcher, match_words},
     syntax::NAME,
 };
 
@@ -25,7 +25,7 @@ struct OpenValue {
     /// Text is passed on as it comes. Any other value waits until it is whole.
     is_text: bool,
     started: bool,
-    end: Seeker,
+    end: StopMatcher,
     text: String,
 }
 

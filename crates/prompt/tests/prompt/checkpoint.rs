@@ -99,9 +99,9 @@ fn sentencepiece_gets_one_bos_and_keeps_its_spaces() {
 
     let prepared = prepare(&processor, &chat(&[(Role::User, "a a<s>")]));
     assert_eq!(prepared.prompt.tokens, [0, 3, 5, 8, 9, 10]);
-    let mut chat_reader = processor.chat_reader(&prepared.reply, &Rules::default(), &Default::default());
-    assert_eq!(Reply::read(&mut chat_reader, &[5, 5]).content, "a a");
-    assert_eq!(Reply::read(&mut processor.text_reader(&Default::default()), &[5, 5]).content, " a a");
+    let mut chat_parser = processor.chat_parser(&prepared.reply, &Rules::default(), &Default::default());
+    assert_eq!(Reply::read(&mut chat_parser, &[5, 5]).content, "a a");
+    assert_eq!(Reply::read(&mut processor.text_parser(&Default::default()), &[5, 5]).content, " a a");
 }
 
 #[test]

@@ -81,7 +81,7 @@ impl Case {
             constraint.accept(token).unwrap();
             tokens.push(token);
         }
-        Reply::read(&mut self.processor.chat_reader(&self.reply, &self.rules, &Default::default()), &tokens)
+        Reply::read(&mut self.processor.chat_parser(&self.reply, &self.rules, &Default::default()), &tokens)
     }
 
     pub fn check_random_replies(&self, check: impl Fn(&Reply) -> bool) {

@@ -4,7 +4,7 @@ use std::{fs, path::Path};
 
 use proptest::test_runner::{Config, RngSeed};
 use serde_json::{Value, json};
-use tailrace_prompt::{Chat, Delta, Limit, Message, Options, Prepared, Processor, Reader, Role, Tool};
+use tailrace_prompt::{Chat, Delta, Limit, Message, Options, OutputParser, Prepared, Processor, Role, Tool};
 use tailrace_types::TokenId;
 use tokenizers::{
     AddedToken, Tokenizer,
@@ -92,7 +92,7 @@ pub fn seeded(cases: u32) -> Config {
     Config { cases, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
 }
 
-/// A reader's deltas, joined.
+/// A parser's deltas, joined.
 #[derive(Debug, Default, PartialEq)]
 pub struct Reply {
     pub reasoning: String,
@@ -101,9 +101,9 @@ pub struct Reply {
 }
 
 impl Reply {
-    pub fn read(reader: &mut Reader, tokens: &[TokenId]) -> Self {
-        let mut deltas: Vec<_> = tokens.iter().flat_map(|&token| reader.push(token)).collect();
-        deltas.extend(reader.finish());
+    pub fn read(parser: &mut OutputParser, tokens: &[TokenId]) -> Self {
+        let mut deltas: Vec<_> = tokens.iter().flat_map(|&token| parser.push(token)).collect();
+        deltas.extend(parser.finish());
         let mut reply = Self::default();
         for delta in deltas {
             let (joined, text) = match delta {
@@ -119,7 +119,7 @@ impl Reply {
             assert!(!text.is_empty());
             joined.push_str(&text);
         }
-        assert_eq!(reader.tool_calls(), reply.calls.len());
+        assert_eq!(parser.tool_calls(), reply.calls.len());
         reply
     }
 

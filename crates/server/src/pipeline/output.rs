@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use tailrace_prompt::{Delta, Dropped, Processor, Reader};
+use tailrace_prompt::{Delta, Dropped, OutputParser, Processor};
 use tailrace_types::{EngineError, Event, FinishReason, Logprobs, Prompt, Request, Sampled, TokenId};
 
 use super::reply::{Finish, LogprobEntry, Update, Usage};
@@ -13,7 +13,7 @@ const LEAST_LOGPROB: f32 = -9999.0;
 /// What the choices of one prompt have in common.
 #[derive(Clone)]
 pub(super) struct OutputSetup {
-    pub reader: Reader,
+    pub parser: OutputParser,
     /// The text to start the reply with.
     pub echo: Option<Arc<str>>,
     pub dropped: Dropped,
@@ -24,7 +24,7 @@ pub(super) struct OutputSetup {
 }
 
 pub(super) struct OutputProcessor {
-    reader: Reader,
+    parser: OutputParser,
     stop_tokens: Vec<TokenId>,
     reports_stop_token: bool,
     include_stop: bool,
@@ -49,11 +49,11 @@ struct Echo {
 
 impl OutputProcessor {
     pub fn new(request: &Request, setup: OutputSetup, owns_prompt: bool) -> Self {
-        let OutputSetup { reader, echo, dropped, reports_stop_token, include_stop } = setup;
+        let OutputSetup { parser, echo, dropped, reports_stop_token, include_stop } = setup;
         let prompt_tokens = request.prompt.tokens.len();
         let logprobs = request.prompt_logprobs.map(|_| Vec::new());
         Self {
-            reader,
+            parser,
             stop_tokens: request.stop_tokens.clone(),
             reports_stop_token,
             include_stop,
@@ -79,7 +79,7 @@ impl OutputProcessor {
             Event::Token(sampled, usage) => {
                 self.begin_reply(usage, processor, &mut update);
                 self.push(sampled, processor, &mut update);
-                if self.reader.stopped_by().is_some() {
+                if self.parser.stopped_by().is_some() {
                     self.finish(FinishReason::Stop, &mut update);
                 }
             }
@@ -93,7 +93,7 @@ impl OutputProcessor {
 
     pub fn add_usage_to(&self, total: &mut Usage) {
         total.completion_tokens += self.usage.completion_tokens;
-        total.reasoning_tokens += self.reader.reasoning_tokens();
+        total.reasoning_tokens += self.parser.reasoning_tokens();
         if self.owns_prompt {
             total.prompt_tokens += self.usage.prompt_tokens;
             total.cached_tokens += self.usage.cached_tokens;
@@ -123,9 +123,9 @@ impl OutputProcessor {
 
     fn push(&mut self, Sampled { token, logprobs }: Sampled, processor: &Processor, update: &mut Update) {
         let stops = self.stop_tokens.contains(&token);
-        // The reader hides the model's own stop tokens, but knows nothing of the request's.
+        // The parser hides the model's own stop tokens, but knows nothing of the request's.
         if !stops || self.include_stop || processor.stop_tokens().contains(&token) {
-            update.deltas.extend(self.reader.push(token));
+            update.deltas.extend(self.parser.push(token));
         }
         if (!stops || self.reports_stop_token) && logprobs.is_some() {
             update.logprobs.push(self.token_logprob(token, logprobs, processor));
@@ -133,11 +133,11 @@ impl OutputProcessor {
     }
 
     fn finish(&mut self, reason: FinishReason, update: &mut Update) {
-        update.deltas.extend(self.reader.finish());
-        update.finish = Some(match (self.reader.stopped_by(), reason) {
+        update.deltas.extend(self.parser.finish());
+        update.finish = Some(match (self.parser.stopped_by(), reason) {
             (Some(stop), _) => Finish::StopString(stop.into()),
             (None, FinishReason::Length) => Finish::Length,
-            (None, FinishReason::Stop) if self.reader.tool_calls() > 0 => Finish::ToolCalls,
+            (None, FinishReason::Stop) if self.parser.tool_calls() > 0 => Finish::ToolCalls,
             (None, FinishReason::Stop) => Finish::Stop,
         });
     }

@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{ApiError, budget::Share};
 
-/// One request and one reader for each choice of each prompt, in the order of the choices' indexes.
+/// One request and one parser for each choice of each prompt, in the order of the choices' indexes.
 pub(super) struct PreparedBatch {
     pub requests: Vec<Request>,
     pub choices: Vec<OutputProcessor>,
@@ -56,14 +56,14 @@ impl ServedModel {
             }
         }
 
-        // Raw prompts all have the same shape, so one grammar and one reader serve a whole batch.
+        // Raw prompts all have the same shape, so one grammar and one parser serve a whole batch.
         let shape = &prompts[0].0.reply;
         let grammar = self.processor.constraint(shape, &options.rules)?;
         let mut unenforced = grammar.as_ref().map(|grammar| grammar.unenforced().clone()).unwrap_or_default();
         unenforced.add_tool_grammars(shape, &options.rules);
-        let reader = match is_chat {
-            true => self.processor.chat_reader(shape, &options.rules, &options.text),
-            false => self.processor.text_reader(&options.text),
+        let parser = match is_chat {
+            true => self.processor.chat_parser(shape, &options.rules, &options.text),
+            false => self.processor.text_parser(&options.text),
         };
         // A grammar that has ended allows nothing but a stop token.
         if !options.ignore_eos || grammar.is_some() {
@@ -87,7 +87,7 @@ impl ServedModel {
             let prompt = Arc::new(prompt);
             let include_stop = options.text.include_stop;
             let setup =
-                OutputSetup { reader: reader.clone(), echo, dropped, reports_stop_token: !is_chat, include_stop };
+                OutputSetup { parser: parser.clone(), echo, dropped, reports_stop_token: !is_chat, include_stop };
             for index in 0..options.choices {
                 let request = Request {
                     prompt: prompt.clone(),

@@ -2,7 +2,9 @@
 
 use proptest::prelude::*;
 use serde_json::{Value, json};
-use tailrace_prompt::{Chat, Delta, Ending, Processor, Reader, ReasoningEffort, Role, Rules, TextOptions, ToolChoice};
+use tailrace_prompt::{
+    Chat, Delta, Ending, OutputParser, Processor, ReasoningEffort, Role, Rules, TextOptions, ToolChoice,
+};
 use tailrace_types::TokenId;
 
 use crate::support::{Reply, TEMPLATE, chat, encode, load, prepare, seeded, tool, with_format, with_template};
@@ -46,10 +48,10 @@ const SAMPLES: [(&str, &str); 11] = [
     ),
 ];
 
-fn tool_reader(processor: &Processor, rules: &Rules) -> Reader {
+fn tool_reader(processor: &Processor, rules: &Rules) -> OutputParser {
     let properties = json!({"a": {"type": "string"}, "n": {"type": "integer"}, "maybe": {"type": ["string", "null"]}});
     let tools = vec![tool("f", json!({"properties": properties})), tool("g", json!({}))];
-    processor.chat_reader(
+    processor.chat_parser(
         &prepare(processor, &Chat { tools, ..chat(&[(Role::User, "hello")]) }).reply,
         rules,
         &Default::default(),
@@ -112,9 +114,9 @@ fn a_call_that_is_cut_short_stays_a_call() {
 fn no_markup_is_left_in_the_content_wherever_a_call_is_cut() {
     for (format, text) in SAMPLES {
         let processor = with_format(format, "");
-        let (tokens, reader) = (encode(&processor, text), tool_reader(&processor, &Rules::default()));
+        let (tokens, parser) = (encode(&processor, text), tool_reader(&processor, &Rules::default()));
         for cut in 3..tokens.len() {
-            let reply = Reply::read(&mut reader.clone(), &tokens[..cut]);
+            let reply = Reply::read(&mut parser.clone(), &tokens[..cut]);
             assert_eq!(reply.content.trim_end(), "So.", "{:?}", processor.decode(&tokens[..cut], false));
         }
     }
@@ -130,8 +132,8 @@ fn long_arguments_arrive_before_the_call_ends() {
         ("qwen-xml", format!("<tool_call><function=f><parameter=a>\n{long}")),
     ] {
         let processor = with_format(format, "");
-        let mut reader = tool_reader(&processor, &Rules::default());
-        let deltas: Vec<_> = encode(&processor, &text).into_iter().flat_map(|token| reader.push(token)).collect();
+        let mut parser = tool_reader(&processor, &Rules::default());
+        let deltas: Vec<_> = encode(&processor, &text).into_iter().flat_map(|token| parser.push(token)).collect();
         assert_eq!(deltas[0], Delta::ToolCall { index: 0, name: "f".into() });
         assert!(deltas.len() > 300, "{format}");
     }
@@ -175,10 +177,10 @@ fn reasoning_may_have_begun_in_the_prompt() {
         ("[THINK]", hello(), "[THINK]a[/THINK]b<image>", ("a", "b", 3)),
     ] {
         let processor = with_format("hermes", hint);
-        let mut reader =
-            processor.chat_reader(&prepare(&processor, &chat).reply, &Rules::default(), &Default::default());
-        let reply = Reply::read(&mut reader, &encode(&processor, text));
-        assert_eq!((&*reply.reasoning, &*reply.content, reader.reasoning_tokens()), expected);
+        let mut parser =
+            processor.chat_parser(&prepare(&processor, &chat).reply, &Rules::default(), &Default::default());
+        let reply = Reply::read(&mut parser, &encode(&processor, text));
+        assert_eq!((&*reply.reasoning, &*reply.content, parser.reasoning_tokens()), expected);
     }
 }
 
@@ -195,7 +197,7 @@ fn the_result_never_depends_on_how_the_text_is_split() {
     let long: &str = "x".repeat(250).leak();
     for (format, sample) in SAMPLES {
         let processor = with_format(format, "");
-        let reader = tool_reader(&processor, &Rules::default());
+        let parser = tool_reader(&processor, &Rules::default());
         let noise =
             prop::sample::select(vec!["", "<think>", "</think>", " ", "\"", "{", "}", "<tool_call>", "[", "\\", long]);
         let edits = prop::collection::vec((0..400usize, noise.prop_map(str::to_owned)), 0..3);
@@ -204,9 +206,9 @@ fn the_result_never_depends_on_how_the_text_is_split() {
             for (at, noise) in edits {
                 text.insert_str(text.floor_char_boundary(at % (text.len() + 1)), &noise);
             }
-            let whole = Reply::read(&mut reader.clone(), &encode(&processor, &text));
-            prop_assert_eq!(&whole, &Reply::read(&mut reader.clone(), &split(&processor, &text, &cuts)));
-            let ended = Reply::read(&mut reader.clone(), &encode(&processor, &format!("{text}<|end|>")));
+            let whole = Reply::read(&mut parser.clone(), &encode(&processor, &text));
+            prop_assert_eq!(&whole, &Reply::read(&mut parser.clone(), &split(&processor, &text, &cuts)));
+            let ended = Reply::read(&mut parser.clone(), &encode(&processor, &format!("{text}<|end|>")));
             if ended.calls.is_empty() && !text.trim_start().starts_with("<think>") {
                 prop_assert_eq!(ended.content, text);
             }
@@ -221,10 +223,10 @@ fn text_ends_before_the_first_stop_string() {
     proptest!(seeded(400), |(text in "(hell|[hel 😀é]){0,12}", stops in stops, cuts in prop::collection::vec(0..99usize, 0..5))| {
         let hits = stops.iter().filter(|stop| !stop.is_empty()).filter_map(|stop| text.find(stop).map(|at| (at + stop.len(), at)));
         let first = hits.min();
-        let mut reader = processor.text_reader(&TextOptions { stop: stops.clone(), ..TextOptions::default() });
-        let reply = Reply::read(&mut reader, &split(&processor, &text, &cuts));
+        let mut parser = processor.text_parser(&TextOptions { stop: stops.clone(), ..TextOptions::default() });
+        let reply = Reply::read(&mut parser, &split(&processor, &text, &cuts));
         prop_assert_eq!(reply.content, &text[..first.map_or(text.len(), |(_, at)| at)]);
-        prop_assert_eq!(reader.stopped_by(), first.map(|(end, at)| &text[at..end]));
+        prop_assert_eq!(parser.stopped_by(), first.map(|(end, at)| &text[at..end]));
     });
 }
 
@@ -235,15 +237,15 @@ fn any_bytes_decode_as_the_whole_does() {
     proptest!(seeded(300), |(tokens in prop::collection::vec(0..264u32, 0..12))| {
         let tokens = [tokens, dot.clone()].concat();
         let expected = crate::support::tokenizer().decode(&tokens, true).unwrap();
-        prop_assert_eq!(Reply::read(&mut processor.text_reader(&Default::default()), &tokens).content, expected);
+        prop_assert_eq!(Reply::read(&mut processor.text_parser(&Default::default()), &tokens).content, expected);
     });
     let half_an_emoji = &encode(&processor, "a😀")[..3];
-    assert_eq!(Reply::read(&mut processor.text_reader(&Default::default()), half_an_emoji).content, "a");
+    assert_eq!(Reply::read(&mut processor.text_parser(&Default::default()), half_an_emoji).content, "a");
 }
 
 #[test]
 fn a_special_token_can_be_a_stop_string() {
     let processor = load(&[]);
-    let mut reader = processor.text_reader(&TextOptions { stop: vec!["<|start|>".into()], ..TextOptions::default() });
-    assert_eq!(Reply::read(&mut reader, &encode(&processor, "a<s>b<|start|>c")).content, "ab");
+    let mut parser = processor.text_parser(&TextOptions { stop: vec!["<|start|>".into()], ..TextOptions::default() });
+    assert_eq!(Reply::read(&mut parser, &encode(&processor, "a<s>b<|start|>c")).content, "ab");
 }

@@ -9,7 +9,7 @@ use crate::{Detail, checkpoint::Checkpoint};
 const LOW_SIDE: u32 = 512;
 
 #[derive(Debug)]
-pub(super) enum Recipe {
+pub(super) enum ImageProcessor {
     /// A grid of square tiles, then the whole image as one more.
     Idefics3 { longest: Option<u32>, tile: u32, features: usize, split: bool },
     /// One tile, with a feature for each square `cell` and a marker after each row.
@@ -31,7 +31,7 @@ pub(super) struct Layout {
     pub runs_per_tile: usize,
 }
 
-impl Recipe {
+impl ImageProcessor {
     pub fn read(checkpoint: &Checkpoint) -> Result<Self, String> {
         let Checkpoint { config, processor, image_processor: settings, .. } = checkpoint;
         let vision = &config["vision_config"];
