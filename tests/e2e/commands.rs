@@ -24,7 +24,8 @@ fn generate_answers_as_the_server_does() {
 #[test]
 fn bench_needs_only_a_config() {
     let folder = TempDir::new().unwrap();
-    let (config, graph) = (folder.path().join("config.json"), folder.path().join("step.dot"));
+    let config = folder.path().join("config.json");
+    let graph = folder.path().join("step.dot");
     fs::copy(model("granitemoehybrid") + "/config.json", &config).unwrap();
     let flags = ["--random-weights", "--quantize", "4", "--prompt-tokens", "20", "--generate-tokens", "6"];
     let bench = || tailrace(&[&["bench", "-m", config.to_str().unwrap()], &flags[..]].concat());

@@ -86,7 +86,8 @@ impl Server {
     }
 
     pub fn metric(&self, name: &str) -> f64 {
-        let (prefix, text) = (format!("tailrace_{name} "), self.call("GET", "/metrics", "").1);
+        let prefix = format!("tailrace_{name} ");
+        let text = self.call("GET", "/metrics", "").1;
         text.lines().find_map(|line| line.strip_prefix(&prefix)).unwrap().parse().unwrap()
     }
 }

@@ -71,7 +71,8 @@ impl User {
 
 #[test]
 fn only_the_needed_files_land_in_the_standard_layout() {
-    let (user, commit) = (User::new(), "a".repeat(40));
+    let user = User::new();
+    let commit = "a".repeat(40);
     let folder = user.download(ID);
     assert_eq!(folder, user.cached(&format!("snapshots/{commit}")));
     assert_eq!(fs::read_to_string(user.cached("refs/main")).unwrap(), commit);
@@ -82,7 +83,8 @@ fn only_the_needed_files_land_in_the_standard_layout() {
 
 #[test]
 fn an_index_chooses_the_shards() {
-    let (user, index) = (User::new(), json!({ "weight_map": { "a": "1.safetensors", "b": "2.safetensors" } }));
+    let user = User::new();
+    let index = json!({ "weight_map": { "a": "1.safetensors", "b": "2.safetensors" } });
     user.hub.state().files.insert("model.safetensors.index.json".into(), index.to_string().into());
     user.hub.state().files.extend(["1.safetensors", "2.safetensors"].map(|name| (name.into(), name.into())));
     assert_eq!(fs::read(user.download(ID).join("2.safetensors")).unwrap(), b"2.safetensors");

@@ -31,8 +31,8 @@ fn enlarged(name: &str, part: &str, [from, to]: [u64; 2], edit: impl Fn(&mut Val
         end += 2 * shape.iter().product::<u64>();
         *entry = json!({"dtype": "BF16", "shape": shape, "data_offsets": [start, end]});
     }
-    let (header, mut file) =
-        (Value::from(header).to_string(), fs::File::create(copy.path().join("model.safetensors")).unwrap());
+    let header = Value::from(header).to_string();
+    let mut file = fs::File::create(copy.path().join("model.safetensors")).unwrap();
     file.write_all(&[&(header.len() as u64).to_le_bytes(), header.as_bytes()].concat()).unwrap();
     file.set_len(8 + header.len() as u64 + end).unwrap();
     copy
@@ -56,7 +56,8 @@ fn loading_experts_peaks_within_fifteen_percent_of_the_final_size() {
     let folder = enlarged("mixtral", "experts", [32, 65_536], |config| config["intermediate_size"] = json!(65_536));
     for flags in [&[][..], &["--quantize", "8"], &["--dtype", "f32"]] {
         let server = start(&folder, flags);
-        let (peak, weights) = (proc_field(&server, "status", "VmHWM:") * 1024.0, server.metric("memory_weights_bytes"));
+        let peak = proc_field(&server, "status", "VmHWM:") * 1024.0;
+        let weights = server.metric("memory_weights_bytes");
         assert!(weights > 100.0 * MIB && peak < 1.15 * resident(&server), "{peak} at the peak, with {flags:?}");
         assert!(resident(&server) < weights + 200e6);
     }
@@ -67,7 +68,8 @@ fn an_unwanted_tower_is_neither_read_nor_resident() {
     let folder = enlarged("idefics3", "mlp.fc", [64, 1 << 18], |config| {
         config["vision_config"]["intermediate_size"] = json!(1 << 18)
     });
-    let (whole, text_only) = (start(&folder, &[]), start(&folder, &["--text-only"]));
+    let whole = start(&folder, &[]);
+    let text_only = start(&folder, &["--text-only"]);
     let tower = whole.metric("memory_weights_bytes") - text_only.metric("memory_weights_bytes");
     assert!(tower > 60.0 * MIB && resident(&whole) - resident(&text_only) > 0.95 * tower);
     assert!(proc_field(&whole, "io", "rchar:") - proc_field(&text_only, "io", "rchar:") > 0.95 * tower);

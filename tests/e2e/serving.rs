@@ -14,7 +14,8 @@ fn chat(text: &str) -> Value {
 
 #[test]
 fn echoed_scores_match_transformers() {
-    let (server, reference) = (Server::start(&model("qwen3-mlx"), &["--dtype", "f32"]), reference("qwen3-mlx"));
+    let server = Server::start(&model("qwen3-mlx"), &["--dtype", "f32"]);
+    let reference = reference("qwen3-mlx");
     let reply = server
         .post("/v1/completions", &json!({"prompt": reference["tokens"], "max_tokens": 0, "echo": true, "logprobs": 1}));
     let scores = &reply["choices"][0]["logprobs"]["token_logprobs"].as_array().unwrap()[1..];

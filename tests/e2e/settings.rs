@@ -39,7 +39,8 @@ fn each_layer_overrides_the_one_below() {
 
 #[test]
 fn a_file_saved_on_windows_is_read() {
-    let (folder, text) = (TempDir::new().unwrap(), "\u{feff}# für später\r\nmemory-limit = \"900MiB\"\r\n");
+    let folder = TempDir::new().unwrap();
+    let text = "\u{feff}# für später\r\nmemory-limit = \"900MiB\"\r\n";
     let utf16: Vec<u8> = text.encode_utf16().flat_map(u16::to_le_bytes).collect();
     for contents in [text.as_bytes(), &utf16] {
         assert_eq!(plan(&mut with_file(&folder, contents))["limit"], 900 << 20);
@@ -64,7 +65,8 @@ fn a_wrong_setting_is_named_with_its_file() {
 
 #[test]
 fn the_default_file_and_the_manual_list_every_setting() {
-    let (defaults, manual) = (include_str!("../../config/default.toml"), include_str!("../../docs/configuration.md"));
+    let defaults = include_str!("../../config/default.toml");
+    let manual = include_str!("../../docs/configuration.md");
     let help = succeeds(&mut tailrace(&["serve", "--help"]));
     let variables = help.split("TAILRACE_").skip(1).map(|rest| rest.split(']').next().unwrap().to_lowercase());
     let keys: Vec<String> = variables.filter(|key| key != "config").collect();

@@ -126,7 +126,8 @@ impl PromptArgs {
 pub fn load_runner(checkpoint: &Checkpoint, settings: &Settings) -> Result<ModelRunner> {
     let start = Instant::now();
     let runner = ModelRunner::load(checkpoint, settings)?;
-    let (plan, ops) = (runner.plan(), runner.ops());
+    let plan = runner.plan();
+    let ops = runner.ops();
     tracing::info!(
         "loaded {} of weights in {:.1} s on {} ({}, {} ops); {} is left for the KV cache, and a sequence can reach {} tokens",
         ByteSize(plan.weights() as u64),

@@ -65,7 +65,9 @@ impl Answer {
     /// The answer goes to standard output, and any reasoning to standard error. It returns a line of figures.
     pub async fn print(&mut self, generator: &Generator, input: Input, options: Options) -> Result<String> {
         generator.engine().ready().await?;
-        let (start, mut first_token, mut finish) = (Instant::now(), None, None);
+        let start = Instant::now();
+        let mut first_token = None;
+        let mut finish = None;
         let mut generation = generator.start(input, options).await?;
         while let Some(update) = generation.next().await {
             let update = update?;
@@ -74,9 +76,11 @@ impl Answer {
             update.deltas.into_iter().try_for_each(|delta| self.show(delta))?;
         }
         writeln!(io::stdout())?;
-        let (usage, first_token) = (generation.usage(), first_token.unwrap_or_default());
+        let usage = generation.usage();
+        let first_token = first_token.unwrap_or_default();
         let rate = usage.completion_tokens.saturating_sub(1) as f64 / (start.elapsed() - first_token).as_secs_f64();
-        let (read, written) = (usage.prompt_tokens, usage.completion_tokens);
+        let read = usage.prompt_tokens;
+        let written = usage.completion_tokens;
         let mut figures = format!("read {read} tokens in {first_token:.2?}, and wrote {written} at {rate:.1} a second");
         if finish == Some(Finish::Length) {
             figures += "; reached the token limit";

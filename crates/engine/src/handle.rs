@@ -48,7 +48,8 @@ impl Engine {
     /// Returns at once, while `load` runs on the new worker thread.
     pub fn start(config: Config, load: impl FnOnce() -> Result<Box<dyn Runner>, String> + Send + 'static) -> Self {
         let shared = Arc::new(Shared::new());
-        let (for_worker, for_watchdog) = (Arc::clone(&shared), Arc::clone(&shared));
+        let for_worker = Arc::clone(&shared);
+        let for_watchdog = Arc::clone(&shared);
         let spawned = thread::Builder::new()
             .name("watchdog".into())
             .spawn(move || watchdog::run(&for_watchdog, config.stall_timeout))

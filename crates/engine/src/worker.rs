@@ -92,7 +92,8 @@ impl Worker<'_> {
         if inbox.heartbeat.replace(Instant::now()).is_none() {
             self.shared.notify();
         }
-        let (arrived, cancelled) = (std::mem::take(&mut inbox.arrived), std::mem::take(&mut inbox.cancelled));
+        let arrived = std::mem::take(&mut inbox.arrived);
+        let cancelled = std::mem::take(&mut inbox.cancelled);
         drop(inbox);
 
         for (id, group, mut request) in arrived {

@@ -14,7 +14,8 @@ const HEADER_TOKENS: usize = 12;
 /// The preamble and the boundaries, as counts of the prompt's tokens.
 pub(crate) fn find(job: &Job, prompt: &RenderedPrompt) -> (usize, Vec<usize>) {
     let other = |role| Message::text(role, "\u{fdd1}");
-    let (user, assistant) = (other(Role::User), other(Role::Assistant));
+    let user = other(Role::User);
+    let assistant = other(Role::Assistant);
     let messages = prompt.messages.as_slice();
     let shared = |head: &[&Message], tail: &[&Message], ending| {
         let text = job.render(&[head, tail].concat(), ending).ok()?;

@@ -51,8 +51,10 @@ impl Chat {
         }
         self.logging.start();
         note(&format!("Loading {}", self.model.model));
-        let (runtime, generator) = (Runtime::new()?, self.model.start_generator(&self.prompts, PROGRESS_INTERVAL)?);
-        let (engine, messages) = (generator.engine().clone(), self.asking.opening());
+        let runtime = Runtime::new()?;
+        let generator = self.model.start_generator(&self.prompts, PROGRESS_INTERVAL)?;
+        let engine = generator.engine().clone();
+        let messages = self.asking.opening();
         let outcome = Conversation { generator, runtime, asking: self.asking, messages, images: Vec::new() }.run();
         engine.shutdown();
         outcome
@@ -122,7 +124,8 @@ impl Conversation {
         let content = take(&mut self.images).into_iter().chain([Part::Text(text.into())]).collect();
         messages.push(Message { content, ..Message::default() });
         let input = tailrace_prompt::Chat { messages: messages.clone(), ..Default::default() }.into();
-        let (mut answer, options) = (Answer::default(), Options { truncate: true, ..self.asking.options() });
+        let mut answer = Answer::default();
+        let options = Options { truncate: true, ..self.asking.options() };
         let figures = self.runtime.block_on(async {
             tokio::select! {
                 figures = answer.print(&self.generator, input, options) => figures,

@@ -42,8 +42,11 @@ impl Inspect {
         let context = self.context.unwrap_or(USUAL_CONTEXT.min(longest));
         let held = self.model.max_kv_size.map_or(context, |cap| cap.min(context));
         let state = self.streams.saturating_mul(plan.kv_cache.bytes(held.min(u32::MAX as usize))).min(usize::MAX / 2);
-        let (footprint, total, streams) = (&plan.footprint, plan.total(state), plan.streams(held));
-        let (arena, slots) = (plan.weights() - footprint.resident, plan.expert_slots.unwrap_or(footprint.experts));
+        let footprint = &plan.footprint;
+        let total = plan.total(state);
+        let streams = plan.streams(held);
+        let arena = plan.weights() - footprint.resident;
+        let slots = plan.expert_slots.unwrap_or(footprint.experts);
         let skipped: usize = footprint.skipped.iter().map(|(_, bytes)| bytes).sum();
         if self.json {
             let report = json!({

@@ -59,7 +59,8 @@ impl Serve {
             drain_timeout: http.drain_timeout,
             backend: start::backend(model.device()?),
         };
-        let (host, port) = (http.host.trim_matches(['[', ']']), http.port);
+        let host = http.host.trim_matches(['[', ']']);
+        let port = http.port;
         let listener = TcpListener::bind((host, port)).await;
         let listener =
             listener.with_context(|| format!("cannot listen on {host} port {port}; see --host and --port"))?;
@@ -72,7 +73,8 @@ impl Serve {
             engine.get_or_init(|| generator.engine().clone());
             Ok(generator)
         };
-        let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+        let mut interrupt = signal(SignalKind::interrupt())?;
+        let mut terminate = signal(SignalKind::terminate())?;
         let shutdown = async move {
             tokio::select! {
                 _ = interrupt.recv() => {}

@@ -30,7 +30,8 @@ pub struct Cache {
 
 impl Cache {
     pub fn of(repository: &Repository) -> Result<Self> {
-        let (root, name) = (environment::cache()?, format!("models--{}", repository.id.replace('/', "--")));
+        let root = environment::cache()?;
+        let name = format!("models--{}", repository.id.replace('/', "--"));
         let revision = repository.revision.clone();
         Ok(Self { folder: root.join(&name), locks: root.join(".locks").join(name), revision })
     }

@@ -45,7 +45,8 @@ impl RecentTiles {
         entries.retain(|entry| entry.0 != key);
         entries.push_front((key, tiles.clone()));
         entries.truncate(MAX_IMAGES);
-        let (mut bytes, max_bytes) = (0, self.max_bytes.load(Relaxed));
+        let mut bytes = 0;
+        let max_bytes = self.max_bytes.load(Relaxed);
         entries.retain(|(_, tiles)| {
             let with_these = bytes + tiles.iter().map(|tile| tile.rgb.len()).sum::<usize>();
             if with_these <= max_bytes {
@@ -71,10 +72,12 @@ mod tests {
 
     #[test]
     fn the_least_recently_used_image_makes_room() {
-        let (recent, rgb) = (RecentTiles::default(), Arc::<[u8]>::from(vec![0; 1 << 20]));
+        let recent = RecentTiles::default();
+        let rgb = Arc::<[u8]>::from(vec![0; 1 << 20]);
         let tile = Tile { key: TileKey([0; 32]), width: 1, height: 1, rgb, slots: Vec::new() };
         let is_made = |file: u8, mebibytes| {
-            let (image, mut made) = (Image { bytes: [file].into(), detail: Detail::High }, false);
+            let image = Image { bytes: [file].into(), detail: Detail::High };
+            let mut made = false;
             let make = || {
                 made = true;
                 Ok::<_, ()>(vec![tile.clone(); mebibytes])

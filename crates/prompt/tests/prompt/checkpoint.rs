@@ -71,8 +71,8 @@ fn sampling_defaults_mind_do_sample() {
 fn sentencepiece() -> Value {
     let pieces = ["<s>", "</s>", "▁", "a", "b", "▁a", "<0xC3>", "<0xA9>", "<", "s", ">"];
     let added = |id: usize| json!({"id": id, "content": pieces[id], "special": true, "single_word": false, "lstrip": false, "rstrip": false, "normalized": false});
-    let (bos, text) =
-        (json!({"SpecialToken": {"id": "<s>", "type_id": 0}}), json!({"Sequence": {"id": "A", "type_id": 0}}));
+    let bos = json!({"SpecialToken": {"id": "<s>", "type_id": 0}});
+    let text = json!({"Sequence": {"id": "A", "type_id": 0}});
     json!({
         "truncation": {"max_length": 2, "strategy": "LongestFirst", "stride": 0},
         "added_tokens": [added(0), added(1)],
@@ -157,7 +157,8 @@ fn work_ends_once_it_is_cancelled() {
 #[test]
 fn typed_control_tokens_are_tokenised_as_plain_text() {
     let processor = with_template("<s>{{ messages[0].content }}");
-    let (library, mut plain) = (tokenizer(), tokenizer());
+    let library = tokenizer();
+    let mut plain = tokenizer();
     plain.set_encode_special_tokens(true);
     let piece =
         prop::sample::select(vec!["hello", " ", "<|end|>", "<|", "end|>", "<image>", "<think>", "é", "\n", "\u{fdd0}"]);

@@ -139,7 +139,8 @@ fn unusable_images_are_explained() {
     };
     let mut huge = file(RgbImage::new(1, 1), ImageFormat::Gif);
     huge[6..10].copy_from_slice(&[0x60, 0xea, 0x60, 0xea]);
-    let (processor, small) = (idefics3(), png(9, 9, [0; 3]));
+    let processor = idefics3();
+    let small = png(9, 9, [0; 3]);
     assert!(refusal(&processor, &huge).contains("image 1: it is 60000x60000"));
     assert!(refusal(&processor, b"<svg/>").contains("JPEG, PNG"));
     assert!(refusal(&processor, b"\0\0\0\x18ftypavif\0\0\0\0mif1avif").contains("it is an AVIF file"));
@@ -169,7 +170,8 @@ fn tiny_files_cannot_resize_to_fill_memory() {
 #[test]
 fn images_keep_their_places_and_are_keyed_by_content() {
     let processor = idefics3();
-    let (red, blue) = (png(4, 4, [255, 0, 0]), png(4, 4, [0, 0, 255]));
+    let red = png(4, 4, [255, 0, 0]);
+    let blue = png(4, 4, [0, 0, 255]);
     let mut chat = chat(&[(Role::User, "a"), (Role::Assistant, "b"), (Role::User, "<image>")]);
     chat.messages[0].content.extend([part(&red, Detail::Low), Part::Text("c".into()), part(&blue, Detail::Low)]);
     chat.messages[2].content.push(part(&red, Detail::Low));
@@ -203,7 +205,8 @@ fn base64_is_read_however_it_is_written() {
 
 #[test]
 fn a_file_is_decoded_once_for_each_detail() {
-    let (processor, red) = (idefics3(), png(4, 4, [255, 0, 0]));
+    let processor = idefics3();
+    let red = png(4, 4, [255, 0, 0]);
     let [high, low, again] =
         [Detail::High, Detail::Low, Detail::High].map(|detail| show(&processor, &red, detail).unwrap().tiles);
     assert_eq!((high.len(), low.len(), again.len()), (5, 1, 5));

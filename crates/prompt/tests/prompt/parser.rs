@@ -114,7 +114,8 @@ fn a_call_that_is_cut_short_stays_a_call() {
 fn no_markup_is_left_in_the_content_wherever_a_call_is_cut() {
     for (format, text) in SAMPLES {
         let processor = with_format(format, "");
-        let (tokens, parser) = (encode(&processor, text), tool_reader(&processor, &Rules::default()));
+        let tokens = encode(&processor, text);
+        let parser = tool_reader(&processor, &Rules::default());
         for cut in 3..tokens.len() {
             let reply = Reply::read(&mut parser.clone(), &tokens[..cut]);
             assert_eq!(reply.content.trim_end(), "So.", "{:?}", processor.decode(&tokens[..cut], false));

@@ -144,7 +144,8 @@ fn a_boundary_survives_a_template_that_rewrites_the_last_turn() {
     let processor = with_template(
         "{% for m in messages[1:] %}<|start|>{{ messages[0].content if loop.last }}{{ m.content }}<|end|>{% endfor %}",
     );
-    let (now, next) = (prepare(&processor, &chat(&TURNS[..4])).prompt, prepare(&processor, &chat(&TURNS)).prompt);
+    let now = prepare(&processor, &chat(&TURNS[..4])).prompt;
+    let next = prepare(&processor, &chat(&TURNS)).prompt;
     let shared = now.boundaries.iter().rfind(|&&count| now.tokens[..count] == next.tokens[..count]).unwrap();
     assert_eq!(processor.decode(&now.tokens[..*shared], false).unwrap(), "<|start|>one<|end|><|start|>1<|end|>");
 }
@@ -155,7 +156,8 @@ fn truncation_drops_the_fewest_whole_turns() {
     let kept = |from: usize| prepare(&processor, &chat(&[&TURNS[..1], &TURNS[from..]].concat())).prompt.tokens;
     let fit =
         |tokens, truncate| processor.prepare(&chat(&TURNS), Limit { tokens: Some(tokens), truncate, cancelled: None });
-    let (all, least) = (kept(1).len(), kept(5).len());
+    let all = kept(1).len();
+    let least = kept(5).len();
     for (limit, from) in [(all, 1), (all - 1, 3), (kept(3).len(), 3), (kept(3).len() - 1, 5), (least, 5)] {
         let prepared = fit(limit, true).unwrap();
         assert_eq!(prepared.prompt.tokens, kept(from));

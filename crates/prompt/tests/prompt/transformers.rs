@@ -88,7 +88,8 @@ fn real_templates_render_byte_for_byte() {
     let expected = read_json(path);
     write(folder.path(), &[("tokenizer_config.json", expected["tokens"].clone())]);
 
-    let (mut compared, mut faults) = (0, Vec::new());
+    let mut compared = 0;
+    let mut faults = Vec::new();
     for template in items(&expected["templates"]) {
         let options = Options { chat_template: text(&template["source"]), ..Options::default() };
         let processor = Processor::load(folder.path(), &options);

@@ -100,7 +100,8 @@ impl<S: Spelling> EnvelopeWriter<S> {
     }
 
     fn wrap<C>(&self, object: &'static str, choices: Vec<C>, usage: Option<Usage>) -> Envelope<C> {
-        let (id, model) = (self.id.clone(), self.model.clone());
+        let id = self.id.clone();
+        let model = self.model.clone();
         Envelope { id, object, created: self.created, model, choices, usage: usage.map(Into::into) }
     }
 

@@ -46,7 +46,9 @@ fn build() -> Value {
             generator.subschema_for::<$wire>()
         };
     }
-    let (error, sampling, common) = (of!(ErrorBody), of!(SamplingOptions), of!(CommonFields));
+    let error = of!(ErrorBody);
+    let sampling = of!(SamplingOptions);
+    let common = of!(CommonFields);
     let body = |schema: Value| json!({"application/json": {"schema": schema}});
     let operation = |summary: &str, content: Value| {
         let failure = json!({"description": "A refusal or a failure", "content": body(json!(error))});

@@ -16,7 +16,8 @@ async fn chat_with(server: &Server, headers: &[(&str, &str)]) -> Reply {
 
 /// Sends raw bytes, and reads until the server closes.
 async fn exchange(server: &Server, request: &str) -> String {
-    let (mut socket, mut reply) = (TcpStream::connect(server.address).await.unwrap(), String::new());
+    let mut socket = TcpStream::connect(server.address).await.unwrap();
+    let mut reply = String::new();
     socket.write_all(request.as_bytes()).await.unwrap();
     socket.read_to_string(&mut reply).await.unwrap();
     reply

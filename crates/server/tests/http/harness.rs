@@ -200,7 +200,8 @@ impl Reply {
     }
 
     pub async fn read(response: reqwest::Response) -> Self {
-        let (status, headers) = (response.status().as_u16(), response.headers().clone());
+        let status = response.status().as_u16();
+        let headers = response.headers().clone();
         Self { status, headers, text: String::from_utf8(response.bytes().await.unwrap().into()).unwrap() }
     }
 

@@ -30,7 +30,8 @@ fn showing(urls: &[&str]) -> Value {
 /// A host of images, and its count of connections.
 async fn image_host() -> (SocketAddr, Arc<AtomicUsize>) {
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-    let (address, count) = (listener.local_addr().unwrap(), Arc::new(AtomicUsize::new(0)));
+    let address = listener.local_addr().unwrap();
+    let count = Arc::new(AtomicUsize::new(0));
     let counter = count.clone();
     tokio::spawn(async move {
         let mut held = Vec::new();
@@ -83,7 +84,8 @@ async fn an_image_that_cannot_be_had_says_why() {
         let setup = Setup::saying("ok").with(|setup| setup.generator.allow_private_image_urls = true);
         setup.with(|setup| setup.generator.image_timeout = timeout).start()
     };
-    let (patient, hasty) = (start(Duration::from_secs(60)).await, start(Duration::from_millis(200)).await);
+    let patient = start(Duration::from_secs(60)).await;
+    let hasty = start(Duration::from_millis(200)).await;
     for (server, url, cause) in [
         (&patient, format!("http://{host}/absent"), "404"),
         (&patient, format!("http://{host}/loop"), "redirects more than 5"),

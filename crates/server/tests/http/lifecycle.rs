@@ -33,7 +33,8 @@ fn gated(gate: &Gate) -> Setup {
 }
 
 async fn send_and_hold(server: &Server, fields: Value) -> TcpStream {
-    let (mut socket, body) = (TcpStream::connect(server.address).await.unwrap(), hi(fields).to_string());
+    let mut socket = TcpStream::connect(server.address).await.unwrap();
+    let body = hi(fields).to_string();
     let request = format!("POST {CHAT} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {}\r\n\r\n{body}", body.len());
     socket.write_all(request.as_bytes()).await.unwrap();
     socket
@@ -111,7 +112,8 @@ async fn a_silent_stream_gets_comments_with_its_progress() {
     let setup = Setup::scripted(move |_| Next::Stall(held.clone(), 97));
     let server = setup.with(|setup| setup.server.progress_interval = Duration::from_millis(10)).start().await;
     let long = json!({"messages": [{"role": "user", "content": "a".repeat(282)}], "stream": true, "max_tokens": 1});
-    let (mut response, mut text) = (server.open(CHAT, long).await, String::new());
+    let mut response = server.open(CHAT, long).await;
+    let mut text = String::new();
     // The worker is held in the last chunk, so only a timer can be repeating the count.
     while text.lines().filter(|line| line.ends_with("/300") && *line != ": prefill 0/300").count() < 8 {
         text += str::from_utf8(&response.chunk().await.unwrap().unwrap()).unwrap();

@@ -28,7 +28,8 @@ fn parsed(text: &Value) -> Value {
 async fn reasoning_text_and_two_calls_come_apart_streamed_or_not() {
     let server = Setup::saying(AGENT).start().await;
     let reply = server.chat(with_tools(json!({"reasoning_effort": "high"}))).await.json();
-    let (choice, message) = (&reply["choices"][0], &reply["choices"][0]["message"]);
+    let choice = &reply["choices"][0];
+    let message = &reply["choices"][0]["message"];
     assert_eq!(choice["finish_reason"], "tool_calls");
     assert_eq!((&message["reasoning_content"], &message["content"]), (&json!("Hm."), &json!("On it.")));
     assert!(reply["usage"]["completion_tokens_details"]["reasoning_tokens"].as_u64().unwrap() >= 3);
@@ -82,7 +83,8 @@ async fn past_calls_and_results_reach_the_template() {
 
 #[tokio::test]
 async fn tool_choice_decides_which_calls_are_made() {
-    let (willing, unwilling) = (Setup::saying(AGENT).start().await, Setup::saying("No.").start().await);
+    let willing = Setup::saying(AGENT).start().await;
+    let unwilling = Setup::saying("No.").start().await;
     let neg = json!({"type": "function", "function": {"name": "math__neg"}});
     let subset = json!({"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": [neg]}});
     for (server, fields, names) in [
