@@ -3,38 +3,19 @@
 use std::{
     sync::{Arc, Mutex, PoisonError},
     thread::{self, JoinHandle},
-    time::Duration,
 };
 
 use tailrace_scheduler::Limits;
 use tailrace_types::{EngineError, ModelInfo, Request};
 
 use crate::{
-    EventStream, Health, Runner, Stats,
+    Config, EventStream, Health, Runner, Stats,
     shared::{Lease, Shared},
     watchdog, worker,
 };
 
 /// MLX walks and frees graphs recursively, so the worker gets more stack than a main thread has.
 const WORKER_STACK_BYTES: usize = 64 << 20;
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Config {
-    /// The most prompt tokens in one step.
-    pub prefill_chunk_size: usize,
-    /// How many requests run at once.
-    pub max_sequences: usize,
-    /// How many more may be open before the next is refused.
-    pub max_queue: usize,
-    /// The most entries that a sequence keeps. `None` never trims.
-    pub max_kv_size: Option<usize>,
-    /// The most tokens in a prompt and its reply together.
-    pub max_model_len: Option<usize>,
-    /// Zero turns the prefix cache off.
-    pub prefix_cache_bytes: usize,
-    /// A step that takes longer marks the engine as stuck. Zero never does.
-    pub stall_timeout: Duration,
-}
 
 /// Clones share one worker, which stops when the last handle and stream are gone.
 #[derive(Clone)]

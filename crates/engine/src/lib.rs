@@ -1,5 +1,6 @@
 //! The worker thread that owns the model, and the handle through which the async side reaches it.
 
+mod config;
 mod constraints;
 mod handle;
 mod health;
@@ -11,7 +12,8 @@ pub mod testing;
 mod watchdog;
 mod worker;
 
-pub use handle::{Config, Engine};
+pub use config::Config;
+pub use handle::Engine;
 pub use health::Health;
 pub use runner::{Runner, SampleRow, StepError, StepOutput};
 pub use stream::EventStream;

@@ -13,7 +13,7 @@ use crate::{
     checkpoint::Checkpoint,
     grammar::Compiler,
     images::Vision,
-    reply::reads_call,
+    reply::{OutputParser, ReplyShape, Rules, TextOptions, reads_call},
     template::{PROBE, Template},
     text::{BREAK, Literals, Tokenizer, Vocabulary},
 };
@@ -117,6 +117,15 @@ impl Processor {
         let bytes: Vec<u8> = shown.flat_map(|&id| vocabulary.bytes(id)).copied().collect();
         let stripped = bytes.strip_prefix(b" ").filter(|_| vocabulary.strips_first_space);
         Ok(String::from_utf8_lossy(stripped.unwrap_or(&bytes)).into_owned())
+    }
+
+    /// For a plain completion, which is all content.
+    pub fn text_parser(&self, options: &TextOptions) -> OutputParser {
+        self.chat_parser(&ReplyShape::default(), &Rules::default(), options)
+    }
+
+    pub fn chat_parser(&self, reply: &ReplyShape, rules: &Rules, options: &TextOptions) -> OutputParser {
+        OutputParser::new(self.tokenizer.vocabulary.clone(), self.stop_tokens.clone(), reply, rules, options)
     }
 
     /// Empty for an id that the tokenizer lacks.

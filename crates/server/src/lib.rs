@@ -15,9 +15,10 @@ mod latencies;
 mod metrics;
 mod pipeline;
 
-pub use config::{GeneratorConfig, ServerConfig};
+pub use config::ServerConfig;
 pub use error::ApiError;
 pub use http::serve;
 pub use pipeline::{
-    ChatInput, Finish, Generation, Generator, Input, LogprobEntry, Options, RawPrompt, SamplingOptions, Update, Usage,
+    ChatInput, Finish, Generation, Generator, GeneratorConfig, Input, LogprobEntry, Options, RawPrompt,
+    SamplingOptions, Update, Usage,
 };

@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 use tailrace_types::TokenId;
 
 use crate::{
-    Processor, Tool,
+    Tool,
     text::{Detokenizer, Vocabulary},
 };
 use parser::Parser;
@@ -71,19 +71,19 @@ pub struct OutputParser {
     turn_ended: bool,
 }
 
-impl Processor {
-    /// Reads a plain completion, which is all [`Delta::Content`].
-    pub fn text_parser(&self, options: &TextOptions) -> OutputParser {
-        self.chat_parser(&ReplyShape::default(), &Rules::default(), options)
-    }
-
-    pub fn chat_parser(&self, reply: &ReplyShape, rules: &Rules, options: &TextOptions) -> OutputParser {
-        let vocabulary = self.tokenizer.vocabulary.clone();
+impl OutputParser {
+    pub(crate) fn new(
+        vocabulary: Arc<Vocabulary>,
+        stop_tokens: Arc<[TokenId]>,
+        reply: &ReplyShape,
+        rules: &Rules,
+        options: &TextOptions,
+    ) -> Self {
         let stop = options.stop.iter().filter(|text| !text.is_empty()).cloned().collect();
-        OutputParser {
+        Self {
             detokenizer: Detokenizer::new(reply.new_turn && vocabulary.strips_first_space),
             vocabulary,
-            stop_tokens: self.stop_tokens.clone(),
+            stop_tokens,
             options: Arc::new(TextOptions { stop, ..*options }),
             stop_matcher: StopMatcher::default(),
             stopped_by: None,
@@ -95,9 +95,7 @@ impl Processor {
             turn_ended: false,
         }
     }
-}
 
-impl OutputParser {
     /// Takes every generated token, the one that ends the turn too.
     pub fn push(&mut self, token: TokenId) -> Vec<Delta> {
         self.tokens += 1;

@@ -2,6 +2,7 @@
 
 mod attachments;
 mod chat_input;
+mod config;
 mod fetch;
 mod generation;
 mod generator;
@@ -16,6 +17,7 @@ mod request_log;
 
 pub use chat_input::ChatInput;
 pub(crate) use chat_input::{Content, ImageSource};
+pub use config::GeneratorConfig;
 pub use generation::Generation;
 pub use generator::Generator;
 pub use input::{Input, RawPrompt};

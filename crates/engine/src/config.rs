@@ -1,0 +1,21 @@
+//! The engine's settings.
+
+use std::time::Duration;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Config {
+    /// The most prompt tokens in one step.
+    pub prefill_chunk_size: usize,
+    /// How many requests run at once.
+    pub max_sequences: usize,
+    /// How many more may be open before the next is refused.
+    pub max_queue: usize,
+    /// The most entries that a sequence keeps. `None` never trims.
+    pub max_kv_size: Option<usize>,
+    /// The most tokens in a prompt and its reply together.
+    pub max_model_len: Option<usize>,
+    /// Zero turns the prefix cache off.
+    pub prefix_cache_bytes: usize,
+    /// A step that takes longer marks the engine as stuck. Zero never does.
+    pub stall_timeout: Duration,
+}
