@@ -5,8 +5,8 @@ use std::ops::Range;
 use tailrace_mlx::{Array, Dtype, device::Memory};
 
 use crate::{
-    AroundNorm, Attention, Batch, Conv, Experts, Fused, GatedDelta, HiddenStates, KvCopy, Linear, Matrix, Norm,
-    Projections, Router, Routing, SamplingParams, Ssm, Waves,
+    AroundNorm, Attention, Batch, Conv, Experts, Fused, GatedDelta, HiddenStates, Linear, Matrix, Norm,
+    Projections, Rope, Router, Routing, SamplingParams, Ssm, Storage, Waves,
 };
 
 /// One form of every op. [`crate::Ops`] has checked shapes and types, and failures unwind to `tailrace_mlx::catch`.
@@ -23,6 +23,9 @@ pub(crate) trait Backend {
     /// An array in this back end's own memory.
     fn zeros(&self, shape: &[usize], dtype: Dtype) -> Array;
 
+    /// Like [`Self::zeros`], but it may hold anything. On a CPU its pages are not resident until they are written.
+    fn reserve(&self, shape: &[usize], dtype: Dtype) -> Array;
+
     /// The result of stock ops, evaluated, row-major and in this back end's own memory.
     fn adopt(&self, array: &Array) -> Array;
 
@@ -33,7 +36,7 @@ pub(crate) trait Backend {
     #[allow(unsafe_code)]
     unsafe fn overwrite(&self, regions: &[(&Array, Range<usize>)], fill: &mut dyn FnMut(Vec<&mut [u8]>));
 
-    /// Starts copying arrays of four-byte elements to the host, behind every op so far.
+    /// Starts copying arrays to the host as four-byte words, behind every op so far.
     fn download(&self, arrays: Vec<Array>) -> Box<dyn Download>;
 
     /// Runs `forward`, which calls ops with this batch, and starts the work. Steps do not nest. The result of a
@@ -63,6 +66,7 @@ pub(crate) trait Backend {
         layer: usize,
     ) -> HiddenStates;
 
+    /// This and the other recurrent ops leave the state of a sequence that has drafts as it was.
     fn conv(&self, x: &HiddenStates, conv: &Conv, batch: &mut Batch<'_>, layer: usize) -> HiddenStates;
 
     fn ssm(
@@ -105,8 +109,14 @@ pub(crate) trait Backend {
     /// outside the vocabulary), then the `top` largest log-probabilities in descending order, then their tokens.
     fn logprobs(&self, logits: &HiddenStates, targets: &Array, top: usize) -> Array;
 
-    /// A new cache array, with the source's other axes and type.
-    fn copy_kv(&self, source: &Array, kv_copy: &KvCopy<'_>) -> Array;
+    /// For each `[1, heads, rows, width]` array of the KV cache, a new one with the rows of `runs` one after another.
+    fn read_rows(&self, arrays: &[&Array], runs: &[Range<usize>]) -> Vec<Array>;
+
+    /// The reverse of [`Self::read_rows`], in place. The runs do not overlap, and `sources` are in this back end's memory.
+    fn write_rows(&self, arrays: &mut [&mut Array], runs: &[Range<usize>], sources: &[Array]);
+
+    /// Rotates keys from [`Self::read_rows`] by `shift` positions on every axis, without the rotation's `scale`.
+    fn shift_keys(&self, keys: Storage, rope: &Rope, shift: i32) -> Storage;
 
     /// Of MLX and this back end together.
     fn memory(&self) -> Memory {
@@ -133,6 +143,6 @@ pub(crate) trait Backend {
 pub trait Download {
     fn is_ready(&self) -> bool;
 
-    /// Each array's elements, as bits.
+    /// Each array's bytes, as words.
     fn wait(self: Box<Self>) -> Vec<Vec<u32>>;
 }

@@ -1,40 +1,11 @@
-//! The sequences in one step, and their KV caches.
+//! The sequences in one step, and where they lie in the KV cache.
 
 use std::ops::Range;
 
 use tailrace_mlx::Array;
+use tailrace_types::{BlockTables, SequenceId, SlotId};
 
-use crate::Rope;
-
-/// One layer of one sequence's KV cache, or its recurrent state. Every array has four axes, of which the first is one.
-///
-/// Tuned ops write these in place, so two caches never share an array: copy with `copy_kv`.
-#[derive(Debug)]
-pub enum LayerCache {
-    /// `[1, kv_heads, capacity, dim]` in the model's precision, with RoPE already applied to the keys. Latent attention
-    /// has no values.
-    Kv { keys: Array, values: Option<Array> },
-    /// The last `[1, 1, taps - 1, channels]` inputs of the convolution in the activation type, oldest first, and the
-    /// f32 `[1, heads, rows, columns]` matrices. Both start as zeros.
-    Recurrent { conv: Array, matrices: Array },
-}
-
-impl LayerCache {
-    /// The keys and values, or the convolution's inputs and the matrices.
-    pub fn arrays(&self) -> (&Array, Option<&Array>) {
-        match self {
-            Self::Kv { keys, values } => (keys, values.as_ref()),
-            Self::Recurrent { conv, matrices } => (conv, Some(matrices)),
-        }
-    }
-
-    pub fn arrays_mut(&mut self) -> (&mut Array, Option<&mut Array>) {
-        match self {
-            Self::Kv { keys, values } => (keys, values.as_mut()),
-            Self::Recurrent { conv, matrices } => (conv, Some(matrices)),
-        }
-    }
-}
+use crate::{KvCache, Uncommitted};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Token {
@@ -44,9 +15,9 @@ pub enum Token {
 }
 
 /// A ragged batch: the sequences' tokens lie one after another.
-#[derive(Debug, Default)]
 pub struct Batch<'a> {
-    pub sequences: Vec<BatchSequence<'a>>,
+    pub cache: &'a mut KvCache,
+    pub sequences: Vec<BatchSequence>,
     /// Empty when the input is not text.
     pub tokens: Vec<Token>,
     /// Time, row and column of each token. They are equal for text.
@@ -57,37 +28,52 @@ pub struct Batch<'a> {
     ///
     /// Each sequence must have one token, and the step must call no stock op: both are checked. It should also call the
     /// same ops with the same weights every time. If it does not, the result is the captured step's, which is wrong but
-    /// safe: a graph keeps its weights alive, and each replay checks the tokens and the shapes of the KV caches.
+    /// safe: a graph keeps its weights alive, and each replay checks the tokens and the KV cache.
     pub allow_cuda_graph: bool,
+    /// What the recurrent ops leave for [`crate::Ops::commit`].
+    pub uncommitted: Uncommitted,
 }
 
-#[derive(Debug)]
-pub struct BatchSequence<'a> {
+#[derive(Debug, Clone, Default)]
+pub struct BatchSequence {
+    /// A hint of whose tables these are, for a form that keeps them on the device.
+    pub id: SequenceId,
     /// Its tokens among the batch's. Never empty.
     pub rows: Range<usize>,
     /// Entries in its KV cache before this step.
     pub kv_len: usize,
-    pub layers: &'a mut [LayerCache],
+    /// No other sequence of the batch uses a block that this one writes.
+    pub tables: BlockTables,
+    pub recurrent: Option<SlotId>,
+    /// Its last tokens are guesses, so recurrent ops read its state but do not write it.
+    pub has_drafts: bool,
 }
 
-impl Batch<'_> {
+impl<'a> Batch<'a> {
+    pub fn new(cache: &'a mut KvCache) -> Self {
+        Self {
+            cache,
+            sequences: Vec::new(),
+            tokens: Vec::new(),
+            positions: Vec::new(),
+            last_sampled: None,
+            allow_cuda_graph: false,
+            uncommitted: Uncommitted::default(),
+        }
+    }
+
     pub fn token_count(&self) -> usize {
         self.positions.len()
     }
-
-    pub fn cache_arrays(&self) -> impl Iterator<Item = &Array> {
-        let layers = self.sequences.iter().flat_map(|sequence| sequence.layers.iter());
-        layers.map(LayerCache::arrays).flat_map(|(first, second)| std::iter::once(first).chain(second))
-    }
 }
 
-/// Which entries (the third axis) of a cache array go into a new one: the first `head`, then those in `tail`.
-/// The room after them may hold anything.
-#[derive(Debug, Clone)]
-pub struct KvCopy<'a> {
-    pub head: usize,
-    pub tail: Range<usize>,
-    pub capacity: usize,
-    /// Rotates the keys of the tail by this many positions on every axis. The rotation's `scale` is not applied again.
-    pub rope_shift: Option<(&'a Rope, i32)>,
+impl BatchSequence {
+    /// Entries in its KV cache after this step.
+    pub fn end(&self) -> usize {
+        self.kv_len + self.rows.len()
+    }
+
+    pub(crate) fn slot(&self) -> SlotId {
+        self.recurrent.expect("a sequence of a recurrent model has a slot")
+    }
 }

@@ -4,8 +4,8 @@
 use tailrace_mlx::{Array, Dtype};
 
 use crate::{
-    AroundNorm, Attention, Batch, Conv, Experts, Form, Fused, GatedDelta, HiddenStates, KvCopy, LayerCache, Linear,
-    Matrix, Norm, Ops, Projections, Router, Routing, SamplingParams, Ssm, Token, Waves,
+    AroundNorm, Attention, Batch, Conv, Experts, Form, Fused, GatedDelta, HiddenStates, Linear,
+    Matrix, Norm, Ops, Projections, Router, Routing, SamplingParams, Ssm, Token, Waves, drafts::RecurrentOp,
 };
 
 impl Ops {
@@ -21,6 +21,7 @@ impl Ops {
             !batch.allow_cuda_graph || next_row == batch.sequences.len(),
             "a step for a CUDA graph has one token in each sequence"
         );
+        batch.cache.admit(&batch.sequences);
         if let Some(vocab_size) = self.replayed_vocab_size.get().filter(|_| batch.allow_cuda_graph) {
             expect_tokens(batch, vocab_size);
         }
@@ -32,7 +33,9 @@ impl Ops {
         }
         let mut recorded = |batch: &mut Batch<'_>| {
             let output = self.trace.timed(|times| &mut times.forward, || forward(batch));
-            self.trace.record_stock(batch.cache_arrays().chain([output.backing().0]));
+            if self.trace.is_on() {
+                self.trace.record_stock(batch.cache.arrays().into_iter().chain([output.backing().0]));
+            }
             output
         };
         self.trace.timed(|times| &mut times.steps, || self.backend.step(batch, &mut recorded))
@@ -105,26 +108,14 @@ impl Ops {
                 expect_norm("attend", norm, heads * norm.span);
             }
         }
-        for sequence in &batch.sequences {
-            let LayerCache::Kv { keys, values } = &sequence.layers[layer] else {
-                panic!("attend: layer {layer} is recurrent")
-            };
-            let capacity = keys.dim(2);
-            assert!(sequence.kv_len + sequence.rows.len() <= capacity, "attend: a KV cache has no room for its tokens");
-            expect_cache("attend", Some(keys), [kv_heads, capacity, key_dim], self.dtype());
-            if !spec.latent {
-                expect_cache("attend", values.as_ref(), [kv_heads, capacity, value_dim], self.dtype());
-            }
-        }
+        batch.cache.expect_attention(layer, spec);
         self.run("attend", &all, || self.backend.attend(inputs, spec, batch, layer))
     }
 
     pub fn conv(&self, x: &HiddenStates, conv: &Conv, batch: &mut Batch<'_>, layer: usize) -> HiddenStates {
         self.expect("conv", x, batch.token_count(), conv.channels());
-        for sequence in &batch.sequences {
-            let [history, _] = recurrent_state("conv", &sequence.layers[layer]);
-            expect_cache("conv", Some(history), [1, conv.taps() - 1, conv.channels()], self.activation_dtype());
-        }
+        batch.cache.expect_conv(layer, [conv.taps() - 1, conv.channels()]);
+        self.defer(batch, layer, &[x], || RecurrentOp::Conv(conv.clone()));
         self.run("conv", &[Some(x)], || self.backend.conv(x, conv, batch, layer))
     }
 
@@ -139,7 +130,8 @@ impl Ops {
         self.expect("ssm", xbc, batch.token_count(), ssm.heads * ssm.head_dim + 2 * ssm.groups * ssm.state_dim);
         self.expect("ssm", dt, batch.token_count(), ssm.heads);
         assert!(ssm.heads.is_multiple_of(ssm.groups), "ssm: {} heads cannot share {} groups", ssm.heads, ssm.groups);
-        expect_matrices("ssm", batch, layer, [ssm.heads, ssm.head_dim, ssm.state_dim]);
+        batch.cache.expect_matrices("ssm", layer, [ssm.heads, ssm.head_dim, ssm.state_dim]);
+        self.defer(batch, layer, &[xbc, dt], || RecurrentOp::Ssm(ssm.clone()));
         self.run("ssm", &[Some(xbc), Some(dt)], || self.backend.ssm(xbc, dt, ssm, batch, layer))
     }
 
@@ -155,7 +147,8 @@ impl Ops {
         self.expect("gated_delta", qkv, batch.token_count(), 2 * key_heads * key_dim + value_heads * value_dim);
         self.expect("gated_delta", dt_beta, batch.token_count(), 2 * value_heads);
         assert!(value_heads.is_multiple_of(key_heads), "gated_delta: {value_heads} heads cannot share {key_heads}");
-        expect_matrices("gated_delta", batch, layer, [value_heads, value_dim, key_dim]);
+        batch.cache.expect_matrices("gated_delta", layer, [value_heads, value_dim, key_dim]);
+        self.defer(batch, layer, &[qkv, dt_beta], || RecurrentOp::GatedDelta(delta.clone()));
         let inputs = [Some(qkv), Some(dt_beta)];
         self.run("gated_delta", &inputs, || self.backend.gated_delta(qkv, dt_beta, delta, batch, layer))
     }
@@ -219,17 +212,6 @@ impl Ops {
         self.backend.logprobs(logits, targets, top)
     }
 
-    pub fn copy_kv(&self, source: &Array, kv_copy: &KvCopy<'_>) -> Array {
-        let KvCopy { head, tail, capacity, rope_shift } = kv_copy;
-        let fits = head.max(&tail.end) <= &source.dim(2) && head + tail.len() <= *capacity;
-        assert!(fits && source.rank() == 4, "copy_kv: {head} and {tail:?} of {source:?} into {capacity}");
-        assert!(
-            rope_shift.is_none_or(|(rope, _)| rope.first + 2 * rope.pairs() <= source.dim(3)),
-            "copy_kv: wide rope"
-        );
-        self.backend.copy_kv(source, kv_copy)
-    }
-
     fn expect(&self, op: &str, input: &HiddenStates, count: usize, width: usize) {
         expect_as(op, input, count, width, self.activation_dtype());
     }
@@ -275,23 +257,4 @@ fn expect_as(op: &str, input: &HiddenStates, count: usize, width: usize, dtype: 
 fn expect_norm(op: &str, norm: &Norm, width: usize) {
     let fits = width.is_multiple_of(norm.span) && [norm.span, width].contains(&norm.weight.size());
     assert!(fits, "{op}: {norm:?} does not fit {width} columns");
-}
-
-fn expect_cache(op: &str, array: Option<&Array>, axes: [usize; 3], dtype: Dtype) {
-    let fits = array.is_some_and(|it| {
-        it.dtype() == dtype && it.rank() == 4 && it.dim(0) == 1 && [1, 2, 3].map(|i| it.dim(i)) == axes
-    });
-    assert!(fits, "{op}: expected a cache array of {dtype}{axes:?}, but got {array:?}");
-}
-
-fn recurrent_state<'a>(op: &str, layer: &'a LayerCache) -> [&'a Array; 2] {
-    let LayerCache::Recurrent { conv, matrices } = layer else { panic!("{op}: the layer is not recurrent") };
-    [conv, matrices]
-}
-
-fn expect_matrices(op: &str, batch: &Batch<'_>, layer: usize, axes: [usize; 3]) {
-    for sequence in &batch.sequences {
-        let [_, matrices] = recurrent_state(op, &sequence.layers[layer]);
-        expect_cache(op, Some(matrices), axes, Dtype::F32);
-    }
 }

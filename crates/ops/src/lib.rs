@@ -5,9 +5,10 @@
 
 mod backend;
 mod batch;
+mod cache;
 mod checked;
 mod cpu;
-mod cuda;
+mod drafts;
 mod experts;
 mod hidden_states;
 mod mixers;
@@ -19,7 +20,9 @@ mod trace;
 mod weights;
 
 pub use backend::Download;
-pub use batch::{Batch, BatchSequence, KvCopy, LayerCache, Token};
+pub use batch::{Batch, BatchSequence, Token};
+pub use cache::{Exported, KvCache, KvFormat, LayerCacheSpec};
+pub use drafts::Uncommitted;
 pub use experts::{Experts, Groups, Router, Routing, Scoring, Waves};
 pub use hidden_states::HiddenStates;
 pub use mixers::{Attention, Conv, GatedDelta, Projections, QueryScaling, Rope, Ssm};

@@ -91,7 +91,7 @@ pub struct Projections<'a> {
 }
 
 /// A causal depthwise convolution, followed by SiLU.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct Conv {
     /// A vector `[taps, channels]`. The last tap meets the current token.
     pub weight: Array,
@@ -121,7 +121,7 @@ impl Conv {
 /// S  = exp(rate * dt) S + dt x Bᵀ        [head_dim, state_dim]
 /// y  = S C + skip * x
 /// ```
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct Ssm {
     pub heads: usize,
     pub head_dim: usize,
@@ -142,7 +142,7 @@ pub struct Ssm {
 /// S = S + sigmoid(beta) (v - S k) kᵀ
 /// y = S q
 /// ```
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct GatedDelta {
     pub key_heads: usize,
     pub value_heads: usize,

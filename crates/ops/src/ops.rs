@@ -122,9 +122,9 @@ impl Ops {
         Rope { frequencies, axes, first, interleaved, scale, periods: OnceCell::new() }
     }
 
-    /// Starts copying arrays of four-byte elements to the host, behind every op so far.
+    /// Starts copying arrays to the host as four-byte words, behind every op so far.
     pub fn download(&self, arrays: Vec<Array>) -> Box<dyn Download> {
-        assert!(arrays.iter().all(|array| array.dtype().size() == 4), "cannot download {arrays:?}");
+        assert!(arrays.iter().all(|array| array.bytes().is_multiple_of(4)), "cannot download {arrays:?}");
         self.backend.download(arrays)
     }
 
@@ -166,7 +166,7 @@ impl Ops {
 fn tuned_backend(device: Device, dtype: Dtype, threads: usize) -> Option<Rc<dyn Backend>> {
     match device {
         Device::Cpu => Some(Rc::new(crate::cpu::Cpu::new(threads))),
-        Device::Cuda => Some(Rc::new(crate::cuda::Cuda::new(dtype)?)),
+        Device::Cuda => None,
         Device::Metal => None,
     }
 }

@@ -23,6 +23,30 @@ pub enum Storage {
     Quantized(Quantized),
 }
 
+impl Storage {
+    pub fn arrays(&self) -> Vec<&Array> {
+        match self {
+            Self::Dense(array) => vec![array],
+            Self::Quantized(quantized) => quantized.arrays().into(),
+        }
+    }
+
+    pub(crate) fn arrays_mut(&mut self) -> Vec<&mut Array> {
+        match self {
+            Self::Dense(array) => vec![array],
+            Self::Quantized(Quantized { words, scales, biases, .. }) => vec![words, scales, biases],
+        }
+    }
+
+    /// The same format, with each array transformed.
+    pub(crate) fn map(&self, mut transform: impl FnMut(&Array) -> Array) -> Self {
+        match self {
+            Self::Dense(array) => Self::Dense(transform(array)),
+            Self::Quantized(quantized) => Self::Quantized(quantized.map(transform)),
+        }
+    }
+}
+
 impl Matrix {
     pub fn new(storage: Storage) -> Self {
         Self { storage, transposed: OnceCell::new() }
@@ -46,10 +70,7 @@ impl Matrix {
     }
 
     pub fn arrays(&self) -> Vec<&Array> {
-        match &self.storage {
-            Storage::Dense(array) => vec![array],
-            Storage::Quantized(quantized) => quantized.arrays().into(),
-        }
+        self.storage.arrays()
     }
 }
 

@@ -5,9 +5,11 @@ mod model;
 mod plan;
 mod request;
 
-pub use event::{EngineError, Event, FinishReason, Logprobs, Overflow, Sampled, Usage};
-pub use model::{ModelInfo, StateSpec, recent_tile_bytes};
-pub use plan::{Action, Chunk, Input, Plan, StateId};
+pub use event::{EngineError, Event, FinishReason, Logprobs, Sampled, Usage};
+pub use model::{KvCacheSpec, ModelInfo, PoolSize, recent_tile_bytes};
+pub use plan::{
+    Action, BLOCK_SIZE, BlockId, BlockTables, Chunk, Input, LayerGroup, NO_BLOCK, Plan, SequenceId, SlotId, Trim, Unit,
+};
 pub use request::{Constraint, Prompt, Request, Sampling, Tile, TileKey};
 
 /// An index into the model's vocabulary.

@@ -1,5 +1,7 @@
 //! What the rest of the server needs to know of a loaded model.
 
+use crate::{LayerGroup, Unit};
+
 #[derive(Debug, Clone, PartialEq)]
 pub struct ModelInfo {
     /// Rows of the output layer, which may be more than the tokenizer has.
@@ -8,37 +10,63 @@ pub struct ModelInfo {
     pub context_length: usize,
     /// False for a text model, and for a vision model loaded without its tower.
     pub takes_images: bool,
-    pub state: StateSpec,
-    /// What the memory limit leaves for states and tile encodings, after weights and scratch space.
-    pub state_budget: usize,
+    pub kv_cache: KvCacheSpec,
+    pub pool: PoolSize,
+    /// True on a GPU with its own memory. The prefix cache may then fill the pool by default.
+    pub has_own_memory: bool,
+    /// The most sequences in a step: the setting, or else what the memory plan chose.
+    pub max_sequences: usize,
     /// The size of one row of a tile's encoding.
     pub bytes_per_feature: usize,
-    /// Making one row of a tile's encoding costs about as much as reading this many tokens.
+    /// Making one row of a tile's encoding costs about as much as prefilling this many tokens.
     pub tokens_per_feature: usize,
 }
 
-/// How much the pixels of recent images may take beside this much state.
-pub fn recent_tile_bytes(state_budget: usize) -> usize {
-    (state_budget / 16).min(256 << 20)
+/// How much the pixels of recent images may take beside a pool of this size.
+pub fn recent_tile_bytes(pool_bytes: usize) -> usize {
+    (pool_bytes / 16).min(256 << 20)
 }
 
-/// The size of one sequence's state, summed over layers.
+/// What a model keeps for a sequence, summed over layers.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub struct StateSpec {
-    /// Keys and values, or latents, of one token.
-    pub bytes_per_entry: usize,
-    /// State that does not grow with the sequence. A model that has any cannot rewind.
+pub struct KvCacheSpec {
+    pub full_block_bytes: usize,
+    /// Zero when no layer has a window. A window that is no shorter than the context counts as none.
+    pub sliding_block_bytes: usize,
+    /// The largest window, or zero.
+    pub window: usize,
+    /// One recurrent state. A model that has any cannot rewind.
     pub recurrent_bytes: usize,
 }
 
-impl StateSpec {
-    /// The exact size of a state with room for `capacity` entries.
-    pub fn bytes(&self, capacity: usize) -> usize {
-        self.recurrent_bytes + capacity * self.bytes_per_entry
-    }
-
-    /// Whether a state can be cut back to any of its prefixes.
+impl KvCacheSpec {
+    /// Whether a sequence can be cut back to any of its prefixes whose blocks are still there.
     pub fn can_rewind(&self) -> bool {
         self.recurrent_bytes == 0
     }
+
+    pub fn unit_bytes(&self, unit: Unit) -> usize {
+        match unit {
+            Unit::Block(LayerGroup::Full, _) => self.full_block_bytes,
+            Unit::Block(LayerGroup::Sliding, _) => self.sliding_block_bytes,
+            Unit::Recurrent(_) => self.recurrent_bytes,
+        }
+    }
+
+    /// The size of a whole pool, encodings included.
+    pub fn pool_bytes(&self, pool: &PoolSize) -> usize {
+        pool.full_blocks * self.full_block_bytes
+            + pool.sliding_blocks * self.sliding_block_bytes
+            + pool.recurrent_slots * self.recurrent_bytes
+            + pool.encoding_bytes
+    }
+}
+
+/// How the memory plan shares out what is left after weights and scratch. It never changes.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct PoolSize {
+    pub full_blocks: usize,
+    pub sliding_blocks: usize,
+    pub recurrent_slots: usize,
+    pub encoding_bytes: usize,
 }
