@@ -75,7 +75,7 @@ Handle quantized_matmul(const Raw& a, const RawList& quantized, int32_t group, i
 Handle gather_quantized_matmul(
     const Raw& a, const RawList& quantized, int32_t group, int32_t bits, const Raw& indices, bool sorted);
 Handle normalize(const Raw& a, bool centered, const RawList& weight_and_bias, float eps);
-Handle rope(const Raw& a, const Raw& periods, bool interleaved, int32_t offset);
+Handle rope(const Raw& a, const Raw& periods, bool interleaved, const Raw& offsets);
 Handle attention(const Raw& q, const Raw& k, const Raw& v, float scale, bool causal, int32_t window, const RawList& mask);
 std::unique_ptr<RawList> gated_delta(const RawList& inputs);
 

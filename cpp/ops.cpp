@@ -156,8 +156,8 @@ Handle normalize(const Raw& a, bool centered, const RawList& weight_and_bias, fl
                : mx::fast::rms_norm(a, weight, eps));
 }
 
-Handle rope(const Raw& a, const Raw& periods, bool interleaved, int32_t offset) {
-  return own(mx::fast::rope(a, 2 * periods.shape(0), interleaved, std::nullopt, 1.0f, offset, periods));
+Handle rope(const Raw& a, const Raw& periods, bool interleaved, const Raw& offsets) {
+  return own(mx::fast::rope(a, 2 * periods.shape(0), interleaved, std::nullopt, 1.0f, offsets, periods));
 }
 
 Handle attention(const Raw& q, const Raw& k, const Raw& v, float scale, bool causal, int32_t window, const RawList& mask) {

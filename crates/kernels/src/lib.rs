@@ -22,15 +22,15 @@ mod sample;
 mod scratch;
 mod simd;
 
-pub use attention::{Attention, Cache, Projections, Rope};
+pub use attention::{Attention, Cache, Entries, Projections, Rope, Sequence};
 pub use cpu::Cpu;
 pub use experts::{ExpertResults, Experts};
 pub use floats::{Floats, FloatsMut};
 pub use linear::{Activation, Linear};
 pub use matrix::{Matrix, Quantized};
-pub use memory::{clear, offer_huge_pages};
+pub use memory::{clear, keep_small_pages, offer_huge_pages};
 pub use norm::{AroundNorm, Norm};
-pub use recurrent::{Conv, GatedDelta, Ssm};
+pub use recurrent::{Conv, GatedDelta, RecurrentState, Ssm};
 pub use route::{Groups, Router, Scoring};
 pub use rows::Rows;
 pub use sample::{LogitAdjustment, SamplingParams};

@@ -1,6 +1,4 @@
 //! The recurrent mixers. A head's matrix stays in the cache while its sequence's tokens pass through it one by one.
-//!
-//! Each sequence comes as its tokens among the batch's, which must follow one another, and its state.
 
 use std::ops::Range;
 
@@ -11,7 +9,15 @@ use crate::{
     simd::{LANES, Vector, math, vectorised},
 };
 
-type BatchSequence<'a> = (Range<usize>, &'a mut [f32]);
+/// One sequence of a batch.
+#[derive(Debug)]
+pub struct RecurrentState<'a> {
+    /// Its tokens among the batch's. They follow those of the sequence before.
+    pub tokens: Range<usize>,
+    pub state: &'a mut [f32],
+    /// Otherwise the state is left as it was.
+    pub commits: bool,
+}
 
 /// A causal depthwise convolution, followed by SiLU. Its state is the last `[taps - 1, channels]` inputs.
 #[derive(Debug, Clone, Copy)]
@@ -46,11 +52,12 @@ pub struct GatedDelta<'a> {
 }
 
 impl Cpu {
-    pub fn conv(&self, input: Rows, conv: &Conv, sequences: &mut [BatchSequence], out: &mut [f32]) {
+    pub fn conv(&self, input: Rows, conv: &Conv, sequences: &mut [RecurrentState], out: &mut [f32]) {
         let channels = input.width;
         let kept = conv.weight.count - 1;
         self.for_rows(out, channels, &|token, out| {
-            let (tokens, state) = &sequences[sequences.partition_point(|(tokens, _)| tokens.end <= token)];
+            let RecurrentState { tokens, state, .. } =
+                &sequences[sequences.partition_point(|it| it.tokens.end <= token)];
             vectorised!(self.isa, V => {
                 match conv.bias {
                     Some(bias) => out.copy_from_slice(bias),
@@ -68,7 +75,7 @@ impl Cpu {
                 Activation::Silu.apply::<V>(out);
             });
         });
-        for (tokens, state) in sequences {
+        for RecurrentState { tokens, state, .. } in sequences.iter_mut().filter(|sequence| sequence.commits) {
             let new = tokens.len().min(kept);
             state.copy_within(new * channels.., 0);
             for (slot, token) in state[(kept - new) * channels..].chunks_mut(channels).zip(tokens.end - new..) {
@@ -78,7 +85,7 @@ impl Cpu {
     }
 
     /// `input` is `[x, B, C]`, and `steps` has a column for each head.
-    pub fn ssm(&self, input: Rows, steps: Rows, ssm: &Ssm, sequences: &mut [BatchSequence], out: &mut [f32]) {
+    pub fn ssm(&self, input: Rows, steps: Rows, ssm: &Ssm, sequences: &mut [RecurrentState], out: &mut [f32]) {
         let heads = ssm.rate.len();
         let Ssm { head_dim, state_dim, groups, .. } = *ssm;
         self.scan(sequences, heads, head_dim, out, &|head, token, state, out| {
@@ -102,7 +109,7 @@ impl Cpu {
         input: Rows,
         gates: Rows,
         delta: &GatedDelta,
-        sequences: &mut [BatchSequence],
+        sequences: &mut [RecurrentState],
         out: &mut [f32],
     ) {
         let heads = delta.rate.len();
@@ -130,15 +137,24 @@ impl Cpu {
     }
 
     /// Calls `step` with a head, a token, the head's state and its `dim` outputs, for each head's tokens in order.
-    fn scan(&self, sequences: &mut [BatchSequence], heads: usize, dim: usize, out: &mut [f32], step: &Step) {
-        assert!(sequences.is_sorted_by(|a, b| a.0.end <= b.0.start), "the sequences overlap");
+    fn scan(&self, sequences: &mut [RecurrentState], heads: usize, dim: usize, out: &mut [f32], step: &Step) {
+        assert!(sequences.is_sorted_by(|a, b| a.tokens.end <= b.tokens.start), "the sequences overlap");
         let out = RowsMut::new(out, heads * dim);
-        let tasks = sequences.iter_mut().flat_map(|(tokens, state)| {
+        let tasks = sequences.iter_mut().flat_map(|RecurrentState { tokens, state, commits }| {
             let tokens = &*tokens;
+            let commits = *commits;
             let size = state.len() / heads;
-            state.chunks_mut(size).enumerate().map(move |(head, state)| (head, tokens, state))
+            state.chunks_mut(size).enumerate().map(move |(head, state)| (head, tokens, state, commits))
         });
-        self.for_each(&mut tasks.collect::<Vec<_>>(), 1, &|&mut (head, tokens, ref mut state)| {
+        self.for_each(&mut tasks.collect::<Vec<_>>(), 1, &|&mut (head, tokens, ref mut state, commits)| {
+            let mut copy;
+            let state = if commits {
+                &mut **state
+            } else {
+                copy = Scratch::new(state.len());
+                copy.copy_from_slice(state);
+                &mut *copy
+            };
             for token in tokens.clone() {
                 // SAFETY: no other task has both this token and this head.
                 step(head, token, state, unsafe { out.part(token, head * dim..(head + 1) * dim) });

@@ -121,7 +121,7 @@ mod ffi {
             sorted: bool,
         ) -> Result<UniquePtr<Raw>>;
         fn normalize(a: &Raw, centered: bool, weight_and_bias: &RawList, eps: f32) -> Result<UniquePtr<Raw>>;
-        fn rope(a: &Raw, periods: &Raw, interleaved: bool, offset: i32) -> Result<UniquePtr<Raw>>;
+        fn rope(a: &Raw, periods: &Raw, interleaved: bool, offsets: &Raw) -> Result<UniquePtr<Raw>>;
         fn attention(
             q: &Raw,
             k: &Raw,

@@ -34,7 +34,8 @@ impl Array {
     /// # Safety
     /// As for [`Self::filled`].
     pub unsafe fn filled_bytes(shape: &[usize], dtype: Dtype, fill: impl FnOnce(&mut [u8])) -> Self {
-        let mut array = Self::wrap(bridge::allocate(&to_ints(shape), dtype as u8));
+        // SAFETY: the contract is the same.
+        let mut array = unsafe { Self::uninitialized(shape, dtype) };
         let bytes = array.as_bytes_mut();
         if cfg!(debug_assertions) {
             // NaN in every floating-point type, so that tests notice an element that was left unwritten.
@@ -42,6 +43,14 @@ impl Array {
         }
         fill(bytes);
         array
+    }
+
+    /// A new array that nothing has written, so that its pages need not be resident.
+    ///
+    /// # Safety
+    /// No element may be used until it has been written, though it may be copied.
+    pub unsafe fn uninitialized(shape: &[usize], dtype: Dtype) -> Self {
+        Self::wrap(bridge::allocate(&to_ints(shape), dtype as u8))
     }
 
     /// The same values, computed and in row-major order.
@@ -58,7 +67,7 @@ impl Array {
         let mut array = self.cast(T::DTYPE).evaluated();
         if bridge::is_foreign(&array.0) {
             // The host cannot address lent device memory, so an identity op copies it into MLX's own.
-            array = array.maximum(&array).evaluated();
+            array = array.copied().evaluated();
         }
         array.as_slice().to_vec()
     }
@@ -89,7 +98,8 @@ impl Array {
         }
     }
 
-    fn as_bytes_mut(&mut self) -> &mut [u8] {
+    /// [`Self::as_mut_slice`] for a type that is known only at run time.
+    pub fn as_bytes_mut(&mut self) -> &mut [u8] {
         if self.bytes() == 0 {
             return &mut [];
         }

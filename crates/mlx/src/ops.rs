@@ -194,9 +194,10 @@ impl Array {
         Self::wrap(bridge::normalize(&self.0, true, &to_list(weight.into_iter().chain(bias)), eps))
     }
 
-    /// Rotates the leading pairs of `[.., time, dim]` by `(offset + time) / period`.
-    pub fn rope(&self, periods: &Self, interleaved: bool, offset: i32) -> Self {
-        Self::wrap(bridge::rope(&self.0, &periods.0, interleaved, offset))
+    /// Rotates the leading pairs of `[batch, heads, time, dim]` by `(offset + time) / period`. The i32 offsets are
+    /// a scalar, or one for each of the batch.
+    pub fn rope(&self, periods: &Self, interleaved: bool, offsets: &Self) -> Self {
+        Self::wrap(bridge::rope(&self.0, &periods.0, interleaved, &offsets.0))
     }
 
     /// Attention over `[batch, heads, time, dim]`.
@@ -250,6 +251,11 @@ impl Array {
     /// A constant of this array's type.
     pub fn constant(&self, value: f32) -> Self {
         Self::scalar(value, self.dtype())
+    }
+
+    /// The same values in a buffer of their own. A slice would keep all of its source alive.
+    pub fn copied(&self) -> Self {
+        self.maximum(self)
     }
 
     /// Multiplies by a constant. A factor of one adds no node.

@@ -1,10 +1,10 @@
 //! The stack of layers that every family is built as.
 
-use tailrace_ops::{Batch, Fused, HiddenStates, Linear, Matrix, Norm, Ops};
+use tailrace_ops::{Batch, Fused, HiddenStates, LayerCacheSpec, Linear, Matrix, Norm, Ops};
 
-use crate::{LayerCacheSpec, layers::Layer};
+use crate::layers::Layer;
 
-/// A language model. The KV caches are passed in with each batch.
+/// A language model. The KV cache is passed in with each batch.
 pub trait LanguageModel {
     fn spec(&self) -> &ModelSpec;
 

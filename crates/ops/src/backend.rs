@@ -5,8 +5,8 @@ use std::ops::Range;
 use tailrace_mlx::{Array, Dtype, device::Memory};
 
 use crate::{
-    AroundNorm, Attention, Batch, Conv, Experts, Fused, GatedDelta, HiddenStates, Linear, Matrix, Norm,
-    Projections, Rope, Router, Routing, SamplingParams, Ssm, Storage, Waves,
+    AroundNorm, Attention, Batch, Conv, Experts, Fused, GatedDelta, HiddenStates, Linear, Matrix, Norm, Projections,
+    Rope, Router, Routing, SamplingParams, Ssm, Storage, Waves,
 };
 
 /// One form of every op. [`crate::Ops`] has checked shapes and types, and failures unwind to `tailrace_mlx::catch`.

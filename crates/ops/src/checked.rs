@@ -4,8 +4,8 @@
 use tailrace_mlx::{Array, Dtype};
 
 use crate::{
-    AroundNorm, Attention, Batch, Conv, Experts, Form, Fused, GatedDelta, HiddenStates, Linear,
-    Matrix, Norm, Ops, Projections, Router, Routing, SamplingParams, Ssm, Token, Waves, drafts::RecurrentOp,
+    AroundNorm, Attention, Batch, Conv, Experts, Form, Fused, GatedDelta, HiddenStates, Linear, Matrix, Norm, Ops,
+    Projections, Router, Routing, SamplingParams, Ssm, Token, Waves, drafts::RecurrentOp,
 };
 
 impl Ops {

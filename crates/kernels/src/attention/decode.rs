@@ -1,16 +1,13 @@
-//! One new token. Each key and value is read once, for all the query heads that share it.
-//!
-//! A long history is cut into spans so that threads can share it. A span's *partial* result has, for each query, the
-//! weighted sum of values, then the largest score, then the sum of the weights relative to that score.
+//! A few queries that all see the same entries. Each key and value is read once, for all of them.
 
-use std::{array::from_fn, ops::Range};
+use std::array::from_fn;
 
 use super::{
-    head::{Head, NO_SCORE},
-    spec::Attention,
+    entries::{runs, widen},
+    head::Head,
 };
 use crate::{
-    Floats,
+    Floats, Matrix,
     floats::{Element, with_slice},
     linear::dot_rows,
     matrix::Values,
@@ -19,68 +16,97 @@ use crate::{
     simd::{Ahead, LANES, Vector, math},
 };
 
-/// Values that are held in the first-level cache while tiles pass over them.
-const BLOCK_ENTRIES: usize = 48;
-const SHORTEST_SPAN: usize = 512;
-const MOST_SPANS: usize = 32;
+/// Entries that are held in the first-level cache while tiles pass over them.
+const HELD_ENTRIES: usize = 48;
 /// Dimensions and queries in a register tile of the weighted sum.
 const TILE_DIMS: usize = 2 * LANES;
 const TILE_QUERIES: usize = 4;
+/// With more queries than this from several tokens, a panel of them is faster.
+const MOST_QUERIES: usize = 8;
 
-pub(super) fn spans(head: &Head) -> impl Iterator<Item = Range<usize>> + use<> {
-    let visible = head.visible(0);
-    let count = visible.len().div_ceil(SHORTEST_SPAN).min(MOST_SPANS);
-    pieces(visible.clone(), visible.len().div_ceil(count).next_multiple_of(LANES))
+pub(super) fn suits(head: &Head) -> bool {
+    let span = head.span;
+    span.tokens.len() == 1 || head.query_count() <= MOST_QUERIES && span.common_entries() == span.entries()
 }
 
-pub(super) fn partial_len(spec: &Attention) -> usize {
-    spec.group() * (spec.value_dim + 2)
-}
-
+/// Writes each query's partial result.
 #[inline(always)]
-pub(super) fn attend<V: Vector>(head: &Head, entries: Range<usize>, partial: &mut [f32]) {
-    let group = head.spec.group();
+pub(super) fn attend<V: Vector>(head: &Head, partials: &mut [f32]) {
+    let count = head.span.entries().len();
     let dim = head.spec.value_dim;
-    let words = head.spec.key_dim.next_multiple_of(LANES);
-    let mut queries = Scratch::zeroed(group * words);
-    let mut scores = Scratch::new(group * entries.len());
-    for (query, padded) in queries.chunks_mut(words).enumerate() {
-        padded[..head.spec.key_dim].copy_from_slice(head.query(query));
-    }
-    dot_rows::<V>(&head.keys, entries.clone(), &queries, &mut scores);
-    for (scores, partial) in scores.chunks_mut(entries.len()).zip(partial.chunks_mut(dim + 2)) {
+    let mut scores = Scratch::new(head.query_count() * count);
+    score::<V>(head, &mut scores);
+    for (scores, partial) in scores.chunks_mut(count).zip(partials.chunks_mut(dim + 2)) {
         partial.fill(0.0);
         partial[dim] = math::largest::<V>(scores);
         partial[dim + 1] = math::exp_below::<V>(scores, partial[dim]);
     }
-    add_values::<V>(head, entries, &scores, partial);
+    add_values::<V>(head, &scores, partials);
 }
 
 #[inline(always)]
-fn add_values<V: Vector>(head: &Head, entries: Range<usize>, weights: &[f32], partial: &mut [f32]) {
-    let dim = head.spec.value_dim;
-    let stride = head.values.cols;
-    let count = entries.len();
-    let (Values::Dense(values), true) = (head.values.values, dim.is_multiple_of(TILE_DIMS)) else {
-        let mut value = Scratch::new(dim);
-        for (index, entry) in entries.enumerate() {
-            head.values.widen::<V>(entry..entry + 1, 0..dim, &mut value, dim);
-            for (weights, partial) in weights.chunks(count).zip(partial.chunks_mut(dim + 2)) {
-                math::add_scaled(partial, weights[index], &value);
-            }
+fn score<V: Vector>(head: &Head, scores: &mut [f32]) {
+    let entries = head.span.entries();
+    let dim = head.spec.key_dim;
+    let words = dim.next_multiple_of(LANES);
+    let mut queries = Scratch::zeroed(head.query_count() * words);
+    for (query, padded) in queries.chunks_mut(words).enumerate() {
+        padded[..dim].copy_from_slice(head.query(query));
+    }
+    let is_dense = matches!(head.keys.values, Values::Dense(_));
+    let mut widened = Scratch::new(HELD_ENTRIES * dim);
+    for (before, run) in runs(head.span.table, entries.clone()) {
+        for rows in pieces(run.clone(), if is_dense { run.len() } else { HELD_ENTRIES }) {
+            let scores = &mut scores[before + rows.start - run.start..];
+            let (keys, rows) = if is_dense {
+                (head.keys, rows)
+            } else {
+                widen::<V>(&head.keys, rows.clone(), dim, &mut widened, dim);
+                (Matrix::dense(Floats::F32(&widened), dim), 0..rows.len())
+            };
+            dot_rows::<V>(&keys, rows, &queries, scores, entries.len());
         }
-        return;
-    };
-    for block in pieces(0..count, BLOCK_ENTRIES) {
-        let values = values.slice((entries.start + block.start) * stride..(entries.start + block.end) * stride);
-        for (all, partial) in weights.chunks(TILE_QUERIES * count).zip(partial.chunks_mut(TILE_QUERIES * (dim + 2))) {
-            let weights = |query: usize| &all[query * count..][block.clone()];
-            with_slice!(Floats, values, values => match all.len() / count {
-                1 => add_tiles::<V, _, 1>(values, stride, from_fn(weights), partial),
-                2 => add_tiles::<V, _, 2>(values, stride, from_fn(weights), partial),
-                3 => add_tiles::<V, _, 3>(values, stride, from_fn(weights), partial),
-                _ => add_tiles::<V, _, 4>(values, stride, from_fn(weights), partial),
-            });
+    }
+}
+
+#[inline(always)]
+fn add_values<V: Vector>(head: &Head, weights: &[f32], partials: &mut [f32]) {
+    let entries = head.span.entries();
+    let count = entries.len();
+    let dim = head.spec.value_dim;
+    let mut widened = Scratch::new(HELD_ENTRIES * dim);
+    for (before, run) in runs(head.span.table, entries) {
+        for rows in pieces(run.clone(), HELD_ENTRIES) {
+            let held = before + rows.start - run.start..before + rows.end - run.start;
+            let stride = head.values.cols;
+            let (values, stride) = match head.values.values {
+                Values::Dense(values) if dim.is_multiple_of(TILE_DIMS) => {
+                    (values.slice(rows.start * stride..rows.end * stride), stride)
+                }
+                _ => {
+                    widen::<V>(&head.values, rows.clone(), dim, &mut widened, dim);
+                    (Floats::F32(&widened[..rows.len() * dim]), dim)
+                }
+            };
+            if !dim.is_multiple_of(TILE_DIMS) {
+                for (weights, partial) in weights.chunks(count).zip(partials.chunks_mut(dim + 2)) {
+                    for (&weight, value) in weights[held.clone()].iter().zip(widened.chunks(dim)) {
+                        math::add_scaled(partial, weight, value);
+                    }
+                }
+                continue;
+            }
+            for (all, partial) in
+                weights.chunks(TILE_QUERIES * count).zip(partials.chunks_mut(TILE_QUERIES * (dim + 2)))
+            {
+                let weights = |query: usize| &all[query * count..][held.clone()];
+                with_slice!(Floats, values, values => match all.len() / count {
+                    1 => add_tiles::<V, _, 1>(values, stride, from_fn(weights), partial),
+                    2 => add_tiles::<V, _, 2>(values, stride, from_fn(weights), partial),
+                    3 => add_tiles::<V, _, 3>(values, stride, from_fn(weights), partial),
+                    _ => add_tiles::<V, _, 4>(values, stride, from_fn(weights), partial),
+                });
+            }
         }
     }
 }
@@ -122,22 +148,4 @@ fn add_tiles<V: Vector, E: Element, const QUERIES: usize>(
             }
         },
     );
-}
-
-/// Joins the partial results of one head's spans.
-#[inline(always)]
-pub(super) fn merge(spec: &Attention, partials: &[f32], out: &mut [f32]) {
-    let dim = spec.value_dim;
-    for (query, out) in out.chunks_mut(dim).enumerate() {
-        let spans = partials.chunks(partial_len(spec)).map(|partial| &partial[query * (dim + 2)..][..dim + 2]);
-        let peak = spans.clone().map(|span| span[dim]).fold(NO_SCORE, f32::max);
-        let mut total = 0.0;
-        out.fill(0.0);
-        for span in spans {
-            let share = (span[dim] - peak).exp();
-            math::add_scaled(out, share, span);
-            total += share * span[dim + 1];
-        }
-        math::scale(out, total.recip());
-    }
 }

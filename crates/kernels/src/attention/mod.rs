@@ -1,18 +1,24 @@
-//! Attention over a ragged batch: queries and keys are prepared, the caches are written, and then each sequence takes
-//! the [`decode`] form if it has one token or the [`prefill`] form if it has more.
+//! Attention over a ragged batch and a pool of blocks. Queries and keys are prepared, the new entries are written, and
+//! the work is cut into [`spans`]. A span takes the [`decode`] form if it has few queries and the [`prefill`] form if it
+//! has more.
 
 mod decode;
+mod entries;
 mod head;
+mod merge;
 mod prefill;
 mod rope;
+mod spans;
 mod spec;
 
 use std::ops::Range;
 
+pub use entries::Entries;
 use head::Head;
 pub use rope::Rope;
+use spans::Spans;
 use spec::clip;
-pub use spec::{Attention, Cache, Projections};
+pub use spec::{Attention, Cache, Projections, Sequence};
 
 use crate::{
     Cpu, Rows,
@@ -22,15 +28,24 @@ use crate::{
     simd::{LANES, Vector, math, vectorised},
 };
 
-enum Task<'a> {
-    Decode { head: &'a Head<'a>, entries: Range<usize>, partial: &'a mut [f32] },
-    Prefill { head: &'a Head<'a>, queries: Range<usize> },
+struct Task<'a> {
+    head: Head<'a>,
+    queries: Range<usize>,
+    /// Where the results go, unless the span is whole.
+    partials: Option<&'a mut [f32]>,
 }
 
 impl Cpu {
-    /// Writes `[tokens, heads * value_dim]`. The caches' tokens must follow one another.
-    pub fn attend(&self, spec: &Attention, inputs: &Projections, caches: &mut [Cache], out: &mut [f32]) {
-        let end = caches.iter().try_fold(0, |end, cache| (cache.tokens.start == end).then_some(cache.tokens.end));
+    /// Writes `[tokens, heads * value_dim]`. The sequences' tokens must follow one another.
+    pub fn attend(
+        &self,
+        spec: &Attention,
+        inputs: &Projections,
+        mut cache: Cache,
+        sequences: &[Sequence],
+        out: &mut [f32],
+    ) {
+        let end = sequences.iter().try_fold(0, |end, it| (it.tokens.start == end).then_some(it.tokens.end));
         assert_eq!(end, Some(inputs.queries.count), "the sequences do not cover the batch");
         let query_width = spec.heads * spec.key_dim;
         let width = (spec.heads + spec.kv_heads) * spec.key_dim;
@@ -39,10 +54,8 @@ impl Cpu {
             vectorised!(self.isa, V => spec.prepare::<V>(inputs, token, out));
         });
         let prepared = Rows::new(&prepared, width);
-        self.write_entries(spec, prepared.columns(query_width..width), inputs.values, caches);
-
-        let heads: Vec<_> = caches.iter().flat_map(|cache| cache.heads(spec, prepared)).collect();
-        self.attend_heads(spec, &heads, out);
+        self.write_entries(spec, prepared.columns(query_width..width), inputs.values, &mut cache, sequences);
+        self.attend_spans(spec, prepared, &cache, &Spans::new(spec, sequences), out);
         if let Some(gate) = inputs.gate {
             self.for_rows(out, gate.width, &|token, out| {
                 vectorised!(self.isa, V => {
@@ -54,64 +67,86 @@ impl Cpu {
         }
     }
 
-    fn write_entries(&self, spec: &Attention, keys: Rows, values: Option<Rows>, caches: &mut [Cache]) {
+    fn write_entries(
+        &self,
+        spec: &Attention,
+        keys: Rows,
+        values: Option<Rows>,
+        cache: &mut Cache,
+        sequences: &[Sequence],
+    ) {
+        assert_eq!(values.is_some(), cache.values.is_some(), "the cache does not suit this attention");
+        let values = cache.values.as_mut().zip(values).map(|(entries, rows)| (entries, rows, spec.clip));
         let mut writes = Vec::new();
-        for Cache { tokens, kv_len, keys: key_cache, values: value_cache } in caches {
-            assert_eq!(values.is_some(), value_cache.is_some(), "the cache does not suit this attention");
-            let values = value_cache.as_mut().zip(values).map(|(cache, rows)| (cache, rows, spec.clip));
-            for (cache, rows, clip) in [(key_cache, keys, None)].into_iter().chain(values) {
-                let dim = rows.width / spec.kv_heads;
-                for (index, head) in cache.split(spec.kv_heads).into_iter().enumerate() {
-                    writes.push((head, *kv_len, rows.columns(index * dim..(index + 1) * dim), tokens.clone(), clip));
-                }
+        for (entries, rows, clip) in [(&mut cache.keys, keys, None)].into_iter().chain(values) {
+            let dim = rows.width / spec.kv_heads;
+            for (index, head) in entries.split(spec.kv_heads).into_iter().enumerate() {
+                writes.push((head, rows.columns(index * dim..(index + 1) * dim), clip));
             }
         }
         let grain = if keys.count * keys.width < GRAIN { writes.len() } else { 1 };
-        self.for_each(&mut writes, grain, &|(head, kv_len, rows, tokens, limit)| {
-            let mut entry = Scratch::new(rows.width);
+        self.for_each(&mut writes, grain, &|(head, rows, limit)| {
+            let mut values = Scratch::new(rows.width);
             vectorised!(self.isa, V => {
-                for (index, token) in tokens.clone().enumerate() {
-                    entry.copy_from_slice(rows.row(token));
-                    clip(&mut entry, *limit);
-                    head.narrow((*kv_len + index) * rows.width, &entry);
+                for sequence in sequences {
+                    for (entry, token) in (sequence.kv_len..).zip(sequence.tokens.clone()) {
+                        values.copy_from_slice(rows.row(token));
+                        clip(&mut values, *limit);
+                        head.write::<V>(entries::row_of(sequence.table, entry), &values);
+                    }
                 }
             });
         });
     }
 
-    fn attend_heads(&self, spec: &Attention, heads: &[Head], out: &mut [f32]) {
-        let out = RowsMut::new(out, spec.heads * spec.value_dim);
-        let decoding = || heads.iter().filter(|head| head.tokens.len() == 1);
-        let partial_len = decode::partial_len(spec);
-        let mut partials = Scratch::new(decoding().map(|head| decode::spans(head).count() * partial_len).sum());
-        let mut slots = partials.chunks_mut(partial_len);
+    fn attend_spans(&self, spec: &Attention, queries: Rows, cache: &Cache, spans: &Spans, out: &mut [f32]) {
+        let keys = cache.keys.matrix(spec.key_dim);
+        let values = cache.values.as_ref().map_or(keys, |values| values.matrix(spec.value_dim));
+        let partial_len = merge::partial_len(spec);
+        let partial_queries: usize = spans.partial.iter().map(|span| span.tokens.len() * spec.heads).sum();
+        let mut partials = Scratch::new(partial_queries * partial_len);
+        let mut free = &mut *partials;
         let mut tasks = Vec::new();
-        for head in heads {
-            if head.tokens.len() == 1 {
-                let spans = decode::spans(head).zip(&mut slots);
-                tasks.extend(spans.map(|(entries, partial)| Task::Decode { head, entries, partial }));
-            } else {
-                let all = 0..head.tokens.len() * spec.group();
-                tasks.extend(pieces(all, prefill::QUERIES).map(|queries| Task::Prefill { head, queries }));
+        for (spans, is_partial) in [(&spans.whole, false), (&spans.partial, true)] {
+            for (span, index) in spans.iter().flat_map(|span| (0..spec.kv_heads).map(move |index| (span, index))) {
+                let [keys, values] = [keys, values].map(|all| all.member(index, spec.kv_heads));
+                let head = Head { spec, index, span, keys, values, queries };
+                for queries in pieces(0..head.query_count(), prefill::QUERIES) {
+                    let partials = if is_partial { free.split_off_mut(..queries.len() * partial_len) } else { None };
+                    tasks.push(Task { head, queries, partials });
+                }
             }
         }
-        self.for_each(&mut tasks, 1, &|task| match task {
-            Task::Decode { head, entries, partial } => {
-                vectorised!(self.isa, V => decode::attend::<V>(head, entries.clone(), partial));
-            }
-            // SAFETY: every query of every head is in one task.
-            Task::Prefill { head, queries } => unsafe {
-                vectorised!(self.isa, V => prefill::attend::<V>(head, queries.clone(), &out));
-            },
-        });
-        let mut rest = &*partials;
-        for head in decoding() {
-            let (own, later) = rest.split_at(decode::spans(head).count() * partial_len);
-            let width = spec.group() * spec.value_dim;
-            // SAFETY: the tasks have ended.
-            let out = unsafe { out.part(head.tokens.start, head.index * width..(head.index + 1) * width) };
-            vectorised!(self.isa, V => decode::merge(spec, own, out));
-            rest = later;
+        let rows = RowsMut::new(out, spec.heads * spec.value_dim);
+        // SAFETY: every query of a whole span is in one task.
+        self.for_each(&mut tasks, 1, &|task| unsafe { self.run_task(task, &rows) });
+        if !spans.partial.is_empty() {
+            self.merge(spec, &spans.partial, &partials, out);
         }
+    }
+
+    /// # Safety
+    /// If the task has no partials, nothing else may use its queries' parts of `out`.
+    unsafe fn run_task(&self, Task { head, queries, partials }: &mut Task, out: &RowsMut) {
+        if let Some(partials) = partials.as_mut().filter(|_| decode::suits(head) && queries.len() == head.query_count())
+        {
+            return vectorised!(self.isa, V => decode::attend::<V>(head, partials));
+        }
+        let dim = head.spec.value_dim;
+        let mut finish = |query: usize, sums: &[f32], peak: f32, total: f32| match partials {
+            Some(partials) => {
+                let partial = &mut partials[(query - queries.start) * merge::partial_len(head.spec)..];
+                partial[..dim].copy_from_slice(sums);
+                partial[dim..dim + 2].copy_from_slice(&[peak, total]);
+            }
+            None => {
+                let (token, index) = head.locate(query);
+                // SAFETY: the caller's promise.
+                let out = unsafe { out.part(token, index * dim..(index + 1) * dim) };
+                out.copy_from_slice(sums);
+                math::scale(out, total.recip());
+            }
+        };
+        vectorised!(self.isa, V => prefill::attend::<V>(head, queries.clone(), &mut finish));
     }
 }

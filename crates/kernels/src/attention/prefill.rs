@@ -1,4 +1,4 @@
-//! Many new tokens. Queries lie in panels, so both matmuls are [`panel::multiply`] and the running softmax over
+//! Many queries. They lie in panels, so both matmuls are [`panel::multiply`] and the running softmax over
 //! blocks of keys never crosses lanes.
 
 use std::ops::Range;
@@ -6,7 +6,7 @@ use std::ops::Range;
 use super::head::{Head, NO_SCORE};
 use crate::{
     panel::{self, Factor, PANEL},
-    rows::{RowsMut, pieces},
+    rows::pieces,
     scratch::Scratch,
     simd::{Ahead, LANES, Lanes, Vector, math},
 };
@@ -26,13 +26,13 @@ struct Softmax<'a> {
     sums: &'a mut [f32],
 }
 
-/// # Safety
-/// Nothing else may use these queries' parts of `out`.
+/// Takes a query, its weighted sum of values, its largest score, and the sum of its weights relative to that score.
+pub(super) type Finish<'a> = dyn FnMut(usize, &[f32], f32, f32) + 'a;
+
 #[inline(always)]
-pub(super) unsafe fn attend<V: Vector>(head: &Head, queries: Range<usize>, out: &RowsMut) {
+pub(super) fn attend<V: Vector>(head: &Head, queries: Range<usize>, finish: &mut Finish) {
     let key_dim = head.spec.key_dim;
     let value_dim = head.spec.value_dim;
-    let group = head.spec.group();
     let key_words = key_dim.next_multiple_of(LANES);
     let value_words = value_dim.next_multiple_of(LANES);
     // The padding spreads a column of values over the cache's sets.
@@ -55,14 +55,13 @@ pub(super) unsafe fn attend<V: Vector>(head: &Head, queries: Range<usize>, out: 
             row[..key_dim].copy_from_slice(head.query(query));
         }
         panel::pack::<V>(&rows, packed);
-        let visible = lanes.map(|query| head.visible(query / group));
+        let visible = lanes.map(|query| head.visible(query));
         softmaxes.push(Softmax { visible, peaks: [NO_SCORE; PANEL], totals: [0.0; PANEL], sums });
     }
 
-    for entries in pieces(head.visible(queries.start / group).start..head.visible((queries.end - 1) / group).end, KEYS)
-    {
-        head.keys.widen::<V>(entries.clone(), 0..key_dim, keys, key_words);
-        head.values.widen::<V>(entries.clone(), 0..value_dim, values, value_stride);
+    for entries in pieces(head.visible(queries.start).start..head.visible(queries.end - 1).end, KEYS) {
+        head.widen::<V>(&head.keys, entries.clone(), key_dim, keys, key_words);
+        head.widen::<V>(&head.values, entries.clone(), value_dim, values, value_stride);
         for (softmax, packed) in softmaxes.iter_mut().zip(packed.chunks(PANEL * key_words)) {
             let visible = entries.start.max(softmax.visible[0].start)..entries.end.min(softmax.visible[PANEL - 1].end);
             if visible.is_empty() {
@@ -81,12 +80,8 @@ pub(super) unsafe fn attend<V: Vector>(head: &Head, queries: Range<usize>, out: 
 
     for (own, softmax) in pieces(queries, PANEL).zip(softmaxes) {
         panel::unpack::<V>(softmax.sums, &mut rows, value_words);
-        for ((query, row), total) in own.zip(rows.chunks(value_words)).zip(softmax.totals) {
-            let (token, index) = head.locate(query);
-            // SAFETY: the caller's promise.
-            let out = unsafe { out.part(token, index * value_dim..(index + 1) * value_dim) };
-            out.copy_from_slice(&row[..value_dim]);
-            math::scale(out, total.recip());
+        for (lane, (query, row)) in own.zip(rows.chunks(value_words)).enumerate() {
+            finish(query, &row[..value_dim], softmax.peaks[lane], softmax.totals[lane]);
         }
     }
 }

@@ -1,8 +1,7 @@
 //! Rotary position embedding.
 
-use std::ops::Range;
-
-use crate::{Cpu, FloatsMut, scratch::Scratch, simd::vectorised};
+use super::entries::{Entries, widen};
+use crate::{Cpu, scratch::Scratch, simd::vectorised};
 
 /// Pair `i` of a head's dimensions rotates by `position[axes[i]] * frequencies[i]`.
 #[derive(Debug, Clone, Copy)]
@@ -24,23 +23,16 @@ pub(super) struct Rotation<'a> {
 }
 
 impl Cpu {
-    /// Rotates some entries of `[heads, capacity, dim]` keys by `positions` on every axis, without scaling them again.
-    pub fn shift_keys(
-        &self,
-        mut keys: FloatsMut,
-        [heads, dim]: [usize; 2],
-        entries: Range<usize>,
-        rope: &Rope,
-        positions: i32,
-    ) {
+    /// Rotates `[heads, rows, dim]` keys by `positions` on every axis, without scaling them again.
+    pub fn shift_keys(&self, mut keys: Entries, [heads, dim]: [usize; 2], rope: &Rope, positions: i32) {
         self.for_each(&mut keys.split(heads), 1, &|keys| {
             let rotation = rope.rotation([positions; 3], 1.0);
             let mut key = Scratch::new(dim);
             vectorised!(self.isa, V => {
-                for start in entries.clone().map(|entry| entry * dim) {
-                    keys.as_floats().widen::<V>(start, &mut key);
+                for row in 0..keys.matrix(dim).rows {
+                    widen::<V>(&keys.matrix(dim), row..row + 1, dim, &mut key, dim);
                     rotation.apply(&mut key);
-                    keys.narrow(start, &key);
+                    keys.write::<V>(row, &key);
                 }
             });
         });

@@ -2,9 +2,11 @@
 
 use std::ops::Range;
 
-use super::rope::Rope;
+use tailrace_types::BlockId;
+
+use super::{entries::Entries, rope::Rope};
 use crate::{
-    FloatsMut, Norm, Rows,
+    Norm, Rows,
     simd::{Vector, math},
 };
 
@@ -40,15 +42,21 @@ pub struct Projections<'a> {
     pub scales: &'a [f32],
 }
 
-/// One sequence's keys and values, each `[kv_heads, capacity, dim]`.
+/// One layer's blocks.
 #[derive(Debug)]
 pub struct Cache<'a> {
-    /// The sequence's tokens among the batch's.
+    pub keys: Entries<'a>,
+    pub values: Option<Entries<'a>>,
+}
+
+#[derive(Debug, Clone)]
+pub struct Sequence<'a> {
+    /// Its tokens among the batch's.
     pub tokens: Range<usize>,
     /// Entries before these tokens.
     pub kv_len: usize,
-    pub keys: FloatsMut<'a>,
-    pub values: Option<FloatsMut<'a>>,
+    /// Blocks that none of its tokens sees are never looked at.
+    pub table: &'a [BlockId],
 }
 
 #[inline(always)]
@@ -63,6 +71,14 @@ impl Attention<'_> {
     #[inline(always)]
     pub(super) fn group(&self) -> usize {
         self.heads / self.kv_heads
+    }
+
+    /// The entries that one of the sequence's new tokens sees.
+    pub(super) fn visible(&self, sequence: &Sequence, token: usize) -> Range<usize> {
+        let own = sequence.kv_len + token;
+        let len = sequence.kv_len + sequence.tokens.len();
+        let window = self.window.unwrap_or(len);
+        (own + 1).saturating_sub(window)..if self.causal { own + 1 } else { len.min(own.saturating_add(window)) }
     }
 
     /// Writes a token's queries, already scaled, and then its keys.

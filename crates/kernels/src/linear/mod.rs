@@ -221,11 +221,17 @@ impl Batch<'_> {
     }
 }
 
-/// Multiplies rows of a dense matrix by a few tokens, each padded with zeros to whole vectors. Each token has an equal
-/// share of `sums`.
+/// Multiplies rows of a dense matrix by a few tokens, each padded with zeros to whole vectors. The tokens' results are
+/// `stride` apart.
 #[inline(always)]
-pub(crate) fn dot_rows<V: Vector>(matrix: &Matrix, rows: Range<usize>, tokens: &[f32], sums: &mut [f32]) {
+pub(crate) fn dot_rows<V: Vector>(
+    matrix: &Matrix,
+    rows: Range<usize>,
+    tokens: &[f32],
+    sums: &mut [f32],
+    stride: usize,
+) {
     let layout = &Layout::floats(matrix.cols);
     let count = tokens.len() / layout.words;
-    dot::multiply::<V>(&Block { matrix, rows, layout, encoded: tokens, sums_stride: sums.len() / count }, count, sums);
+    dot::multiply::<V>(&Block { matrix, rows, layout, encoded: tokens, sums_stride: stride }, count, sums);
 }

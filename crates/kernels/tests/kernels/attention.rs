@@ -1,34 +1,54 @@
-use tailrace_kernels::{Attention, Cache, Cpu, Projections, Rows};
+use tailrace_kernels::{Attention, Cache, Cpu, Entries, Projections, Rows, Sequence};
+use tailrace_types::{BLOCK_SIZE, BlockId};
 
 use crate::{PRECISIONS, Precision, Random, Stored, assert_close, cpus, dot};
 
-/// `kv_len`, and the number of new tokens.
-const SEQUENCES: [(usize, usize); 5] = [(0, 1), (700, 1), (100, 3), (0, 110), (50, 1)];
+/// `kv_len`, the number of new tokens, and how many blocks are those of the sequence before.
+const SEQUENCES: [(usize, usize, usize); 8] =
+    [(0, 1, 0), (700, 1, 0), (660, 1, 10), (650, 2, 9), (300, 20, 4), (100, 3, 1), (0, 110, 0), (50, 1, 0)];
+const BLOCKS: usize = 31;
 const SCALE: f32 = 0.4;
+
+fn tables() -> Vec<Vec<BlockId>> {
+    // Runs of three blocks, in descending order.
+    let mut ids = (0..).map(|index| 27 - index / 3 * 3 + index % 3);
+    let mut tables: Vec<Vec<BlockId>> = Vec::new();
+    for (kv_len, new, shared) in SEQUENCES {
+        let mut table = tables.last().map_or(Vec::new(), |last| last[..shared].to_vec());
+        table.resize_with((kv_len + new).div_ceil(BLOCK_SIZE), || ids.next().unwrap());
+        tables.push(table);
+    }
+    tables
+}
+
+fn row(table: &[BlockId], head: usize, entry: usize) -> usize {
+    (head * BLOCKS + table[entry / BLOCK_SIZE] as usize) * BLOCK_SIZE + entry % BLOCK_SIZE
+}
 
 fn check(cpu: &Cpu, spec: &Attention, latent: bool, precision: Precision) {
     let Attention { heads, kv_heads, key_dim, value_dim, .. } = *spec;
     let mut random = Random(4);
-    let tokens = SEQUENCES.iter().map(|(_, new)| new).sum();
+    let tokens = SEQUENCES.iter().map(|(_, new, _)| new).sum();
     let widths = [heads * key_dim, kv_heads * key_dim, kv_heads * value_dim];
     let [queries, keys, values] = widths.map(|width| random.values(tokens * width, 2.0));
-    // Spare room holds NaN, which must never be read.
-    let mut stores = SEQUENCES.map(|(kv_len, new)| {
-        [key_dim, value_dim].map(|dim| {
-            let head = |_| [random.values(kv_len * dim, 2.0), vec![f32::NAN; (new + 2) * dim]].concat();
-            Stored::new((0..kv_heads).flat_map(head).collect(), precision)
-        })
-    });
+    let tables = tables();
     let mut end = 0;
-    let caches = stores.iter_mut().zip(SEQUENCES).map(|([keys, values], (kv_len, new))| {
+    let sequences = tables.iter().zip(SEQUENCES).map(|(table, (kv_len, new, _))| {
         end += new;
-        Cache {
-            tokens: end - new..end,
-            kv_len,
-            keys: keys.floats_mut(),
-            values: (!latent).then(|| values.floats_mut()),
-        }
+        Sequence { tokens: end - new..end, kv_len, table }
     });
+    let sequences: Vec<_> = sequences.collect();
+    // Rows that no sequence has written hold NaN, which must never be read.
+    let mut stores = [key_dim, value_dim].map(|dim| {
+        let mut pool = vec![f32::NAN; kv_heads * BLOCKS * BLOCK_SIZE * dim];
+        for (sequence, head) in sequences.iter().flat_map(|sequence| (0..kv_heads).map(move |head| (sequence, head))) {
+            for entry in 0..sequence.kv_len {
+                pool[row(sequence.table, head, entry) * dim..][..dim].copy_from_slice(&random.values(dim, 2.0));
+            }
+        }
+        Stored::new(pool, precision)
+    });
+    let [stored_keys, stored_values] = stores.each_mut().map(|store| Entries::Dense(store.floats_mut()));
     let inputs = Projections {
         queries: Rows::new(&queries, widths[0]),
         keys: Rows::new(&keys, widths[1]),
@@ -38,16 +58,22 @@ fn check(cpu: &Cpu, spec: &Attention, latent: bool, precision: Precision) {
         scales: &vec![SCALE; tokens],
     };
     let mut out = vec![f32::NAN; tokens * heads * value_dim];
-    cpu.attend(spec, &inputs, &mut caches.collect::<Vec<_>>(), &mut out);
+    cpu.attend(
+        spec,
+        &inputs,
+        Cache { keys: stored_keys, values: (!latent).then_some(stored_values) },
+        &sequences,
+        &mut out,
+    );
 
     let rounded = [keys, values].map(|values| Stored::new(values, precision).exact());
     let mut expected = Vec::new();
     let mut token = 0;
-    for (store, (kv_len, new)) in stores.iter().zip(SEQUENCES) {
-        let cached = store.each_ref().map(Stored::exact);
+    let cached = stores.each_ref().map(Stored::exact);
+    for (table, (kv_len, new, _)) in tables.iter().zip(SEQUENCES) {
         let entry = |kind: usize, head: usize, index: usize| {
             let dim = [key_dim, value_dim][kind];
-            &cached[kind][(head * (kv_len + new + 2) + index) * dim..][..dim]
+            &cached[kind][row(table, head, index) * dim..][..dim]
         };
         for own in kv_len..kv_len + new {
             let first = spec.window.map_or(0, |window| (own + 1).saturating_sub(window));

@@ -44,11 +44,12 @@ impl TextBuilder<'_> {
 
         let layers = (0..self.layers).map(|index| layer(index, &self.body.at("layers").at(index)));
         let layers: Vec<Layer> = layers.collect::<Result<_>>()?;
+        let context_length = Rotary::context_length(&self.config)?;
         let spec = ModelSpec {
             vocab_size: self.vocab_size,
             hidden_size: self.hidden,
-            context_length: Rotary::context_length(&self.config)?,
-            layers: layers.iter().map(|layer| layer.mixer.cache_spec()).collect(),
+            context_length,
+            layers: layers.iter().map(|layer| layer.mixer.cache_spec().within(context_length)).collect(),
         };
         let norm = self.norm(&self.body.at("norm"))?;
         Ok(Decoder { spec, embedding, embedding_scale: 1.0, layers, norm, lm_head, logit_scale: 1.0 })

@@ -1,10 +1,10 @@
 //! Self-attention with grouped heads.
 
 use anyhow::Result;
-use tailrace_ops::{AroundNorm, Attention, Batch, HiddenStates, Linear, Norm, Ops, Projections};
+use tailrace_ops::{AroundNorm, Attention, Batch, HiddenStates, LayerCacheSpec, Linear, Norm, Ops, Projections};
 
 use super::{HParams, Mixer, Output, normed};
-use crate::{LayerCacheSpec, weights::Weights};
+use crate::weights::Weights;
 
 /// Which projections have a bias.
 #[derive(Debug, Clone, Copy)]

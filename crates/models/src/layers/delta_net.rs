@@ -3,14 +3,14 @@
 use std::convert::identity;
 
 use anyhow::Result;
-use tailrace_ops::{AroundNorm, Batch, Conv, GatedDelta, HiddenStates, Linear, Norm, Ops};
+use tailrace_ops::{AroundNorm, Batch, Conv, GatedDelta, HiddenStates, LayerCacheSpec, Linear, Norm, Ops};
 
 use super::{
     HParams, Mixer, NormKind, Output, TextBuilder,
     hparams::{conv, exact_vector},
     normed,
 };
-use crate::{LayerCacheSpec, weights::Weights};
+use crate::weights::Weights;
 
 pub struct DeltaNet {
     norm: Norm,

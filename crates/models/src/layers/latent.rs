@@ -4,13 +4,10 @@
 use std::rc::Rc;
 
 use anyhow::Result;
-use tailrace_ops::{Attention, Batch, HiddenStates, Linear, Matrix, Norm, Ops, Projections, Rope};
+use tailrace_ops::{Attention, Batch, HiddenStates, LayerCacheSpec, Linear, Matrix, Norm, Ops, Projections, Rope};
 
 use super::{HParams, Mixer, Output, Rotary, TextBuilder, normed};
-use crate::{
-    LayerCacheSpec,
-    weights::{Rows, Weights},
-};
+use crate::weights::{Rows, Weights};
 
 /// The two inner norms do not follow `rms_norm_eps`.
 const INNER_EPS: f32 = 1e-6;

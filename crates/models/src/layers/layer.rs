@@ -1,8 +1,6 @@
 //! One transformer layer: a token mixer, then a feed-forward block.
 
-use tailrace_ops::{Batch, HiddenStates, Ops};
-
-use crate::LayerCacheSpec;
+use tailrace_ops::{Batch, HiddenStates, LayerCacheSpec, Ops};
 
 /// The token mixer of a layer: attention, or a recurrent block.
 pub(crate) trait Mixer {

@@ -4,14 +4,14 @@ use std::convert::identity;
 
 use anyhow::{Result, ensure};
 use serde_json::Value;
-use tailrace_ops::{AroundNorm, Batch, Conv, HiddenStates, Linear, Norm, Ops, Ssm};
+use tailrace_ops::{AroundNorm, Batch, Conv, HiddenStates, LayerCacheSpec, Linear, Norm, Ops, Ssm};
 
 use super::{
     Mixer, Output, TextBuilder,
     hparams::{conv, exact_vector},
     normed,
 };
-use crate::{LayerCacheSpec, weights::Weights};
+use crate::weights::Weights;
 
 pub struct Mamba {
     norm: Norm,

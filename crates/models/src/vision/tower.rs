@@ -1,7 +1,11 @@
 //! Running a vision tower over one tile.
 
-use tailrace_ops::{Activation, AroundNorm, Batch, BatchSequence, Fused, HiddenStates, Linear, Norm, Ops};
-use tailrace_types::{Tile, TileKey};
+use std::sync::Arc;
+
+use tailrace_ops::{
+    Activation, AroundNorm, Batch, BatchSequence, Fused, HiddenStates, KvCache, KvFormat, Linear, Norm, Ops,
+};
+use tailrace_types::{BLOCK_SIZE, BlockId, BlockTables, PoolSize, Tile, TileKey};
 
 use super::patches::{Patches, PositionTable};
 use crate::layers::Layer;
@@ -35,12 +39,15 @@ impl VisionTower {
         };
         let grid = [tile.height, tile.width].map(|pixels| pixels / self.patches.side);
 
-        // No layer needs another's keys, so they share one cache.
-        let mut cache = [self.layers[0].mixer.cache_spec().allocate(ops, count)];
+        // No layer needs another's keys, so they share a scratch pool of one layer.
+        let size = PoolSize { full_blocks: count.div_ceil(BLOCK_SIZE), ..PoolSize::default() };
+        let mut cache = KvCache::new(ops, &[self.layers[0].mixer.cache_spec()], KvFormat::Float, size);
+        let tables =
+            BlockTables { full: Arc::new((0..size.full_blocks as BlockId).collect()), ..BlockTables::default() };
         let mut batch = Batch {
-            sequences: vec![BatchSequence { rows: 0..count, kv_len: 0, layers: &mut cache }],
+            sequences: vec![BatchSequence { rows: 0..count, tables, ..BatchSequence::default() }],
             positions: places.iter().map(|&[row, column]| [0, row as i32, column as i32]).collect(),
-            ..Batch::default()
+            ..Batch::new(&mut cache)
         };
         ops.step(&mut batch, |batch| {
             let mut x = {
@@ -79,6 +86,11 @@ impl VisionTower {
     pub fn feature_grid(&self, tile: &Tile) -> Option<[usize; 2]> {
         self.is_spatial
             .then(|| [tile.height, tile.width].map(|pixels| pixels / (self.patches.side * self.patches.merge)))
+    }
+
+    /// How many rows of features the largest tile has.
+    pub fn most_features(&self) -> usize {
+        self.most_patches / self.patches_per_feature()
     }
 
     /// How many activations are alive at once for the largest tile.

@@ -9,8 +9,10 @@ impl KvCache {
     /// Panics unless every block and slot that the sequences use is inside the pool.
     pub(crate) fn admit(&mut self, sequences: &[BatchSequence]) {
         let spec = self.bytes;
-        let groups =
-            [(LayerGroup::Full, spec.full_block_bytes, usize::MAX), (LayerGroup::Sliding, spec.sliding_block_bytes, spec.window)];
+        let groups = [
+            (LayerGroup::Full, spec.full_block_bytes, usize::MAX),
+            (LayerGroup::Sliding, spec.sliding_block_bytes, spec.window),
+        ];
         for (group, _, window) in groups.into_iter().filter(|&(_, bytes, _)| bytes > 0) {
             let blocks = sequences.iter().flat_map(|sequence| {
                 let first = (sequence.kv_len + 1).saturating_sub(window) / BLOCK_SIZE;

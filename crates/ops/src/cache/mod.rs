@@ -42,7 +42,10 @@ pub(crate) enum LayerCache {
     Kv(KvLayer),
     /// The convolution's last `[taps - 1, channels]` inputs in the activation type, oldest first, and the f32
     /// `[heads, rows, columns]` matrices.
-    Recurrent { conv: States, matrices: States },
+    Recurrent {
+        conv: States,
+        matrices: States,
+    },
 }
 
 /// Rows that no step has written may hold anything, NaN too.

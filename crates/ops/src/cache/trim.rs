@@ -17,7 +17,8 @@ struct Moves {
 impl KvCache {
     /// The dropped tokens spanned `distance` positions, so the keys after them rotate back by that much.
     pub fn trim(&mut self, trim: &Trim, distance: i32) {
-        let groups = [(LayerGroup::Full, self.bytes.full_block_bytes), (LayerGroup::Sliding, self.bytes.sliding_block_bytes)];
+        let groups =
+            [(LayerGroup::Full, self.bytes.full_block_bytes), (LayerGroup::Sliding, self.bytes.sliding_block_bytes)];
         for (group, _) in groups.into_iter().filter(|&(_, bytes)| bytes > 0) {
             let from = trim.from.of(group);
             let to = trim.to.of(group);

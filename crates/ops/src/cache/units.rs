@@ -47,7 +47,8 @@ impl KvCache {
     }
 
     pub(super) fn pieces(&mut self, unit: Unit) -> Vec<Piece> {
-        let piece = |array: &Array, rows| Piece { heads: array.dim(1), rows, width: array.dim(3), dtype: array.dtype() };
+        let piece =
+            |array: &Array, rows| Piece { heads: array.dim(1), rows, width: array.dim(3), dtype: array.dtype() };
         let Some(group) = group_of(unit) else {
             let pieces = self.states().map(|states| match states {
                 States::Table(table) => piece(table, 1),

@@ -2,6 +2,7 @@
 
 #![allow(unsafe_code)]
 
+mod rows;
 mod views;
 
 use std::ops::Range;
@@ -11,8 +12,8 @@ use tailrace_mlx::{Array, Dtype};
 use views::{Input, optional_inputs, optional_rows};
 
 use crate::{
-    AroundNorm, Attention, Batch, Conv, Download, Experts, Fused, GatedDelta, HiddenStates, KvCopy, Linear, Matrix,
-    NO_TOKEN, Norm, Projections, Router, Routing, SamplingParams, Ssm, Token, Waves, backend::Backend, gumbel,
+    AroundNorm, Attention, Batch, Conv, Download, Experts, Fused, GatedDelta, HiddenStates, Linear, Matrix, NO_TOKEN,
+    Norm, Projections, Rope, Router, Routing, SamplingParams, Ssm, Storage, Token, Waves, backend::Backend, gumbel,
 };
 
 pub(crate) struct Cpu {
@@ -48,6 +49,13 @@ impl Backend for Cpu {
     fn zeros(&self, shape: &[usize], dtype: Dtype) -> Array {
         // SAFETY: `clear` writes every byte.
         unsafe { Array::filled_bytes(shape, dtype, kernels::clear) }
+    }
+
+    fn reserve(&self, shape: &[usize], dtype: Dtype) -> Array {
+        // SAFETY: kernels read only the rows that a block table says have been written, and any bits are a valid number.
+        let mut array = unsafe { Array::uninitialized(shape, dtype) };
+        kernels::keep_small_pages(array.as_bytes_mut());
+        array
     }
 
     fn adopt(&self, array: &Array) -> Array {
@@ -139,15 +147,17 @@ impl Backend for Cpu {
         let keys = Input::new(inputs.keys);
         let others = optional_inputs([inputs.values, inputs.gate]);
         let [values, gate] = optional_rows(&others);
-        let positions = &batch.positions.clone();
+        let positions = &batch.positions;
         let scale = |position: &[i32; 3]| spec.scale * spec.query_scaling.map_or(1.0, |it| it.factor(position[0]));
         let scales = &positions.iter().map(scale).collect::<Vec<_>>();
         let inputs =
             kernels::Projections { queries: queries.rows(), keys: keys.rows(), values, gate, positions, scales };
+        let layer = batch.cache.kv(layer);
+        let sequences = views::sequences(&batch.sequences, layer.group);
         // SAFETY: the kernel writes every element, and reads only what it has written.
         unsafe {
             output(positions.len(), spec.heads * spec.value_dim, |out| {
-                self.kernels.attend(&views::attention(spec), &inputs, &mut views::caches(batch, layer), out);
+                self.kernels.attend(&views::attention(spec), &inputs, views::cache(layer), &sequences, out);
             })
         }
     }
@@ -155,7 +165,8 @@ impl Backend for Cpu {
     fn conv(&self, x: &HiddenStates, conv: &Conv, batch: &mut Batch<'_>, layer: usize) -> HiddenStates {
         let spec = kernels::Conv { weight: views::rows(&conv.weight), bias: views::vector(&conv.bias) };
         let input = Input::new(x);
-        let (mut states, _) = views::recurrent_states(batch, layer);
+        let [history, _] = batch.cache.recurrent(layer);
+        let mut states = views::recurrent_states(history, &batch.sequences);
         // SAFETY: the kernel writes every element, and reads only what it has written.
         unsafe { output(x.count(), x.width(), |out| self.kernels.conv(input.rows(), &spec, &mut states, out)) }
     }
@@ -172,7 +183,8 @@ impl Backend for Cpu {
         let [rate, dt_bias, skip] = [&ssm.rate, &ssm.dt_bias, &ssm.skip].map(Array::as_slice);
         let spec = kernels::Ssm { head_dim, state_dim, groups, dt_limit, rate, dt_bias, skip };
         let [input, steps] = [xbc, dt].map(Input::new);
-        let (_, mut states) = views::recurrent_states(batch, layer);
+        let [_, matrices] = batch.cache.recurrent(layer);
+        let mut states = views::recurrent_states(matrices, &batch.sequences);
         // SAFETY: the kernel writes every element, and reads only what it has written.
         unsafe {
             output(xbc.count(), ssm.heads * head_dim, |out| {
@@ -193,7 +205,8 @@ impl Backend for Cpu {
         let [rate, dt_bias] = [&delta.rate, &delta.dt_bias].map(Array::as_slice);
         let spec = kernels::GatedDelta { key_heads, key_dim, value_dim, rate, dt_bias };
         let [input, gates] = [qkv, dt_beta].map(Input::new);
-        let (_, mut states) = views::recurrent_states(batch, layer);
+        let [_, matrices] = batch.cache.recurrent(layer);
+        let mut states = views::recurrent_states(matrices, &batch.sequences);
         // SAFETY: the kernel writes every element, and reads only what it has written.
         unsafe {
             output(qkv.count(), delta.value_heads * value_dim, |out| {
@@ -258,28 +271,21 @@ impl Backend for Cpu {
         out
     }
 
-    fn copy_kv(&self, source: &Array, kv_copy: &KvCopy<'_>) -> Array {
-        let heads = source.dim(1);
-        let dim = source.dim(3);
-        let source = source.evaluated();
-        let entry = dim * source.dtype().size();
-        let tail = kv_copy.head..kv_copy.head + kv_copy.tail.len();
-        let copy = |out: &mut [u8]| {
-            for head in 0..heads {
-                let from = &source.as_bytes()[head * source.dim(2) * entry..];
-                let to = &mut out[head * kv_copy.capacity * entry..];
-                to[..kv_copy.head * entry].copy_from_slice(&from[..kv_copy.head * entry]);
-                to[tail.start * entry..tail.end * entry]
-                    .copy_from_slice(&from[kv_copy.tail.start * entry..kv_copy.tail.end * entry]);
-                to[tail.end * entry..kv_copy.capacity * entry].fill(0);
-            }
+    fn read_rows(&self, arrays: &[&Array], runs: &[Range<usize>]) -> Vec<Array> {
+        arrays.iter().map(|array| rows::read(array, runs)).collect()
+    }
+
+    fn write_rows(&self, arrays: &mut [&mut Array], runs: &[Range<usize>], sources: &[Array]) {
+        arrays.iter_mut().zip(sources).for_each(|(array, source)| rows::write(array, runs, source));
+    }
+
+    fn shift_keys(&self, mut keys: Storage, rope: &Rope, shift: i32) -> Storage {
+        let shape = match &keys {
+            Storage::Dense(array) => [array.dim(1), array.dim(3)],
+            Storage::Quantized(quantized) => [quantized.words.dim(1), quantized.scales.dim(3) * quantized.group],
         };
-        // SAFETY: `copy` writes the kept entries and the room after them, for every head.
-        let mut array = unsafe { Array::filled_bytes(&[1, heads, kv_copy.capacity, dim], source.dtype(), copy) };
-        if let Some((rope, positions)) = kv_copy.rope_shift.filter(|_| !tail.is_empty()) {
-            self.kernels.shift_keys(views::floats_mut(&mut array), [heads, dim], tail, &views::rope(rope), positions);
-        }
-        array
+        self.kernels.shift_keys(views::entries(&mut keys), shape, &views::rope(rope), shift);
+        keys
     }
 }
 

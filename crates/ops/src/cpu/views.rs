@@ -3,9 +3,13 @@
 use std::ops::Range;
 
 use tailrace_kernels::{self as kernels, Floats, FloatsMut, Rows};
-use tailrace_mlx::{Array, Dtype};
+use tailrace_mlx::{Array, Dtype, Quantized};
+use tailrace_types::LayerGroup;
 
-use crate::{Activation, Attention, Batch, HiddenStates, Matrix, Norm, Rope, Router, SamplingParams, Scoring, Storage};
+use crate::{
+    Activation, Attention, BatchSequence, HiddenStates, Matrix, Norm, Rope, Router, SamplingParams, Scoring, Storage,
+    cache::{KvLayer, States},
+};
 
 /// Activations that have been computed.
 pub struct Input {
@@ -52,7 +56,7 @@ fn floats(array: &Array) -> Floats<'_> {
     }
 }
 
-pub fn floats_mut(array: &mut Array) -> FloatsMut<'_> {
+fn floats_mut(array: &mut Array) -> FloatsMut<'_> {
     match array.dtype() {
         Dtype::Bf16 => FloatsMut::Bf16(array.as_mut_slice()),
         Dtype::F16 => FloatsMut::F16(array.as_mut_slice()),
@@ -112,26 +116,42 @@ pub fn attention(spec: &Attention) -> kernels::Attention<'_> {
     }
 }
 
-pub fn caches<'a>(batch: &'a mut Batch<'_>, layer: usize) -> Vec<kernels::Cache<'a>> {
-    let caches = batch.sequences.iter_mut().map(|sequence| {
-        let (keys, values) = sequence.layers[layer].arrays_mut();
-        let keys = floats_mut(keys);
-        let values = values.map(floats_mut);
-        kernels::Cache { tokens: sequence.rows.clone(), kv_len: sequence.kv_len, keys, values }
-    });
-    caches.collect()
+pub fn entries(storage: &mut Storage) -> kernels::Entries<'_> {
+    match storage {
+        Storage::Dense(array) => kernels::Entries::Dense(floats_mut(array)),
+        Storage::Quantized(Quantized { words, scales, biases, group, .. }) => kernels::Entries::Quantized {
+            codes: words.as_bytes_mut(),
+            scales: floats_mut(scales),
+            biases: floats_mut(biases),
+            group: *group,
+        },
+    }
 }
 
-type States<'a> = Vec<(Range<usize>, &'a mut [f32])>;
+pub fn cache(layer: &mut KvLayer) -> kernels::Cache<'_> {
+    kernels::Cache { keys: entries(&mut layer.keys), values: layer.values.as_mut().map(entries) }
+}
 
-/// Each sequence's tokens with its convolution's inputs, and then with its matrices.
-pub fn recurrent_states<'a>(batch: &'a mut Batch<'_>, layer: usize) -> (States<'a>, States<'a>) {
-    let pairs = batch.sequences.iter_mut().map(|sequence| {
-        let (conv, matrices) = sequence.layers[layer].arrays_mut();
-        let matrices = matrices.map(Array::as_mut_slice).unwrap_or_default();
-        ((sequence.rows.clone(), conv.as_mut_slice()), (sequence.rows.clone(), matrices))
+pub fn sequences(sequences: &[BatchSequence], group: LayerGroup) -> Vec<kernels::Sequence<'_>> {
+    let views = sequences.iter().map(|sequence| kernels::Sequence {
+        tokens: sequence.rows.clone(),
+        kv_len: sequence.kv_len,
+        table: sequence.tables.of(group),
     });
-    pairs.unzip()
+    views.collect()
+}
+
+pub fn recurrent_states<'a>(states: &'a mut States, sequences: &[BatchSequence]) -> Vec<kernels::RecurrentState<'a>> {
+    let States::Table(table) = states else { panic!("the KV cache was made for the portable form") };
+    let size = table.dim(3);
+    let mut slots: Vec<&mut [f32]> = table.as_mut_slice().chunks_mut(size.max(1)).collect();
+    let views = sequences.iter().map(|sequence| kernels::RecurrentState {
+        tokens: sequence.rows.clone(),
+        // A convolution of one tap has no state.
+        state: slots.get_mut(sequence.slot() as usize).map(std::mem::take).unwrap_or_default(),
+        commits: !sequence.has_drafts,
+    });
+    views.collect()
 }
 
 pub fn router(router: &Router) -> kernels::Router<'_> {

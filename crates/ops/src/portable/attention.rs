@@ -1,81 +1,81 @@
-//! Attention over each sequence's own cache, and rotary positions.
+//! Attention, one part of the batch at a time.
 
-use std::ops::Range;
-
-use tailrace_mlx::{Array, Dtype, Mask};
+use tailrace_mlx::Array;
 
 use super::{
-    arrays::indices,
     dense::{flat, heads_first, normalize},
+    entries::encoded,
+    paging::{Paging, Pagings, entry_bytes, is_short},
+    parts::{Part, parts},
+    rope::rotate,
 };
-use crate::{Attention, Batch, HiddenStates, KvCopy, Norm, Projections, Rope};
+use crate::{Attention, Batch, HiddenStates, Norm, Projections, cache::KvLayer};
 
-pub fn attend(inputs: Projections<'_>, spec: &Attention, batch: &mut Batch<'_>, layer: usize) -> Array {
-    let count = batch.token_count();
+pub fn attend(
+    inputs: Projections<'_>,
+    spec: &Attention,
+    batch: &mut Batch<'_>,
+    layer: usize,
+    pagings: &Pagings,
+) -> Array {
+    let layer = batch.cache.kv(layer);
     let clipped = |x: &HiddenStates| {
         let x = x.to_array();
         spec.clip.map_or(x.clone(), |limit| x.minimum(&x.constant(limit)).maximum(&x.constant(-limit)))
     };
-    let (norms_before, norms_after) = match [spec.query_norm.as_ref(), spec.key_norm.as_ref()] {
-        norms if spec.norm_after_rope => ([None, None], norms),
-        norms => (norms, [None, None]),
+    let queries = clipped(inputs.queries);
+    let keys = clipped(inputs.keys);
+    let values = inputs.values.map(clipped);
+    let entry_bytes = entry_bytes(layer);
+    let parts = parts(&batch.sequences, |sequence| is_short(sequence, spec, entry_bytes));
+    let pagings: Vec<_> = parts.iter().map(|&part| pagings.get(part, spec, layer)).collect();
+    let in_heads =
+        |x: &Array, part: Part, heads| heads_first(&part.of(x), [part.count(), heads, part.time(), x.dim(1) / heads]);
+    let prepared = |x: &Array, part: Part, heads, norm: &Option<Norm>| {
+        let (before, after) = if spec.norm_after_rope { (None, norm.as_ref()) } else { (norm.as_ref(), None) };
+        let x = norm_heads(in_heads(x, part, heads), before);
+        norm_heads(spec.rope.as_ref().map_or(x.clone(), |rope| rotate(&x, rope, &batch.positions[part.rows()])), after)
     };
-    let queries = norm_heads(heads_first(&clipped(inputs.queries), count, spec.heads, spec.key_dim), norms_before[0]);
-    let keys = norm_heads(heads_first(&clipped(inputs.keys), count, spec.kv_heads, spec.key_dim), norms_before[1]);
-    let values = inputs.values.map(|values| heads_first(&clipped(values), count, spec.kv_heads, spec.value_dim));
 
-    let mut outputs = Vec::new();
-    for sequence in &mut batch.sequences {
-        let rows = sequence.rows.clone();
-        let kv_len = sequence.kv_len;
-        let positions = &batch.positions[rows.clone()];
-        let rotated_and_normed = |x: &Array, norm| {
-            let x = x.slice(2, rows.clone());
-            norm_heads(spec.rope.as_ref().map_or(x.clone(), |rope| rotate(&x, rope, positions, rope.scale)), norm)
-        };
-        let first_visible = spec.visible(kv_len, kv_len + rows.len()).start;
-        let append = |cache: &mut Array, new: Array| {
-            *cache = cache.with_slice(2, kv_len, &new);
-            cache.slice(2, first_visible..kv_len + rows.len())
-        };
-        let (key_cache, value_cache) = sequence.layers[layer].arrays_mut();
-        let visible_keys = append(key_cache, rotated_and_normed(&keys, norms_after[1]));
-        let visible_values = match value_cache.zip(values.as_ref()) {
-            Some((cache, values)) => append(cache, values.slice(2, rows.clone())),
-            None => visible_keys.slice(3, 0..spec.value_dim),
-        };
-        let queries = scaled_by_position(rotated_and_normed(&queries, norms_after[0]), spec, positions);
-        let mask = match (spec.causal, spec.window) {
-            _ if rows.len() == 1 => Mask::None,
-            (true, window) => Mask::Causal { window },
-            (false, None) => Mask::None,
-            (false, Some(_)) => Mask::Allowed(window_mask(spec, kv_len..kv_len + rows.len(), first_visible)),
-        };
-        outputs.push(queries.attention(&visible_keys, &visible_values, spec.scale, &mask));
+    // Every write comes before any read: an array that something reads cannot be updated in place.
+    for (&part, paging) in parts.iter().zip(&pagings) {
+        let keys = prepared(&keys, part, spec.kv_heads, &spec.key_norm);
+        let values = values.as_ref().map(|values| in_heads(values, part, spec.kv_heads));
+        for (storage, new) in [(&mut layer.keys, keys)].into_iter().chain(layer.values.as_mut().zip(values)) {
+            let rows = encoded(&if part.count() > 1 { new.transpose(&[2, 1, 0, 3]) } else { new }, storage);
+            storage
+                .arrays_mut()
+                .into_iter()
+                .zip(rows.arrays())
+                .for_each(|(array, rows)| paging.target.write(array, rows));
+        }
     }
-    let output = flat(&Array::concatenate(&outputs, 2));
+    let outputs = parts.iter().zip(&pagings).map(|(&part, paging)| {
+        let queries = prepared(&queries, part, spec.heads, &spec.query_norm);
+        flat(&attend_part(&scaled_by_position(queries, spec, &batch.positions[part.rows()]), spec, layer, paging))
+    });
+    let output = Array::concatenate(&outputs.collect::<Vec<_>>(), 0);
     inputs.gate.map_or(output.clone(), |gate| output * gate.to_array().sigmoid())
 }
 
-/// `[queries, keys]` for the queries at these entries, and the keys from `first_key` on. The stock op has no two-sided
-/// window.
-fn window_mask(spec: &Attention, queries: Range<usize>, first_key: usize) -> Array {
-    let len = queries.end;
-    let bound = |of: fn(Range<usize>) -> usize| {
-        indices(queries.clone().map(|own| of(spec.visible(own, len)))).reshape(&[queries.len(), 1])
-    };
-    let keys = indices(first_key..len);
-    bound(|visible| visible.start).less_equal(&keys).and(&keys.less(&bound(|visible| visible.end)))
-}
-
-pub fn copy_kv(source: &Array, kv_copy: &KvCopy<'_>) -> Array {
-    let mut tail = source.slice(2, kv_copy.tail.clone());
-    if let Some((rope, shift)) = kv_copy.rope_shift.filter(|_| !kv_copy.tail.is_empty()) {
-        tail = rotate_part(&tail, rope, 1.0, |x| rotate_freely(x, rope, &[[shift; 3]]));
+fn attend_part(queries: &Array, spec: &Attention, layer: &KvLayer, paging: &Paging) -> Array {
+    let pieces = paging.sources.iter().map(|source| {
+        let keys = source.read(&layer.keys, spec.key_dim);
+        let values = layer.values.as_ref().map(|values| source.read(values, spec.value_dim));
+        let values = values.unwrap_or_else(|| keys.slice(3, 0..spec.value_dim));
+        (keys, values)
+    });
+    let (keys, values): (Vec<_>, Vec<_>) = pieces.unzip();
+    if let ([keys], [values]) = (&keys[..], &values[..]) {
+        return queries.attention(keys, values, spec.scale, &paging.mask);
     }
-    let room = kv_copy.capacity - kv_copy.head - kv_copy.tail.len();
-    let room = Array::zeros(&[1, source.dim(1), room, source.dim(3)], source.dtype());
-    Array::concatenate(&[source.slice(2, 0..kv_copy.head), tail, room], 2)
+    // The stock op gives no log-sum-exp to merge pieces by, so one softmax goes over all their scores.
+    let queries = queries.scaled(spec.scale).reshape(&[1, spec.kv_heads, spec.heads / spec.kv_heads, spec.key_dim]);
+    let scores: Vec<_> = keys.iter().map(|keys| queries.matmul(&keys.transpose(&[0, 1, 3, 2]))).collect();
+    let lengths: Vec<_> = keys.iter().map(|keys| keys.dim(2)).collect();
+    let weights = Array::concatenate(&scores, 3).softmax(3).pieces(3, &lengths);
+    let sums = weights.iter().zip(&values).map(|(weights, values)| weights.matmul(values));
+    sums.reduce(|a, b| a + b).expect("a query sees its own entry").reshape(&[1, spec.heads, 1, spec.value_dim])
 }
 
 fn norm_heads(x: Array, norm: Option<&Norm>) -> Array {
@@ -95,43 +95,5 @@ fn scaled_by_position(queries: Array, spec: &Attention, positions: &[[i32; 3]]) 
     if factors.iter().all(|&factor| factor == factors[0]) {
         return queries.scaled(factors[0]);
     }
-    Array::from_slice(&factors, &[factors.len(), 1]).cast(queries.dtype()) * queries
-}
-
-fn rotate(x: &Array, rope: &Rope, positions: &[[i32; 3]], scale: f32) -> Array {
-    let first = positions[0][0];
-    if !positions.iter().zip(first..).all(|(position, expected)| *position == [expected; 3]) {
-        return rotate_part(x, rope, scale, |x| rotate_freely(x, rope, positions));
-    }
-    let periods = rope.periods.get_or_init(|| rope.frequencies.constant(1.0) / &rope.frequencies);
-    if rope.first == 0 && scale == 1.0 {
-        return x.rope(periods, rope.interleaved, first);
-    }
-    rotate_part(x, rope, scale, |x| x.rope(periods, rope.interleaved, first))
-}
-
-/// Applies `rotation` and `scale` to the dimensions that rotate.
-fn rotate_part(x: &Array, rope: &Rope, scale: f32, rotation: impl Fn(&Array) -> Array) -> Array {
-    let end = rope.first + 2 * rope.pairs();
-    let rotated = rotation(&x.slice(3, rope.first..end)).scaled(scale);
-    let parts = [x.slice(3, 0..rope.first), rotated, x.slice(3, end..x.dim(3))];
-    Array::concatenate(&parts.into_iter().filter(|part| part.dim(3) > 0).collect::<Vec<_>>(), 3)
-}
-
-/// For positions that the stock op cannot express: one for each token, or one for all.
-fn rotate_freely(x: &Array, rope: &Rope, positions: &[[i32; 3]]) -> Array {
-    let count = positions.len();
-    let pairs = rope.pairs();
-    let positions = Array::from_slice(positions.as_flattened(), &[count, 3]).cast(Dtype::F32);
-    let angles = positions.take(&rope.axes, 1) * &rope.frequencies;
-    let (axis, [rows, columns], angle_shape) =
-        if rope.interleaved { (-1, [pairs, 2], [count, pairs, 1]) } else { (-2, [2, pairs], [count, 1, pairs]) };
-    let angles = angles.reshape(&angle_shape);
-    let cos = angles.cos();
-    let sin = angles.sin();
-    let paired = x.reshape(&[x.dim(1), x.dim(2), rows, columns]);
-    let real = paired.slice(axis, 0..1);
-    let imaginary = paired.slice(axis, 1..2);
-    let rotated = [&real * &cos - &imaginary * &sin, real * sin + imaginary * cos];
-    Array::concatenate(&rotated, axis).reshape(&x.shape()).cast(x.dtype())
+    Array::from_slice(&factors, &[queries.dim(0), 1, queries.dim(2), 1]).cast(queries.dtype()) * queries
 }

@@ -69,24 +69,24 @@ pub fn linear_by_head(x: &HiddenStates, stack: &Matrix) -> Array {
     let heads = stack.count();
     let inputs = stack.columns();
     let head_width = x.width() / heads;
-    let x = heads_first(&x.to_array(), count, heads, head_width);
+    let x = heads_first(&x.to_array(), [1, heads, count, head_width]);
     let [mapped, passed] = x.split(-1, [inputs, head_width - inputs]);
     let y = matmul(&mapped, stack);
     flat(&if inputs < head_width { Array::concatenate(&[y, passed], -1) } else { y })
 }
 
-/// `[1, heads, tokens, dim]` from an array that has the tokens first. One token needs no transposition.
-pub fn heads_first(x: &Array, count: usize, heads: usize, dim: usize) -> Array {
-    if count == 1 {
-        x.reshape(&[1, heads, 1, dim])
+/// From an array that has the tokens first. One token in each sequence needs no transposition.
+pub fn heads_first(x: &Array, [batch, heads, time, dim]: [usize; 4]) -> Array {
+    if time == 1 {
+        x.reshape(&[batch, heads, 1, dim])
     } else {
-        x.reshape(&[1, count, heads, dim]).transpose(&[0, 2, 1, 3])
+        x.reshape(&[batch, time, heads, dim]).transpose(&[0, 2, 1, 3])
     }
 }
 
-/// `[tokens, heads * dim]` from `[1, heads, tokens, dim]`.
+/// `[tokens, heads * dim]` from `[batch, heads, time, dim]`.
 pub fn flat(x: &Array) -> Array {
-    let shape = [x.dim(2), x.dim(1) * x.dim(3)];
+    let shape = [x.dim(0) * x.dim(2), x.dim(1) * x.dim(3)];
     if x.dim(2) == 1 { x.reshape(&shape) } else { x.transpose(&[0, 2, 1, 3]).reshape(&shape) }
 }
 

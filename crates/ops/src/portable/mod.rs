@@ -3,27 +3,33 @@
 mod arrays;
 mod attention;
 mod dense;
+mod entries;
 mod experts;
+mod paging;
+mod parts;
 mod recurrent;
+mod rope;
 mod sampling;
 
 use std::{cell::OnceCell, ops::Range};
 
 use arrays::indices;
+use paging::Pagings;
 use tailrace_mlx::{Array, Dtype};
 
 use crate::{
-    AroundNorm, Attention, Batch, Conv, Download, Experts, Fused, GatedDelta, HiddenStates, KvCopy, Linear, Matrix,
-    Norm, Projections, Router, Routing, SamplingParams, Ssm, Waves, backend::Backend,
+    AroundNorm, Attention, Batch, Conv, Download, Experts, Fused, GatedDelta, HiddenStates, Linear, Matrix, Norm,
+    Projections, Rope, Router, Routing, SamplingParams, Ssm, Storage, Waves, backend::Backend,
 };
 
 pub(crate) struct Portable {
     dtype: Dtype,
+    pagings: Pagings,
 }
 
 impl Portable {
     pub fn new(dtype: Dtype) -> Self {
-        Self { dtype }
+        Self { dtype, pagings: Pagings::default() }
     }
 }
 
@@ -37,6 +43,10 @@ impl Backend for Portable {
     }
 
     fn zeros(&self, shape: &[usize], dtype: Dtype) -> Array {
+        Array::zeros(shape, dtype)
+    }
+
+    fn reserve(&self, shape: &[usize], dtype: Dtype) -> Array {
         Array::zeros(shape, dtype)
     }
 
@@ -58,9 +68,11 @@ impl Backend for Portable {
     }
 
     fn step(&self, batch: &mut Batch<'_>, forward: &mut dyn FnMut(&mut Batch<'_>) -> HiddenStates) -> HiddenStates {
+        self.pagings.clear();
         let output = forward(batch);
-        // The caches too: one that the output does not depend on would otherwise grow a longer graph every step.
-        tailrace_mlx::start(batch.cache_arrays().chain([output.backing().0]));
+        // The cache too: an array that the output does not depend on would otherwise grow a longer graph every step.
+        let changed = batch.cache.arrays().into_iter().filter(|array| !array.is_laid_out());
+        tailrace_mlx::start(changed.chain(batch.uncommitted.inputs().chain([&output]).map(|x| x.backing().0)));
         output
     }
 
@@ -91,7 +103,7 @@ impl Backend for Portable {
         batch: &mut Batch<'_>,
         layer: usize,
     ) -> HiddenStates {
-        HiddenStates::new(attention::attend(inputs, attention, batch, layer))
+        HiddenStates::new(attention::attend(inputs, attention, batch, layer, &self.pagings))
     }
 
     fn conv(&self, x: &HiddenStates, conv: &Conv, batch: &mut Batch<'_>, layer: usize) -> HiddenStates {
@@ -144,11 +156,16 @@ impl Backend for Portable {
         sampling::logprobs(&logits.to_array(), targets, top)
     }
 
-    fn copy_kv(&self, source: &Array, kv_copy: &KvCopy<'_>) -> Array {
-        let array = attention::copy_kv(source, kv_copy);
-        // At once, so that the source is freed before the next layer's copy is made.
-        tailrace_mlx::start([&array]);
-        array
+    fn read_rows(&self, arrays: &[&Array], runs: &[Range<usize>]) -> Vec<Array> {
+        entries::read_rows(arrays, runs)
+    }
+
+    fn write_rows(&self, arrays: &mut [&mut Array], runs: &[Range<usize>], sources: &[Array]) {
+        entries::write_rows(arrays, runs, sources);
+    }
+
+    fn shift_keys(&self, keys: Storage, rope: &Rope, shift: i32) -> Storage {
+        entries::encoded(&rope::shift(&entries::decoded(&keys), rope, shift), &keys)
     }
 }
 
@@ -175,7 +192,8 @@ impl Download for Started {
         }
         let bits = |array: &Array| match array.dtype() {
             Dtype::F32 => array.to_vec::<f32>().into_iter().map(f32::to_bits).collect(),
-            _ => array.to_vec(),
+            Dtype::U32 | Dtype::I32 => array.to_vec(),
+            _ => array.evaluated().as_bytes().as_chunks().0.iter().copied().map(u32::from_ne_bytes).collect(),
         };
         self.arrays.iter().map(bits).collect()
     }

@@ -1,84 +1,81 @@
 //! The recurrent mixers.
 
-use std::ops::Range;
-
 use tailrace_mlx::{Array, Dtype};
 
-use super::arrays::silu;
-use crate::{Batch, Conv, GatedDelta, HiddenStates, LayerCache, Ssm};
+use super::{
+    arrays::silu,
+    parts::{Part, parts},
+};
+use crate::{Batch, BatchSequence, Conv, GatedDelta, HiddenStates, Ssm, cache::States};
 
 /// A scan over this many tokens is a few matmuls, at a cost that grows with its square.
 const SCAN_BLOCK: usize = 128;
 
 pub fn conv(x: &HiddenStates, conv: &Conv, batch: &mut Batch<'_>, layer: usize) -> Array {
-    let count = x.count();
     let channels = conv.channels();
     let weight =
         conv.channels_first.get_or_init(|| conv.weight.transpose(&[1, 0]).reshape(&[channels, conv.taps(), 1]));
-    let x = x.to_array().reshape(&[1, 1, count, channels]);
-    let y = each_sequence(batch, layer, 1, |rows, state| {
-        let history = state.arrays_mut().0;
-        let padded = Array::concatenate(&[history.clone(), x.slice(2, rows.clone())], 2);
-        // `maximum` makes a copy below. A slice alone would keep the whole chunk's buffer alive.
-        *history = padded.slice(2, rows.len()..padded.dim(2));
-        if rows.len() > 1 {
-            *history = history.maximum(history);
-        }
-        padded.reshape(&[1, padded.dim(2), channels]).depthwise_conv(weight)
+    let x = x.to_array();
+    let [histories, _] = batch.cache.recurrent(layer);
+    let y = each_part(&batch.sequences, histories, |part, history| {
+        let padded = Array::concatenate(&[history, part.of(&x).reshape(&[part.count(), part.time(), channels])], 1);
+        let history = padded.slice(1, part.time()..padded.dim(1));
+        let y = padded.depthwise_conv(weight).reshape(&[part.rows().len(), channels]);
+        (y, if part.time() > 1 { history.copied() } else { history })
     });
-    let y = y.reshape(&[count, channels]);
     silu(&conv.bias.as_ref().map_or(y.clone(), |bias| y + bias))
 }
 
 pub fn ssm(xbc: &HiddenStates, dt: &HiddenStates, ssm: &Ssm, batch: &mut Batch<'_>, layer: usize) -> Array {
     let Ssm { heads, head_dim, state_dim, groups, dt_limit: (shortest, longest), .. } = *ssm;
-    let count = xbc.count();
     let [x, b, c] =
         xbc.to_array().cast(Dtype::F32).split(1, [heads * head_dim, groups * state_dim, groups * state_dim]);
     let mut dt = softplus(&(dt.to_array() + &ssm.dt_bias));
     if shortest > 0.0 || longest.is_finite() {
         dt = dt.maximum(&dt.constant(shortest)).minimum(&dt.constant(longest));
     }
-    // Everything as [groups, heads in a group, tokens, width], so that B and C broadcast over their heads.
-    let arranged = |x: Array, heads: usize, width: usize| match count {
-        1 => x.reshape(&[groups, heads / groups, 1, width]),
-        _ => x.reshape(&[count, groups, heads / groups, width]).transpose(&[1, 2, 0, 3]),
-    };
-    let x = arranged(x, heads, head_dim);
-    let [b, c] = [b, c].map(|shared| arranged(shared, groups, state_dim));
-    let log_decay = arranged(&dt * &ssm.rate, heads, 1);
-    let inputs = arranged(dt, heads, 1) * &x;
+    let log_decay = &dt * &ssm.rate;
+    let skip = ssm.skip.reshape(&[groups, heads / groups, 1, 1]);
 
-    let y = each_sequence(batch, layer, 2, |rows, state| {
-        let matrices = matrices(state);
-        let mut running = matrices.reshape(&[groups, heads / groups, head_dim, state_dim]);
-        let blocks = rows.clone().step_by(SCAN_BLOCK).map(|start| {
-            let block = start..rows.end.min(start + SCAN_BLOCK);
-            scan(&mut running, [&inputs, &b, &c, &log_decay].map(|array| array.slice(2, block.clone())))
+    let [_, matrices] = batch.cache.recurrent(layer);
+    let y = each_part(&batch.sequences, matrices, |part, matrices| {
+        let count = part.count();
+        let time = part.time();
+        // Everything as [batch, groups, heads in a group, time, width], so that B and C broadcast over their heads.
+        let arranged = |x: &Array, heads: usize, width: usize| match time {
+            1 => part.of(x).reshape(&[count, groups, heads / groups, 1, width]),
+            _ => part.of(x).reshape(&[count, time, groups, heads / groups, width]).transpose(&[0, 2, 3, 1, 4]),
+        };
+        let x = arranged(&x, heads, head_dim);
+        let [b, c] = [&b, &c].map(|shared| arranged(shared, groups, state_dim));
+        let log_decay = arranged(&log_decay, heads, 1);
+        let inputs = arranged(&dt, heads, 1) * &x;
+        let mut running = matrices.reshape(&[count, groups, heads / groups, head_dim, state_dim]);
+        let blocks = (0..time).step_by(SCAN_BLOCK).map(|start| {
+            let block = start..time.min(start + SCAN_BLOCK);
+            scan(&mut running, [&inputs, &b, &c, &log_decay].map(|array| array.slice(3, block.clone())))
         });
-        let y = Array::concatenate(&blocks.collect::<Vec<_>>(), 2);
-        *matrices = running.reshape(&matrices.shape());
-        y
+        let y = Array::concatenate(&blocks.collect::<Vec<_>>(), 3) + x * &skip;
+        let y = if time == 1 { y } else { y.transpose(&[0, 3, 1, 2, 4]) };
+        (y.reshape(&[count * time, heads * head_dim]), running.reshape(&matrices.shape()))
     });
-    let y = y + x * ssm.skip.reshape(&[groups, heads / groups, 1, 1]);
-    let y = if count == 1 { y } else { y.transpose(&[2, 0, 1, 3]) };
-    y.reshape(&[count, heads * head_dim]).cast(xbc.dtype())
+    y.cast(xbc.dtype())
 }
 
 /// Advances `state` over a block of tokens and returns their outputs.
 fn scan(state: &mut Array, [inputs, b, c, log_decay]: [Array; 4]) -> Array {
-    let count = inputs.dim(2);
-    let swapped = |array: &Array| array.transpose(&[0, 1, 3, 2]);
+    let count = inputs.dim(3);
+    let swapped = |array: &Array| array.transpose(&[0, 1, 2, 4, 3]);
     if count == 1 {
         *state = &*state * log_decay.exp() + swapped(&inputs) * b;
         return c.matmul(&swapped(state));
     }
     // Token s <= t contributes to token t, scaled by the decay between them.
-    let since_start = log_decay.cum_sum(2);
+    let since_start = log_decay.cum_sum(3);
     let mask: Vec<f32> = (0..count * count).map(|at| if at % count <= at / count { 0.0 } else { f32::MIN }).collect();
     let between = (&since_start - swapped(&since_start) + Array::from_slice(&mask, &[count, count])).exp();
     let y = (c.matmul(&swapped(&b)) * between).matmul(&inputs) + c.matmul(&swapped(state)) * since_start.exp();
-    let whole = since_start.slice(2, count - 1..count);
+    let whole = since_start.slice(3, count - 1..count);
     *state = &*state * whole.exp() + swapped(&(inputs * (&whole - since_start).exp())).matmul(&b);
     y
 }
@@ -91,7 +88,6 @@ pub fn gated_delta(
     layer: usize,
 ) -> Array {
     let GatedDelta { key_heads, value_heads, key_dim, value_dim, .. } = *delta;
-    let count = qkv.count();
     let [queries_keys, values] = qkv.to_array().split(1, [2 * key_heads * key_dim, value_heads * value_dim]);
     let width = key_dim as f32;
     let [factors, dt_bias, zeros, rate] = delta.shaped.get_or_init(|| {
@@ -101,37 +97,38 @@ pub fn gated_delta(
         let by_head = [1, 1, value_heads];
         [factors, delta.dt_bias.reshape(&by_head), Array::zeros(&by_head, Dtype::F32), delta.rate.reshape(&by_head)]
     });
-    let normed = queries_keys.reshape(&[1, count, 2 * key_heads, key_dim]).rms_norm(None, 1e-6 / width) * factors;
-    let [queries, keys] = normed.split(2, [key_heads; 2]);
-    let values = values.reshape(&[1, count, value_heads, value_dim]);
-    let [dt, beta] = dt_beta.to_array().reshape(&[1, count, 2 * value_heads]).split(2, [value_heads; 2]);
-    let decay = ((dt + dt_bias).log_add_exp(zeros) * rate).exp();
-    let beta = beta.sigmoid();
+    let dt_beta = dt_beta.to_array();
 
-    let y = each_sequence(batch, layer, 1, |rows, state| {
-        let [queries, keys, values, decay, beta] =
-            [&queries, &keys, &values, &decay, &beta].map(|x| x.slice(1, rows.clone()));
-        let matrices = matrices(state);
-        let y;
-        (y, *matrices) = queries.gated_delta(&keys, &values, &decay, &beta, matrices);
-        y
+    let [_, matrices] = batch.cache.recurrent(layer);
+    let y = each_part(&batch.sequences, matrices, |part, matrices| {
+        let shaped = |x: &Array, shape: &[usize]| part.of(x).reshape(&[&[part.count(), part.time()], shape].concat());
+        let normed = shaped(&queries_keys, &[2 * key_heads, key_dim]).rms_norm(None, 1e-6 / width) * factors;
+        let [queries, keys] = normed.split(2, [key_heads; 2]);
+        let values = shaped(&values, &[value_heads, value_dim]);
+        let [dt, beta] = shaped(&dt_beta, &[2 * value_heads]).split(2, [value_heads; 2]);
+        let decay = ((dt + dt_bias).log_add_exp(zeros) * rate).exp();
+        let (y, matrices) = queries.gated_delta(&keys, &values, &decay, &beta.sigmoid(), &matrices);
+        (y.reshape(&[part.rows().len(), value_heads * value_dim]), matrices)
     });
-    y.reshape(&[count, value_heads * value_dim]).cast(qkv.dtype())
+    y.cast(qkv.dtype())
 }
 
-/// Joins each sequence's result along `axis`.
-fn each_sequence(
-    batch: &mut Batch<'_>,
-    layer: usize,
-    axis: i32,
-    mix: impl Fn(Range<usize>, &mut LayerCache) -> Array,
-) -> Array {
-    let outputs = batch.sequences.iter_mut().map(|sequence| mix(sequence.rows.clone(), &mut sequence.layers[layer]));
-    Array::concatenate(&outputs.collect::<Vec<_>>(), axis)
-}
-
-fn matrices(state: &mut LayerCache) -> &mut Array {
-    state.arrays_mut().1.expect("a recurrent state has matrices")
+/// `mix` takes a part's states, and gives its rows of the output and its new states.
+fn each_part(sequences: &[BatchSequence], states: &mut States, mix: impl Fn(Part, Array) -> (Array, Array)) -> Array {
+    let States::Stacks(stacks) = states else { panic!("the KV cache was made for a tuned form") };
+    let mut written = Vec::new();
+    let mut outputs = Vec::new();
+    for part in parts(sequences, |sequence| !sequence.has_drafts) {
+        let slots: Vec<_> = part.sequences.iter().map(BatchSequence::slot).collect();
+        let (output, new_states) = mix(part, stacks.get(&slots));
+        if !part.sequences[0].has_drafts {
+            stacks.set(&slots, &new_states);
+            written.extend(slots);
+        }
+        outputs.push(output);
+    }
+    stacks.detach_except(&written);
+    Array::concatenate(&outputs, 0)
 }
 
 fn softplus(x: &Array) -> Array {

@@ -1,21 +1,25 @@
 use std::rc::Rc;
 
 use tailrace_mlx::Dtype;
-use tailrace_ops::{Attention, HiddenStates, KvCopy, LayerCache, Projections, QueryScaling, Rope};
+use tailrace_ops::{Attention, BatchSequence, HiddenStates, KvFormat, Projections, QueryScaling, Rope};
+use tailrace_types::BLOCK_SIZE;
 
-use crate::harness::{Comparison, DTYPES, Maker, compare, portable, text_position, token_count, tuned};
+use crate::{
+    harness::{Comparison, DTYPES, Maker, compare, portable, text_position, token_count, tuned},
+    pool::{Layout, Pool, tables},
+};
 
 /// As `(kv_len, new)`: decode alone, a batch of decodes, a first chunk, and chunks mixed with decodes.
 const BATCHES: [&[(usize, usize)]; 4] =
     [&[(37, 1)], &[(0, 1), (300, 1), (64, 1)], &[(0, 70)], &[(129, 1), (50, 65), (3, 2)]];
 
-fn rope(make: &Maker, pairs: usize, first: usize, interleaved: bool, scale: f32) -> Rc<Rope> {
+pub fn rope(make: &Maker, pairs: usize, first: usize, interleaved: bool, scale: f32) -> Rc<Rope> {
     let frequencies: Vec<f32> = (0..pairs).map(|pair| 1000f32.powf(-(pair as f32) / pairs as f32)).collect();
     let axes: Vec<u32> = (0..pairs as u32).map(|pair| pair % 3).collect();
     Rc::new(make.ops.rope(&frequencies, &axes, first, interleaved, scale))
 }
 
-fn plain(make: &Maker, heads: usize, kv_heads: usize, dim: usize) -> Attention {
+pub fn plain(make: &Maker, heads: usize, kv_heads: usize, dim: usize) -> Attention {
     Attention {
         heads,
         kv_heads,
@@ -39,23 +43,29 @@ fn with_head_norms(make: &Maker, spec: Attention) -> Attention {
     Attention { query_norm: norm(), key_norm: norm(), ..spec }
 }
 
-/// With `odd`, the output is gated and the three axes of each position differ.
 fn check(
     comparison: &mut Comparison,
     name: &str,
-    sequences: &[(usize, usize)],
+    lengths: &[(usize, usize)],
     odd: bool,
     spec: impl Fn(&Maker) -> Attention,
 ) {
-    comparison.case(format!("{name} over {sequences:?}"), |make| {
+    check_in(comparison, name, lengths, (Layout::Scattered, KvFormat::Float), odd, spec);
+}
+
+/// With `odd`, the output is gated and the three axes of each position differ.
+fn check_in(
+    comparison: &mut Comparison,
+    name: &str,
+    lengths: &[(usize, usize)],
+    (layout, format): (Layout, KvFormat),
+    odd: bool,
+    spec: impl Fn(&Maker) -> Attention,
+) {
+    comparison.case(format!("{name} over {lengths:?}, {layout:?}, {format:?}"), |make| {
         let spec = spec(make);
-        let count = token_count(sequences);
-        let cache = |entries: usize, dim| make.array(&[1, spec.kv_heads, entries + 5, dim], 0.0, 1.0, make.ops.dtype());
-        let layer_cache = |&(kv_len, new): &(usize, usize)| LayerCache::Kv {
-            keys: cache(kv_len + new, spec.key_dim),
-            values: (!spec.latent).then(|| cache(kv_len + new, spec.value_dim)),
-        };
-        let mut caches: Vec<_> = sequences.iter().map(layer_cache).collect();
+        let count = token_count(lengths);
+        let (mut pool, sequences) = Pool::with_history(make, &spec, format, lengths, layout);
         let [queries, keys] = [spec.heads, spec.kv_heads].map(|heads| make.tokens(count, heads * spec.key_dim));
         let [gate, values] = [spec.heads, spec.kv_heads].map(|heads| make.tokens(count, heads * spec.value_dim));
         let values = (!spec.latent).then_some(&values);
@@ -64,9 +74,9 @@ fn check(
         let position =
             |index| if odd { [index as i32, index as i32 / 7, index as i32 % 7] } else { text_position(index) };
         let mut outputs =
-            vec![make.step(&mut caches, sequences, position, |batch| make.ops.attend(inputs, &spec, batch, 0))];
-        for (keys, values) in caches.iter().map(LayerCache::arrays) {
-            outputs.extend(std::iter::once(keys).chain(values).map(|cache| cache.to_vec()));
+            vec![make.step(&mut pool.cache, &sequences, position, |batch| make.ops.attend(inputs, &spec, batch, 0))];
+        for sequence in &sequences {
+            outputs.extend(pool.read(&sequence.tables.full, pool.first_visible(sequence)..sequence.end()));
         }
         outputs
     });
@@ -113,6 +123,61 @@ fn attention_of_every_kind() {
     });
 }
 
+fn latent(make: &Maker) -> Attention {
+    Attention { latent: true, value_dim: 64, rope: Some(rope(make, 16, 64, true, 1.0)), ..plain(make, 3, 1, 96) }
+}
+
+/// Decodes, drafts and a prefill that share nested prefixes, with one sequence too short to share any.
+const SHARING: [(usize, usize); 7] = [(700, 1), (650, 1), (400, 4), (330, 1), (321, 40), (320, 1), (20, 1)];
+
+#[test]
+fn attention_over_shared_and_consecutive_blocks() {
+    compare(&[Dtype::F32, Dtype::Bf16], |comparison| {
+        for (lengths, layout) in [
+            (&SHARING[..], Layout::Shared(5)),
+            (&SHARING[..2], Layout::Shared(1)),
+            (&SHARING[3..5], Layout::Consecutive),
+        ] {
+            let pool = (layout, KvFormat::Float);
+            check_in(comparison, "grouped", lengths, pool, false, |make| plain(make, 6, 2, 64));
+            check_in(comparison, "windowed", lengths, pool, false, |make| Attention {
+                window: Some(200),
+                ..plain(make, 2, 1, 64)
+            });
+            check_in(comparison, "latent", lengths, pool, false, latent);
+        }
+    });
+}
+
+/// The portable form takes these one by one, over slices of their long runs.
+#[test]
+fn long_sequences_decode_over_runs_of_blocks() {
+    compare(&[Dtype::F32], |comparison| {
+        for layout in [Layout::Shared(9), Layout::Shared(1)] {
+            let lengths = [(2100, 1), (2200, 1), (90, 1), (70, 1)];
+            check_in(comparison, "long", &lengths, (layout, KvFormat::Float), false, |make| plain(make, 4, 2, 128));
+        }
+    });
+}
+
+/// The forms choose their codes differently, so only the tolerance of 16 bits can be asked of them.
+#[test]
+fn attention_over_eight_bits() {
+    compare(&[Dtype::Bf16, Dtype::F16], |comparison| {
+        for (lengths, layout) in
+            [(&SHARING[..], Layout::Shared(5)), (BATCHES[0], Layout::Consecutive), (BATCHES[3], Layout::Scattered)]
+        {
+            let pool = (layout, KvFormat::Affine8);
+            check_in(comparison, "normed", lengths, pool, false, |make| with_head_norms(make, plain(make, 4, 2, 128)));
+            check_in(comparison, "padded, windowed", lengths, pool, false, |make| Attention {
+                window: Some(100),
+                ..plain(make, 2, 1, 24)
+            });
+            check_in(comparison, "latent", lengths, pool, false, latent);
+        }
+    });
+}
+
 /// With zero queries every visible entry weighs the same. So if value `i` is the `i`th unit vector, the output shows
 /// exactly which entries were visible.
 #[test]
@@ -125,14 +190,16 @@ fn a_window_reaches_equally_far_each_way_unless_causal() {
         for (causal, window) in windows.into_iter().flat_map(|window| [(true, window), (false, window)]) {
             for (kv_len, new) in [(0, 128), (30, 70), (90, 1)] {
                 let spec = Attention { causal, window, rope: None, ..plain(&make, 1, 1, LEN) };
-                let cache = || make.ops.upload_as(&units, &[1, 1, LEN, LEN], make.ops.dtype());
-                let mut caches = [LayerCache::Kv { keys: cache(), values: Some(cache()) }];
+                let mut pool = Pool::new(&make, &spec, KvFormat::Float, LEN / BLOCK_SIZE);
+                pool.fill(0..2, |block, row, _| units[(block as usize * BLOCK_SIZE + row) * LEN..][..LEN].to_vec());
+                let sequence =
+                    BatchSequence { rows: 0..new, kv_len, tables: tables(vec![0, 1]), ..BatchSequence::default() };
                 let dtype = make.ops.activation_dtype();
                 let zeros = HiddenStates::new(make.ops.zeros(&[new, LEN], dtype));
                 let values =
                     HiddenStates::new(make.ops.upload_as(&units[kv_len * LEN..][..new * LEN], &[new, LEN], dtype));
                 let inputs = Projections { queries: &zeros, keys: &zeros, values: Some(&values), gate: None };
-                let output = make.step(&mut caches, &[(kv_len, new)], text_position, |batch| {
+                let output = make.step(&mut pool.cache, &[sequence], text_position, |batch| {
                     make.ops.attend(inputs, &spec, batch, 0)
                 });
                 for (own, weights) in (kv_len..).zip(output.chunks(LEN)) {
@@ -165,23 +232,5 @@ fn attention_at_real_shapes() {
             rope: Some(rope(make, 32, 512, true, 1.0)),
             ..plain(make, 16, 1, 576)
         });
-    });
-}
-
-#[test]
-fn copying_a_kv_cache() {
-    compare(&DTYPES, |comparison| {
-        for (head, tail, first, interleaved) in [(20, 0..0, 0, false), (4, 11..30, 0, false), (0, 9..30, 16, true)] {
-            comparison.case(format!("{head} and {tail:?}"), |make| {
-                let source = make.array(&[1, 3, 30, 40], 0.0, 1.0, make.ops.dtype());
-                let rope = rope(make, 8, first, interleaved, 1.3);
-                let kv_copy = |rope_shift| {
-                    make.ops.copy_kv(&source, &KvCopy { head, tail: tail.clone(), capacity: 50, rope_shift })
-                };
-                [None, Some((&*rope, -7))]
-                    .map(|rope_shift| kv_copy(rope_shift).slice(2, 0..head + tail.len()).to_vec())
-                    .into()
-            });
-        }
     });
 }

@@ -1,7 +1,7 @@
 use tailrace_mlx::Dtype;
-use tailrace_ops::{Activation, AroundNorm, Fused, HiddenStates, LayerCache, Linear, Token};
+use tailrace_ops::{Activation, AroundNorm, Fused, HiddenStates, Linear, Token};
 
-use crate::harness::{Comparison, DTYPES, Format, compare, read, text_position};
+use crate::harness::{Comparison, DTYPES, Format, compare, no_cache, read, sequences, text_position};
 
 const FORMATS: [Format; 9] = [
     None,
@@ -142,14 +142,13 @@ fn embeddings_and_row_selection() {
         for format in FORMATS {
             comparison.case(format!("{format:?}"), |make| {
                 let table = make.matrix(&[40, 128], format);
-                let keys = make.ops.zeros(&[1, 1, 4, 8], make.ops.dtype());
-                let mut layers = [LayerCache::Kv { keys, values: None }];
+                let mut cache = no_cache(&make.ops);
                 let mut batch = tailrace_ops::Batch {
-                    sequences: vec![tailrace_ops::BatchSequence { rows: 0..4, kv_len: 0, layers: &mut layers }],
+                    sequences: sequences(&[(0, 4)]),
                     tokens: vec![Token::Id(39), Token::Sampled(1), Token::Id(0), Token::Sampled(0)],
                     positions: (0..4).map(text_position).collect(),
                     last_sampled: Some(make.ops.upload(&[7u32, 21], &[2])),
-                    allow_cuda_graph: false,
+                    ..tailrace_ops::Batch::new(&mut cache)
                 };
                 let embedded = make.ops.step(&mut batch, |batch| make.ops.embed(&table, 1.5, batch));
                 assert_eq!(make.ops.select_rows(&embedded, &[]).count(), 0);

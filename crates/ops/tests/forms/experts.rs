@@ -1,7 +1,7 @@
 use tailrace_mlx::Dtype;
 use tailrace_ops::{Activation, Batch, Experts, Groups, HiddenStates, Linear, Router, RouterTap, Routing, Scoring};
 
-use crate::harness::{Comparison, DTYPES, Format, both_forms, compare, read};
+use crate::harness::{Comparison, DTYPES, Format, both_forms, compare, no_cache, read};
 
 #[test]
 fn routing_of_every_kind() {
@@ -42,7 +42,7 @@ fn a_tap_pins_routes_that_rounding_flipped_and_no_others() {
         let route = |rows: &[[f32; 3]]| {
             let logits = HiddenStates::new(ops.upload(rows.as_flattened(), &[rows.len(), 3]));
             let mut experts = Vec::new();
-            ops.step(&mut Batch::default(), |_| {
+            ops.step(&mut Batch::new(&mut no_cache(&ops)), |_| {
                 experts = ops.route(&logits, &router).experts.to_vec::<u32>();
                 logits.clone()
             });

@@ -1,9 +1,9 @@
 //! Faults that must come back as errors.
 
 use tailrace_mlx::{Array, Dtype, catch};
-use tailrace_ops::{Batch, BatchSequence, LayerCache, Token};
+use tailrace_ops::{Batch, Token};
 
-use crate::harness::{Maker, both_forms, portable, read};
+use crate::harness::{Maker, both_forms, no_cache, portable, read, sequences};
 
 #[test]
 fn an_error_that_polling_meets_is_kept_for_wait() {
@@ -22,14 +22,14 @@ fn a_token_outside_the_vocabulary_is_refused_even_in_a_replayed_step() {
     for ops in both_forms() {
         let make = Maker::new(ops, Dtype::F32);
         let table = make.matrix(&[40, 32], None);
-        let embed = |id| {
-            let mut layers = [LayerCache::Kv { keys: make.ops.zeros(&[1, 1, 4, 8], Dtype::F32), values: None }];
+        let mut cache = no_cache(&make.ops);
+        let mut embed = |id| {
             let mut batch = Batch {
-                sequences: vec![BatchSequence { rows: 0..1, kv_len: 0, layers: &mut layers }],
+                sequences: sequences(&[(0, 1)]),
                 tokens: vec![Token::Id(id)],
                 positions: vec![[0; 3]],
-                last_sampled: None,
                 allow_cuda_graph: true,
+                ..Batch::new(&mut cache)
             };
             catch(|| read(&make.ops.step(&mut batch, |batch| make.ops.embed(&table, 1.0, batch))))
         };

@@ -3,7 +3,7 @@
 use std::cell::Cell;
 
 use tailrace_mlx::{Array, Dtype, Quantized, catch, device::Device};
-use tailrace_ops::{Batch, BatchSequence, Form, HiddenStates, LayerCache, Matrix, Norm, Ops, Storage};
+use tailrace_ops::{Batch, BatchSequence, Form, HiddenStates, KvCache, KvFormat, Matrix, Norm, Ops, Storage};
 
 pub const DTYPES: [Dtype; 3] = [Dtype::F32, Dtype::Bf16, Dtype::F16];
 
@@ -155,21 +155,38 @@ impl Maker {
         Matrix::new(Storage::Quantized(Quantized { words, scales, biases, bits, group }))
     }
 
-    /// Runs `op` as one step over sequences given as `(kv_len, new)` counts.
+    /// Runs `op` as one step.
     pub fn step(
         &self,
-        caches: &mut [LayerCache],
-        sequences: &[(usize, usize)],
+        cache: &mut KvCache,
+        sequences: &[BatchSequence],
         position: impl Fn(usize) -> [i32; 3],
         op: impl FnMut(&mut Batch<'_>) -> HiddenStates,
     ) -> Vec<f32> {
-        let mut batch = Batch::default();
-        for (layer_cache, &(kv_len, new)) in caches.iter_mut().zip(sequences) {
-            let rows = batch.token_count()..batch.token_count() + new;
-            batch.sequences.push(BatchSequence { rows, kv_len, layers: std::slice::from_mut(layer_cache) });
-            batch.positions.extend((kv_len..kv_len + new).map(&position));
-        }
-        read(&self.ops.step(&mut batch, op))
+        let positions = sequences.iter().flat_map(|sequence| sequence.kv_len..sequence.end()).map(position).collect();
+        read(&self.ops.step(&mut Batch { sequences: sequences.to_vec(), positions, ..Batch::new(cache) }, op))
+    }
+}
+
+/// For steps that call no op with a state.
+pub fn no_cache(ops: &Ops) -> KvCache {
+    KvCache::new(ops, &[], KvFormat::Float, Default::default())
+}
+
+/// From `(kv_len, new)` counts, with no blocks or slots yet.
+pub fn sequences(lengths: &[(usize, usize)]) -> Vec<BatchSequence> {
+    let sequence = |(index, &(kv_len, new)): (usize, &(usize, usize))| {
+        let first = token_count(&lengths[..index]);
+        BatchSequence { id: index as u64, rows: first..first + new, kv_len, ..BatchSequence::default() }
+    };
+    lengths.iter().enumerate().map(sequence).collect()
+}
+
+#[track_caller]
+pub fn assert_within(actual: &[f32], expected: &[f32], tolerance: f32) {
+    assert_eq!(actual.len(), expected.len());
+    for (at, (got, wanted)) in actual.iter().zip(expected).enumerate() {
+        assert!((got - wanted).abs() <= tolerance, "value {at} is {got}, not {wanted}");
     }
 }
 

@@ -3,10 +3,12 @@
 //! The tests at real models' shapes are slow on stock MLX's CPU, so they run only with `--include-ignored`.
 
 mod attention;
+mod cache;
 mod dense;
 mod experts;
 mod failures;
 mod graphs;
 mod harness;
+mod pool;
 mod recurrent;
 mod sampling;

@@ -1,21 +1,57 @@
 use tailrace_mlx::Dtype;
-use tailrace_ops::{Conv, GatedDelta, LayerCache, Ssm};
+use tailrace_ops::{Batch, BatchSequence, Conv, GatedDelta, HiddenStates, KvCache, KvFormat, LayerCacheSpec, Ssm};
+use tailrace_types::{PoolSize, SlotId, Unit};
 
-use crate::harness::{Comparison, DTYPES, Maker, compare, text_position, token_count};
+use crate::{
+    harness::{
+        Comparison, DTYPES, Maker, assert_within, both_forms, compare, read, sequences, text_position, token_count,
+    },
+    pool::{from_bytes, to_bytes},
+};
 
-const BATCHES: [&[(usize, usize)]; 3] = [&[(5, 1)], &[(5, 1), (9, 1)], &[(0, 2), (5, 1), (9, 140)]];
+const BATCHES: [&[(usize, usize)]; 3] = [&[(5, 1)], &[(5, 1), (9, 1)], &[(0, 2), (5, 1), (7, 1), (9, 140)]];
+/// Of the sequences in turn.
+const SLOTS: [SlotId; 4] = [3, 0, 1, 5];
 
-fn states(make: &Maker, sequences: usize, channels: usize, [heads, rows, columns]: [usize; 3]) -> Vec<LayerCache> {
-    let state = |_| LayerCache::Recurrent {
-        conv: make.array(&[1, 1, 3, channels], 0.0, 1.0, make.ops.activation_dtype()),
-        matrices: make.array(&[1, heads, rows, columns], 0.0, 0.5, Dtype::F32),
-    };
-    (0..sequences).map(state).collect()
+/// One layer's slots, with random states.
+struct Slots<'a> {
+    make: &'a Maker,
+    cache: KvCache,
+    conv_size: usize,
 }
 
-fn with_caches(output: Vec<f32>, states: &[LayerCache]) -> Vec<Vec<f32>> {
-    let arrays = states.iter().map(LayerCache::arrays).flat_map(|(conv, matrices)| [conv, matrices.unwrap()]);
-    std::iter::once(output).chain(arrays.map(|array| array.to_vec())).collect()
+impl<'a> Slots<'a> {
+    fn new(make: &'a Maker, channels: usize, matrices: [usize; 3]) -> Self {
+        let spec = LayerCacheSpec::Recurrent { conv: [3, channels], matrices };
+        let size = PoolSize { recurrent_slots: 6, ..PoolSize::default() };
+        let mut cache = KvCache::new(&make.ops, &[spec], KvFormat::Float, size);
+        for slot in SLOTS {
+            let conv = to_bytes(&make.values(3 * channels, 0.0, 1.0), make.ops.activation_dtype());
+            let matrices = to_bytes(&make.values(matrices.iter().product(), 0.0, 0.5), Dtype::F32);
+            cache.import(&[Unit::Recurrent(slot)], &[&[conv, matrices].concat()]);
+        }
+        Self { make, cache, conv_size: 3 * channels }
+    }
+
+    /// The output of one step, and then the states.
+    fn step(&mut self, lengths: &[(usize, usize)], op: impl FnMut(&mut Batch<'_>) -> HiddenStates) -> Vec<Vec<f32>> {
+        let output = self.make.step(&mut self.cache, &in_slots(lengths), text_position, op);
+        std::iter::once(output).chain(self.states()).collect()
+    }
+
+    fn states(&mut self) -> Vec<Vec<f32>> {
+        let dtype = self.make.ops.activation_dtype();
+        let parts = |bytes: &Vec<u8>| {
+            let (conv, matrices) = bytes.split_at(self.conv_size * dtype.size());
+            [from_bytes(conv, dtype), from_bytes(matrices, Dtype::F32)]
+        };
+        self.cache.export(&SLOTS.map(Unit::Recurrent)).wait().iter().flat_map(parts).collect()
+    }
+}
+
+fn in_slots(lengths: &[(usize, usize)]) -> Vec<BatchSequence> {
+    let sequences = sequences(lengths).into_iter().zip(SLOTS);
+    sequences.map(|(sequence, slot)| BatchSequence { recurrent: Some(slot), ..sequence }).collect()
 }
 
 #[test]
@@ -26,9 +62,7 @@ fn convolution() {
                 let weight = make.array(&[4, 76], 0.0, 1.0, make.ops.vector_dtype());
                 let conv = Conv::new(weight, biased.then(|| make.vector(76, 0.0)));
                 let x = make.tokens(token_count(batch), 76);
-                let mut states = states(make, batch.len(), 76, [1, 1, 1]);
-                let output = make.step(&mut states, batch, text_position, |batch| make.ops.conv(&x, &conv, batch, 0));
-                with_caches(output, &states)
+                Slots::new(make, 76, [1, 1, 1]).step(batch, |batch| make.ops.conv(&x, &conv, batch, 0))
             });
         }
     });
@@ -41,9 +75,8 @@ fn check_ssm(comparison: &mut Comparison, [heads, head_dim, state_dim, groups]: 
             let ssm = Ssm { heads, head_dim, state_dim, groups, dt_limit, rate, dt_bias, skip };
             let [xbc, dt] =
                 [heads * head_dim + 2 * groups * state_dim, heads].map(|width| make.tokens(token_count(batch), width));
-            let mut states = states(make, batch.len(), 8, [heads, head_dim, state_dim]);
-            let output = make.step(&mut states, batch, text_position, |batch| make.ops.ssm(&xbc, &dt, &ssm, batch, 0));
-            with_caches(output, &states)
+            Slots::new(make, 8, [heads, head_dim, state_dim])
+                .step(batch, |batch| make.ops.ssm(&xbc, &dt, &ssm, batch, 0))
         });
     }
 }
@@ -75,12 +108,49 @@ fn gated_delta_rule() {
                 };
                 let widths = [2 * key_heads * key_dim + value_heads * value_dim, 2 * value_heads];
                 let [qkv, dt_beta] = widths.map(|width| make.tokens(token_count(batch), width));
-                let mut states = states(make, batch.len(), 8, [value_heads, value_dim, key_dim]);
-                let output = make.step(&mut states, batch, text_position, |batch| {
-                    make.ops.gated_delta(&qkv, &dt_beta, &delta, batch, 0)
-                });
-                with_caches(output, &states)
+                Slots::new(make, 8, [value_heads, value_dim, key_dim])
+                    .step(batch, |batch| make.ops.gated_delta(&qkv, &dt_beta, &delta, batch, 0))
             });
         }
     });
+}
+
+/// The reference is a step that never saw the rejected tokens.
+#[test]
+fn drafts_are_verified_without_a_trace_and_only_accepted_ones_are_committed() {
+    let lengths = [(5, 4), (9, 1), (3, 3), (0, 5)];
+    let accepted_rows = [0, 1, 2, 3, 4, 5, 8, 9, 10];
+    for (ops, is_delta) in both_forms().into_iter().flat_map(|ops| [(ops.clone(), false), (ops, true)]) {
+        let run = |has_drafts: bool| {
+            let make = Maker::new(ops.clone(), Dtype::F32);
+            let conv = Conv::new(make.array(&[4, 96], 0.0, 1.0, Dtype::F32), None);
+            let [rate, dt_bias, skip] = [-1.0, -1.5, 1.0].map(|center| make.array(&[2], center, 0.9, Dtype::F32));
+            let dt_limit = (0.0, f32::INFINITY);
+            let ssm = Ssm { heads: 2, head_dim: 16, state_dim: 32, groups: 1, dt_limit, rate, dt_bias, skip };
+            let Ssm { rate, dt_bias, .. } = ssm.clone();
+            let shaped = Default::default();
+            let delta = GatedDelta { key_heads: 1, value_heads: 2, key_dim: 32, value_dim: 16, rate, dt_bias, shaped };
+            let inputs = [96, if is_delta { 4 } else { 2 }].map(|width| make.tokens(token_count(&lengths), width));
+            let mut slots = Slots::new(&make, 96, [2, 16, 32]);
+            let mix = |[x, dt]: &[HiddenStates; 2], batch: &mut Batch<'_>| {
+                let x = ops.conv(x, &conv, batch, 0);
+                if is_delta { ops.gated_delta(&x, dt, &delta, batch, 0) } else { ops.ssm(&x, dt, &ssm, batch, 0) }
+            };
+            if !has_drafts {
+                let inputs = inputs.map(|input| ops.select_rows(&input, &accepted_rows));
+                return slots.step(&[(5, 4), (9, 1), (3, 1), (0, 3)], |batch| mix(&inputs, batch));
+            }
+            let before = slots.states();
+            let mut batch =
+                Batch { sequences: in_slots(&lengths), positions: vec![[0; 3]; 13], ..Batch::new(&mut slots.cache) };
+            batch.sequences.iter_mut().for_each(|sequence| sequence.has_drafts = sequence.rows.len() > 1);
+            let output = ops.step(&mut batch, |batch| mix(&inputs, batch));
+            let uncommitted = batch.uncommitted;
+            let verified = slots.states();
+            assert!(verified[..2] == before[..2] && verified[2..4] != before[2..4] && verified[4..] == before[4..]);
+            ops.commit(&mut slots.cache, uncommitted, &[0, 2, 2]);
+            std::iter::once(read(&ops.select_rows(&output, &accepted_rows))).chain(slots.states()).collect()
+        };
+        run(true).iter().zip(run(false)).for_each(|(actual, expected)| assert_within(actual, &expected, 1e-4));
+    }
 }

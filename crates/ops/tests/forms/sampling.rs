@@ -121,3 +121,22 @@ fn logprobs() {
         }
     });
 }
+
+#[test]
+fn the_portable_graph_does_not_grow_with_the_rows() {
+    let make = Maker::new(portable(Dtype::F32), Dtype::F32);
+    let nodes = |rows: u32| {
+        let params = |row: u32| SamplingParams {
+            adjustments: (0..=row).map(|token| LogitAdjustment { token, repetition: 1.2, add: 0.5 }).collect(),
+            allowed: Some(&[u32::MAX, 0xFF]),
+            temperature: 0.5 + row as f32,
+            top_k: 20 + row as usize,
+            top_p: 0.9,
+            key: row,
+            ..GREEDY
+        };
+        let sampled = make.ops.sample(&make.logits(rows as usize, 64, 3.0), &(0..rows).map(params).collect::<Vec<_>>());
+        tailrace_mlx::pending_nodes([&sampled]).len()
+    };
+    assert!(2 * nodes(16) <= 3 * nodes(1), "{} nodes for 16 rows, and {} for one", nodes(16), nodes(1));
+}
