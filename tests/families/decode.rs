@@ -2,14 +2,16 @@
 
 use std::{cell::Cell, rc::Rc};
 
-use tailrace_engine::{Runner, SampleRow};
 use tailrace_mlx::{Dtype, device::Device};
-use tailrace_models::{Checkpoint, LanguageModel, ModelSpec};
+use tailrace_models::{LanguageModel, ModelSpec};
 use tailrace_ops::{Batch, Form, HiddenStates, Ops, RouterTap};
 use tailrace_runner::{ModelRunner, Settings};
-use tailrace_types::{Action, Chunk, Input, Plan, Sampling, StateId};
+use tailrace_types::{Input, Plan};
 
-use crate::harness::{Fixture, TOLERANCE, assert_close, each_fixture, settings};
+use crate::{
+    harness::{Fixture, TOLERANCE, assert_close, each_fixture, settings},
+    plans::{chunk, force, load, logprobs, prefill},
+};
 
 /// Three sequences decode together. The second crosses the edge of a 64-entry tile, and the third is split in two.
 const PROMPT_LENGTHS: [usize; 3] = [2, 50, 130];
@@ -48,7 +50,7 @@ struct ForcedDecode {
 impl ForcedDecode {
     fn load(fixture: &Fixture, dtype: Dtype) -> Self {
         let settings = Settings { dtype: Some(dtype), ..settings() };
-        let runner = ModelRunner::load(&Checkpoint::open(&fixture.folder).unwrap(), &settings).unwrap();
+        let runner = load(fixture, &settings);
         assert!(runner.ops().form() == Form::Tuned || settings.device == Device::Metal);
         let forward_passes = Rc::<Cell<usize>>::default();
         Self { runner: runner.wrap_model(|model| Box::new(Counted(model, forward_passes.clone()))), forward_passes }
@@ -56,38 +58,17 @@ impl ForcedDecode {
 
     /// Prefills each prompt, then forces the reference's next tokens one step at a time, and returns their logprobs.
     fn run(&mut self, fixture: &Fixture) -> Vec<f32> {
-        let states = [0, 1, 2].map(StateId);
-        let mut actions: Vec<_> = states.map(|state| Action::Create { state, capacity: 256 }).into();
-        let sampling = Sampling::default();
-        let mut logprobs = Vec::new();
-        for step in 0..=STEPS {
-            let chunks = states.into_iter().zip(PROMPT_LENGTHS).map(|(state, length)| Chunk {
-                state,
-                prompt: Default::default(),
-                start: if step == 0 { 0 } else { length + step - 1 },
-                input: if step == 0 { Input::Tokens(fixture.tokens(length)) } else { Input::LastSampled },
-                sample: true,
-                prompt_logprobs: None,
-            });
-            self.runner.submit(&Plan { actions: std::mem::take(&mut actions), chunks: chunks.collect() }).unwrap();
-            let masks = PROMPT_LENGTHS.map(|length| allowing_only(fixture.reference.tokens[length + step]));
-            let draws = masks.each_ref().map(|mask| SampleRow {
-                sampling: &sampling,
-                prompt: &[],
-                generated: &[],
-                allowed: Some(mask),
-                logprobs: Some(0),
-            });
-            self.runner.sample(&draws).unwrap();
-            logprobs
-                .extend(self.runner.wait().unwrap().sampled.into_iter().map(|it| it.unwrap().logprobs.unwrap().chosen));
+        let plan = prefill(&self.runner, fixture, &PROMPT_LENGTHS);
+        force(&mut self.runner, fixture, &plan);
+        let mut all = Vec::new();
+        for step in 0..STEPS {
+            let decode = |(index, length)| chunk(&self.runner, index, length + step, Input::LastSampled, Vec::new());
+            let plan =
+                Plan { actions: Vec::new(), chunks: PROMPT_LENGTHS.into_iter().enumerate().map(decode).collect() };
+            all.extend(logprobs(&force(&mut self.runner, fixture, &plan)));
         }
-        logprobs.split_off(PROMPT_LENGTHS.len())
+        all
     }
-}
-
-fn allowing_only(token: u32) -> Vec<u32> {
-    (0..=token / 32).map(|word| u32::from(word == token / 32) << (token % 32)).collect()
 }
 
 #[test]

@@ -2,18 +2,21 @@
 
 use std::collections::BTreeMap;
 
-use tailrace_models::Checkpoint;
-use tailrace_runner::{ModelRunner, Settings, SingleSequence};
+use tailrace_runner::{Settings, SingleSequence};
+use tailrace_types::{Input, Plan};
 
-use crate::harness::{Fixture, each_fixture, fixtures_folder, portable, read_json, settings};
+use crate::{
+    harness::{Fixture, each_fixture, fixtures_folder, portable, read_json, settings},
+    plans::{chunk, force, load, prefill},
+};
 
 /// The nodes of a forward pass over one token, the layers, and whether any is an expert or recurrent layer.
 fn measure(fixture: &Fixture, settings: &Settings) -> (usize, usize, bool) {
-    let mut runner = ModelRunner::load(&Checkpoint::open(&fixture.folder).unwrap(), settings).unwrap();
+    let mut runner = load(fixture, settings);
     let ops = runner.ops().clone();
     let layers = runner.loaded().model.spec().layers.len();
-    let is_dense = runner.plan().footprint.experts == 0 && runner.plan().kv_cache.can_rewind();
-    let mut sequence = SingleSequence::new(&mut runner, 256);
+    let is_dense = runner.plan().footprint.experts == 0 && runner.plan().demand.spec.can_rewind();
+    let mut sequence = SingleSequence::new(&mut runner);
     sequence.step(&fixture.tokens(8)).unwrap();
     sequence.step(&[1]).unwrap();
     (ops.traced(|| sequence.step(&[2]).unwrap()).1.len(), layers, is_dense)
@@ -41,5 +44,28 @@ fn the_portable_graph_is_no_larger_than_mlx_lms() {
         let Some(&theirs) = peer.get(&fixture.name) else { return };
         let ours = measure(fixture, &portable()).0;
         assert!(ours <= theirs, "{ours} nodes, where mlx-lm builds {theirs}");
+    });
+}
+
+/// The forward pass. The ops' tests count the nodes of sampling.
+#[test]
+fn the_portable_graph_of_sixteen_streams_is_little_larger_than_that_of_one() {
+    each_fixture(|fixture| {
+        let mut runner = load(fixture, &portable());
+        let ops = runner.ops().clone();
+        let mut nodes = |streams: usize| {
+            let lengths: Vec<usize> = (0..streams).map(|index| 2 + index % 3).collect();
+            let plan = prefill(&runner, fixture, &lengths);
+            force(&mut runner, fixture, &plan);
+            [0, 1].map(|step| {
+                let decode = |(index, length)| chunk(&runner, index, length + step, Input::LastSampled, Vec::new());
+                let plan = Plan { actions: Vec::new(), chunks: lengths.iter().enumerate().map(decode).collect() };
+                ops.traced(|| force(&mut runner, fixture, &plan)).1.len()
+            })
+        };
+        let [_, one] = nodes(1);
+        let [first, sixteen] = nodes(16);
+        println!("{}: {one} nodes for one stream, {sixteen} for 16", fixture.name);
+        assert!(2 * first.max(sixteen) <= 3 * one, "{first} and then {sixteen} nodes, where one stream has {one}");
     });
 }

@@ -84,7 +84,9 @@ pub fn settings() -> Settings {
         load: LoadOptions::default(),
         memory_limit: Some(8 << 30),
         prefill_chunk_size: 1024,
-        max_sequences: 16,
+        max_sequences: Some(16),
+        max_kv_size: None,
+        kv_bits: None,
     }
 }
 
@@ -135,6 +137,7 @@ impl Running {
 
     pub fn with(folder: &Path, config: Config, settings: Settings, change: fn(ModelRunner) -> ModelRunner) -> Self {
         let checkpoint = Checkpoint::open(folder).unwrap();
+        let settings = Settings { max_kv_size: config.max_kv_size, ..settings };
         let engine = Engine::start(config, move || {
             let runner = ModelRunner::load(&checkpoint, &settings).map_err(|error| format!("{error:#}"))?;
             // A silent fall-back would leave the tuned form untested.

@@ -5,7 +5,8 @@ use std::{fs, path::Path};
 use serde_json::{Map, Value, json};
 use tailrace_engine::Runner;
 use tailrace_mlx::Dtype;
-use tailrace_models::{Checkpoint, KvCache, LoadOptions};
+use tailrace_models::{Checkpoint, LoadOptions};
+use tailrace_ops::Form;
 use tailrace_runner::{ModelRunner, Settings};
 
 use crate::harness::{Running, TOLERANCE, assert_close, each_fixture, fixture, plan, settings};
@@ -189,10 +190,12 @@ fn the_planned_kv_cache_is_exact() {
     each_fixture(|fixture| {
         let settings = Settings { dtype: Some(Dtype::Bf16), ..settings() };
         let runner = ModelRunner::load(&Checkpoint::open(&fixture.folder).unwrap(), &settings).unwrap();
-        let mut kv_cache = KvCache::new(runner.ops(), &runner.loaded().model.spec().layers, 300);
-        let arrays = kv_cache.layers().iter().map(|layer| layer.arrays());
-        let bytes: usize = arrays.map(|(first, second)| first.bytes() + second.map_or(0, |it| it.bytes())).sum();
-        assert_eq!(bytes, runner.info().state.bytes(300));
+        let info = runner.info();
+        let pool_bytes = info.kv_cache.pool_bytes(&info.pool);
+        assert!(pool_bytes <= runner.plan().kv_cache_budget());
+        let bytes: usize = runner.kv_cache().arrays().iter().map(|array| array.bytes()).sum();
+        // The portable form, which a Mac falls back to, allocates as it goes.
+        assert!(bytes + info.pool.encoding_bytes == pool_bytes || runner.ops().form() == Form::Portable);
     });
 }
 

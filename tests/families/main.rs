@@ -1,11 +1,15 @@
 //! Every family through the real engine, on the best device that there is, against transformers.
 
 mod decode;
+mod drafts;
 mod faults;
 mod graphs;
 mod harness;
+mod kv_bits;
 mod loading;
 mod offload;
 mod parity;
+mod plans;
 mod real;
 mod suite;
+mod transfers;

@@ -152,7 +152,7 @@ fn preempted_requests_resume_as_if_nothing_had_happened() {
     let fixture = fixture("llama");
     let roomy = Running::new(&fixture.folder, settings());
     let plan = plan(&fixture.folder, &settings());
-    let limit = plan.total(plan.kv_cache.bytes(1100));
+    let limit = plan.total(plan.demand.sequence_bytes(1100));
     let tight = Running::new(&fixture.folder, Settings { memory_limit: Some(limit), ..settings() });
     let numbered = |index: usize| request(fixture.reference.tokens[index * 50..][..240].to_vec(), 40);
     for (index, reply) in tight.ask_all((0..4).map(numbered).collect()).into_iter().enumerate() {

@@ -1,16 +1,20 @@
-//! Runs the scheduler's plans on a model: it keeps each sequence's KV cache, packs batches and samples tokens.
+//! Runs the scheduler's plans on a model: it keeps the pool of KV blocks, packs batches and samples tokens.
 
+mod actions;
 mod forward;
 mod load;
 mod logprobs;
 mod memory;
 mod output;
+mod pool;
+mod positions;
 mod runner;
 mod sampling;
 mod settings;
 mod single_sequence;
 
 pub use memory::MemoryPlan;
+pub use pool::Demand;
 pub use runner::ModelRunner;
 pub use settings::Settings;
 pub use single_sequence::SingleSequence;

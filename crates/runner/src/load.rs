@@ -32,15 +32,18 @@ impl ModelRunner {
             vocab_size: spec.vocab_size,
             context_length: spec.context_length,
             takes_images: loaded.tower.is_some(),
-            state: plan.kv_cache,
-            state_budget: plan.kv_cache_budget(),
+            kv_cache: plan.demand.spec,
+            pool: plan.pool_size(),
+            has_own_memory: settings.has_own_memory(),
+            max_sequences: plan.demand.max_sequences,
             bytes_per_feature: spec.hidden_size * ops.activation_dtype().size(),
             // Cost is taken to be proportional to the weights that a patch, or a token, passes through.
             tokens_per_feature: loaded.tower.as_ref().map_or(1, |tower| {
                 (tower.patches_per_feature() * plan.footprint.tower).div_ceil(plan.footprint.read_per_token())
             }),
         };
-        let mut runner = Self::new(ops, loaded, plan, info);
+        let mut runner =
+            tailrace_mlx::catch(|| Self::new(ops, loaded, plan, info)).context("cannot reserve the KV cache")?;
         warm_up(&mut runner, settings).context("the model failed its first steps")?;
         Ok(runner)
     }
@@ -49,20 +52,19 @@ impl ModelRunner {
 /// Shows that the model runs at all. On a GPU it also has kernels compiled, so that no request waits for one.
 fn warm_up(runner: &mut ModelRunner, settings: &Settings) -> Result<(), StepError> {
     if settings.device == Device::Cpu {
-        return SingleSequence::new(runner, 2).step(&[0, 0]).map(drop);
+        return SingleSequence::new(runner).step(&[0, 0]).map(drop);
     }
     let longest = runner.plan().longest_sequence().min(settings.prefill_chunk_size);
     for length in [longest, 48, 24, 12, 4].into_iter().filter(|&length| length <= longest) {
-        SingleSequence::new(runner, length).step(&vec![0; length])?;
+        SingleSequence::new(runner).step(&vec![0; length])?;
     }
-    let mut sequence = SingleSequence::new(runner, 8);
+    let mut sequence = SingleSequence::new(runner);
     sequence.step(&[0; 4])?;
     sequence.step(&[0])?;
     sequence.trim(1, 1);
     sequence.sampling = Sampling { temperature: 1.0, top_k: 2, top_p: 0.5, ..Sampling::default() };
     sequence.logprobs = Some(1);
     sequence.step(&[0])?;
-    drop(sequence);
     let tile = runner.loaded().tower.as_ref().map(|tower| tower.blank_tile());
     let actions = tile
         .into_iter()

@@ -1,20 +1,20 @@
 //! Sharing out the memory limit, before anything is loaded.
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use sysinfo::{MemoryRefreshKind, RefreshKind, System};
 use tailrace_mlx::{Dtype, device::Device};
-use tailrace_models::{Checkpoint, Footprint, LayerCacheSpec, VisionTower, dry_run};
-use tailrace_ops::{Form, Ops};
-use tailrace_types::{StateSpec, recent_tile_bytes};
+use tailrace_models::{Checkpoint, Footprint, LoadedModel, VisionTower, dry_run};
+use tailrace_ops::{Form, LayerCacheSpec, Ops};
+use tailrace_types::{PoolSize, recent_tile_bytes};
 
-use crate::{Settings, forward::LOGPROB_ROWS};
+use crate::{Demand, Settings, forward::LOGPROB_ROWS};
 
 const MIB: usize = 1 << 20;
 /// The program and its threads, then its tables for each token of the vocabulary. They count only on a CPU.
 const PROGRAM_BYTES: usize = 40 * MIB;
 const BYTES_PER_VOCABULARY_ENTRY: usize = 500;
-/// What a busy server holds beyond that: grammars, connections, and the allocator's holes between KV caches that come
-/// and go. It is a quarter of the room past this many entries, up to this size.
+/// What a busy server holds beyond that: grammars, connections, and the allocator's holes. It is a quarter of the room
+/// past this many entries, up to this size.
 const ENTRIES_BEFORE_HEADROOM: usize = 2048;
 const HEADROOM_BYTES: usize = 64 * MIB;
 /// Room for CUDA's kernels and graphs, cuBLAS, and matrices dequantised for a long prompt.
@@ -24,6 +24,11 @@ const FEWEST_ENTRIES: usize = 256;
 /// Offloaded experts leave room for this many entries, or for this share of the limit if that is more.
 const ENTRIES_BESIDE_OFFLOAD: usize = 2048;
 const SHARE_BESIDE_OFFLOAD: f64 = 0.06;
+/// Sequences in a step, unless a setting says otherwise.
+const USUAL_SEQUENCES: usize = 32;
+/// A GPU with its own memory takes the first of these for which each sequence has room for the fewest entries. Few are
+/// enough, since sequences share their prefixes.
+const MORE_SEQUENCES: [usize; 3] = [256, 128, 64];
 
 /// Where the memory limit goes, in bytes.
 #[derive(Debug, Clone)]
@@ -39,10 +44,11 @@ pub struct MemoryPlan {
     pub scratch: usize,
     /// The share of `scratch` that freed buffers may take.
     pub pool: usize,
-    pub kv_cache: StateSpec,
-    pub context_length: usize,
+    pub demand: Demand,
     /// On a CPU the limit bounds the whole process.
     covers_host: bool,
+    /// The portable form holds one of this many arrays twice while it grows.
+    growing_arrays: Option<usize>,
 }
 
 impl MemoryPlan {
@@ -52,10 +58,30 @@ impl MemoryPlan {
     }
 
     pub(crate) fn with_ops(checkpoint: &Checkpoint, settings: &Settings, ops: &Ops) -> Result<Self> {
+        ensure!(settings.kv_bits.is_none_or(|bits| bits == 8), "the KV cache can be quantised to 8 bits only");
         let dry_model = dry_run(checkpoint, ops, &settings.load)?;
+        let limit = settings.memory_limit.map_or_else(|| default_limit(settings.device), Ok)?;
+        let plan_for = |max_sequences| Self::for_sequences(&dry_model, settings, ops, limit, max_sequences);
+        let usual = plan_for(settings.max_sequences.unwrap_or(USUAL_SEQUENCES));
+        if settings.max_sequences.is_some() || !settings.has_own_memory() {
+            return Ok(usual);
+        }
+        let fits = |plan: &Self| {
+            plan.expert_slots == usual.expert_slots && plan.streams(FEWEST_ENTRIES) >= plan.demand.max_sequences
+        };
+        Ok(MORE_SEQUENCES.into_iter().map(plan_for).find(fits).unwrap_or(usual))
+    }
+
+    fn for_sequences(
+        dry_model: &LoadedModel,
+        settings: &Settings,
+        ops: &Ops,
+        limit: usize,
+        max_sequences: usize,
+    ) -> Self {
         let spec = dry_model.model.spec();
-        let footprint = dry_model.footprint;
-        let step_tokens = settings.prefill_chunk_size.max(settings.max_sequences);
+        let footprint = dry_model.footprint.clone();
+        let step_tokens = settings.prefill_chunk_size.max(max_sequences);
         let text = step_tokens * (footprint.widest_matmul + 3 * spec.hidden_size);
         let activations = text.max(dry_model.tower.as_ref().map_or(0, VisionTower::most_activations));
         // A lazy graph allocates ahead of the device, and keeps the intermediates that tuned ops never make.
@@ -66,27 +92,28 @@ impl MemoryPlan {
             (Form::Tuned, _) => 1,
         };
         let activations = copies * activations * ops.activation_dtype().size();
-        let logits = settings.max_sequences.max(LOGPROB_ROWS) * spec.vocab_size * Dtype::F32.size();
+        let logits = max_sequences.max(LOGPROB_ROWS) * spec.vocab_size * Dtype::F32.size();
         let (program, pool) = match settings.device {
             Device::Cpu => (PROGRAM_BYTES + spec.vocab_size * BYTES_PER_VOCABULARY_ENTRY, activations.min(24 * MIB)),
             Device::Cuda | Device::Metal => (GPU_WORKSPACE_BYTES, activations + logits),
         };
+        let kv_layers = spec.layers.iter().filter(|layer| matches!(layer, LayerCacheSpec::Kv { .. })).count();
         let mut plan = Self {
-            limit: settings.memory_limit.map_or_else(|| default_limit(settings.device), Ok)?,
+            limit,
             dtype: ops.dtype(),
             expert_slots: settings.load.expert_slots.filter(|&slots| slots < footprint.experts),
             footprint,
             program,
             scratch: activations + logits + pool,
             pool,
-            kv_cache: LayerCacheSpec::total(&spec.layers, ops),
-            context_length: spec.context_length,
+            demand: Demand::new(dry_model, settings, ops, max_sequences),
             covers_host: settings.device == Device::Cpu,
+            growing_arrays: (ops.form() == Form::Portable && kv_layers > 0).then_some(2 * kv_layers),
         };
         if settings.load.expert_slots.is_none() && plan.footprint.experts > 0 {
             plan.offload_if_short();
         }
-        Ok(plan)
+        plan
     }
 
     pub fn weights(&self) -> usize {
@@ -96,33 +123,37 @@ impl MemoryPlan {
     /// What is left for sequences, cached prefixes and image encodings.
     pub fn kv_cache_budget(&self) -> usize {
         let spare = self.limit.saturating_sub(self.total(0));
+        let ample = spare.saturating_sub(self.demand.sequence_bytes(ENTRIES_BEFORE_HEADROOM));
+        let growth = self.growing_arrays.map_or(0, |arrays| ample / (arrays + 1));
         if !self.covers_host {
-            return spare;
+            return spare - growth;
         }
-        let headroom = (spare.saturating_sub(self.kv_cache.bytes(ENTRIES_BEFORE_HEADROOM)) / 4).min(HEADROOM_BYTES);
-        spare - headroom - if self.footprint.tower > 0 { recent_tile_bytes(spare) } else { 0 }
+        let headroom = (ample / 4).min(HEADROOM_BYTES);
+        spare - growth - headroom - if self.footprint.tower > 0 { recent_tile_bytes(spare) } else { 0 }
     }
 
-    /// The most that is in use while KV caches take `kv_cache_bytes`.
+    pub fn pool_size(&self) -> PoolSize {
+        self.demand.split(self.kv_cache_budget())
+    }
+
+    /// The most that is in use while the KV cache takes `kv_cache_bytes`.
     pub fn total(&self, kv_cache_bytes: usize) -> usize {
         self.program + self.weights() + self.scratch + kv_cache_bytes
     }
 
     /// The longest sequence that fits, within the model's context.
     pub fn longest_sequence(&self) -> usize {
-        let Some(room) = self.kv_cache_budget().checked_sub(self.kv_cache.recurrent_bytes) else { return 0 };
-        room.checked_div(self.kv_cache.bytes_per_entry)
-            .map_or(self.context_length, |most| most.min(self.context_length))
+        self.demand.longest_sequence(&self.pool_size())
     }
 
     /// How many sequences of this length fit at once.
     pub fn streams(&self, tokens: usize) -> usize {
-        self.kv_cache_budget() / self.kv_cache.bytes(tokens).max(1)
+        self.demand.streams(&self.pool_size(), tokens)
     }
 
     /// Fails if the model cannot run within the limit, saying what would help.
     pub fn check(&self, settings: &Settings) -> Result<()> {
-        let needed = self.total(self.kv_cache.bytes(FEWEST_ENTRIES.min(self.context_length)));
+        let needed = self.total(self.demand.sequence_bytes(FEWEST_ENTRIES.min(self.demand.context_length)));
         if needed <= self.limit {
             return Ok(());
         }
@@ -149,7 +180,7 @@ impl MemoryPlan {
     }
 
     fn offload_if_short(&mut self) {
-        let least_kv_cache = self.kv_cache.bytes(ENTRIES_BESIDE_OFFLOAD.min(self.context_length));
+        let least_kv_cache = self.demand.sequence_bytes(ENTRIES_BESIDE_OFFLOAD.min(self.demand.context_length));
         if self.total(least_kv_cache) <= self.limit {
             return;
         }

@@ -2,11 +2,11 @@
 
 use tailrace_engine::{SampleRow, StepOutput};
 use tailrace_mlx::Dtype;
-use tailrace_ops::{Download, NO_TOKEN, Ops};
+use tailrace_ops::{Download, Exported, KvCache, NO_TOKEN, Ops, Uncommitted};
 use tailrace_types::{Logprobs, Sampled};
 
 use crate::{
-    forward::{ForwardOutput, LastSampled},
+    forward::{ForwardOutput, LastSampled, SamplingChunk},
     logprobs::DeviceLogprobs,
     sampling::sampling_params,
 };
@@ -18,11 +18,20 @@ pub(crate) struct PendingOutput {
     asked: Vec<Option<usize>>,
     logprobs: Option<DeviceLogprobs>,
     prompt_logprobs: Vec<Vec<DeviceLogprobs>>,
+    exports: Vec<Exported>,
+    drafting: Vec<SamplingChunk>,
+    uncommitted: Uncommitted,
 }
 
 impl PendingOutput {
-    pub fn start(ops: &Ops, step: ForwardOutput, draws: &[SampleRow<'_>]) -> (Self, Option<LastSampled>) {
-        assert_eq!(draws.len(), step.cache_ids.len(), "each chunk that samples needs its sampling parameters");
+    pub fn start(
+        ops: &Ops,
+        step: ForwardOutput,
+        exports: Vec<Exported>,
+        draws: &[Draw<'_>],
+    ) -> (Self, Option<LastSampled>) {
+        let rows = step.logits.as_ref().map_or(0, |logits| logits.count());
+        assert_eq!(draws.len(), rows, "each sampled position needs its sampling parameters");
         let tokens = step
             .logits
             .as_ref()
@@ -37,17 +46,31 @@ impl PendingOutput {
         // A step that samples nothing must still be waited for, and a new array is ready only after the work before it.
         let reported = tokens.clone().unwrap_or_else(|| ops.zeros(&[1], Dtype::U32));
         let download = ops.download(std::iter::once(&reported).chain(logprob_arrays).cloned().collect());
-        let pending_output = Self { download, asked, logprobs, prompt_logprobs: step.prompt_logprobs };
-        (pending_output, tokens.map(|tokens| LastSampled { tokens, cache_ids: step.cache_ids }))
+        let rows = step.sampling.iter().map(|chunk| (chunk.sequence, chunk.row)).collect();
+        let ForwardOutput { prompt_logprobs, sampling, uncommitted, .. } = step;
+        let drafting = sampling.into_iter().filter(|chunk| !chunk.drafts.is_empty()).collect();
+        let pending_output = Self { download, asked, logprobs, prompt_logprobs, exports, drafting, uncommitted };
+        (pending_output, tokens.map(|tokens| LastSampled { tokens, rows }))
     }
 
     pub fn is_ready(&self) -> bool {
-        self.download.is_ready()
+        self.download.is_ready() && self.exports.iter().all(Exported::is_ready)
     }
 
-    pub fn wait(self) -> StepOutput {
+    /// Also commits the drafts that turn out to be right.
+    pub fn wait(self, ops: &Ops, cache: &mut KvCache, mut last_sampled: Option<&mut LastSampled>) -> StepOutput {
         let mut arrays = self.download.wait().into_iter();
         let tokens = arrays.next().unwrap_or_default();
+        let mut rejected = Vec::new();
+        for SamplingChunk { sequence, row, drafts } in &self.drafting {
+            let accepted = drafts.iter().zip(&tokens[*row..]).take_while(|(draft, token)| draft == token).count();
+            rejected.push(drafts.len() - accepted);
+            if let Some(last) = &mut last_sampled {
+                last.rows.insert(*sequence, row + accepted);
+            }
+        }
+        ops.commit(cache, self.uncommitted, &rejected);
+
         let mut parse = |logprobs: &DeviceLogprobs| logprobs.parse(&arrays.next().expect("every array was downloaded"));
         let logprobs = self.logprobs.as_ref().map(&mut parse).unwrap_or_default();
         let sampled = tokens.into_iter().zip(self.asked).enumerate().map(|(row, (token, asked))| {
@@ -56,6 +79,7 @@ impl PendingOutput {
             (token != NO_TOKEN).then(|| Sampled { token, logprobs: asked.map(shortened) })
         });
         let prompt_logprobs = self.prompt_logprobs.iter().map(|blocks| blocks.iter().flat_map(&mut parse).collect());
-        StepOutput { sampled: sampled.collect(), prompt_logprobs: prompt_logprobs.collect() }
+        let exported = self.exports.into_iter().flat_map(Exported::wait).collect();
+        StepOutput { sampled: sampled.collect(), prompt_logprobs: prompt_logprobs.collect(), exported }
     }
 }

@@ -1,15 +1,16 @@
-//! The runner: a model, and everything that is kept for its sequences.
+//! The runner: a model, its KV cache, and the steps under way.
 
 use std::collections::HashMap;
 
 use tailrace_engine::{MemoryUse, OffloadUse, Runner, SampleRow, StepError, StepOutput};
 use tailrace_mlx::device::{self, Device};
-use tailrace_models::{KvCache, LanguageModel, LoadedModel};
-use tailrace_ops::{Form, HiddenStates, Ops};
-use tailrace_types::{Action, Chunk, ModelInfo, Plan, StateId, TileKey};
+use tailrace_models::{LanguageModel, LoadedModel};
+use tailrace_ops::{Exported, Form, KvCache, Ops};
+use tailrace_types::{ModelInfo, Plan};
 
 use crate::{
     MemoryPlan,
+    actions::Caches,
     forward::{Forward, ForwardOutput, LastSampled},
     output::PendingOutput,
 };
@@ -19,23 +20,22 @@ pub struct ModelRunner {
     loaded: LoadedModel,
     plan: MemoryPlan,
     info: ModelInfo,
-    kv_caches: HashMap<StateId, KvCache>,
-    encodings: HashMap<TileKey, HiddenStates>,
-    forward_output: Option<ForwardOutput>,
+    caches: Caches,
+    submitted: Option<(ForwardOutput, Vec<Exported>)>,
     pending_output: Option<PendingOutput>,
     last_sampled: Option<LastSampled>,
 }
 
 impl ModelRunner {
     pub(crate) fn new(ops: Ops, loaded: LoadedModel, plan: MemoryPlan, info: ModelInfo) -> Self {
+        let kv = KvCache::new(&ops, &loaded.model.spec().layers, plan.demand.format, info.pool);
         Self {
             ops,
             loaded,
             plan,
             info,
-            kv_caches: HashMap::new(),
-            encodings: HashMap::new(),
-            forward_output: None,
+            caches: Caches { kv, encodings: HashMap::new() },
+            submitted: None,
             pending_output: None,
             last_sampled: None,
         }
@@ -53,55 +53,33 @@ impl ModelRunner {
         &self.loaded
     }
 
+    pub fn kv_cache(&self) -> &KvCache {
+        &self.caches.kv
+    }
+
     /// Wraps the model, as tests do to inject faults.
     pub fn wrap_model(mut self, wrap: impl FnOnce(Box<dyn LanguageModel>) -> Box<dyn LanguageModel>) -> Self {
         self.loaded.model = wrap(self.loaded.model);
         self
     }
 
-    fn apply(&mut self, action: &Action) {
-        let ops = &self.ops;
-        let specs = &self.loaded.model.spec().layers;
-        fn known(kv_cache: Option<&mut KvCache>) -> &mut KvCache {
-            kv_cache.expect("a plan names only KV caches that exist")
+    fn forward(&mut self, plan: &Plan) -> ForwardOutput {
+        if plan.chunks.is_empty() {
+            return ForwardOutput::default();
         }
-        match *action {
-            Action::Create { state, capacity } => {
-                drop(self.kv_caches.insert(state, KvCache::new(ops, specs, capacity)))
-            }
-            Action::Fork { state, source, entries, capacity } => {
-                let copy = known(self.kv_caches.get_mut(&source)).fork(ops, entries, capacity);
-                self.kv_caches.insert(state, copy);
-            }
-            Action::Rewind { state, entries } => known(self.kv_caches.get_mut(&state)).rewind(entries),
-            Action::Resize { state, capacity } => known(self.kv_caches.get_mut(&state)).resize(ops, specs, capacity),
-            Action::Trim { state, keep, drop } => known(self.kv_caches.get_mut(&state)).trim(ops, specs, keep, drop),
-            Action::Free { state } => drop(self.kv_caches.remove(&state)),
-            Action::Encode { ref tile } => {
-                let tower = self.loaded.tower.as_ref().expect("images are refused without a tower");
-                self.encodings.insert(tile.key, tower.encode(ops, tile));
-            }
-            Action::FreeEncoding { key } => drop(self.encodings.remove(&key)),
-        }
+        let Caches { kv, encodings } = &mut self.caches;
+        let forward =
+            Forward { ops: &self.ops, loaded: &self.loaded, encodings, last_sampled: self.last_sampled.as_ref() };
+        forward.run(&plan.chunks, kv)
     }
 
-    fn forward(&mut self, chunks: &[Chunk]) -> ForwardOutput {
-        // The caches leave the map during the step, so that several can be borrowed at once and a failure frees them.
-        let taken = chunks.iter().map(|chunk| self.kv_caches.remove(&chunk.state).expect("a chunk's KV cache exists"));
-        let mut kv_caches: Vec<KvCache> = taken.collect();
-        let ops = &self.ops;
-        let loaded = &self.loaded;
-        let encodings = &self.encodings;
-        let forward = Forward { ops, loaded, encodings, last_sampled: self.last_sampled.as_ref() };
-        let forward_output = forward.run(chunks, kv_caches.iter_mut().collect());
-        self.kv_caches.extend(chunks.iter().map(|chunk| chunk.state).zip(kv_caches));
-        forward_output
+    fn is_tuned_cpu(&self) -> bool {
+        (self.ops.device(), self.ops.form()) == (Device::Cpu, Form::Tuned)
     }
 
     /// MLX's pool on a CPU never evicts, so buffers of sizes that will not come back would fill it for good.
     fn empty_stale_pool(&self) {
-        let is_tuned_cpu = (self.ops.device(), self.ops.form()) == (Device::Cpu, Form::Tuned);
-        if is_tuned_cpu && self.ops.memory().pooled > self.plan.pool / 8 * 7 {
+        if self.is_tuned_cpu() && self.ops.memory().pooled > self.plan.pool / 8 * 7 {
             device::clear_pool();
         }
     }
@@ -109,13 +87,19 @@ impl ModelRunner {
     /// Turns whatever goes wrong in `work` into an error, and forgets the steps under way.
     fn guarded<T>(&mut self, work: impl FnOnce(&mut Self) -> T) -> Result<T, StepError> {
         tailrace_mlx::catch(|| work(self)).map_err(|error| {
-            self.forward_output = None;
+            self.submitted = None;
             self.pending_output = None;
             self.last_sampled = None;
             if self.ops.is_lost() {
                 StepError::DeviceLost(error.to_string())
             } else if self.loaded.offload.as_ref().is_some_and(|offload| offload.checkpoint_changed.get()) {
                 StepError::Fatal(error.to_string())
+            } else if self.ops.form() == Form::Portable {
+                // The pool's arrays are outputs of the graph that failed, and no older handle to them was kept.
+                match tailrace_mlx::catch(|| self.caches.kv.clear()) {
+                    Ok(()) => StepError::CacheLost(error.to_string()),
+                    Err(error) => StepError::Fatal(error.to_string()),
+                }
             } else {
                 StepError::Failed(error.to_string())
             }
@@ -130,23 +114,20 @@ impl Runner for ModelRunner {
 
     fn submit(&mut self, plan: &Plan) -> Result<(), StepError> {
         let submitted = self.guarded(|runner| {
-            plan.actions.iter().for_each(|action| runner.apply(action));
+            let exports = runner.caches.apply(&plan.actions, &runner.ops, runner.loaded.tower.as_ref());
             runner.empty_stale_pool();
-            runner.forward_output =
-                Some(if plan.chunks.is_empty() { ForwardOutput::default() } else { runner.forward(&plan.chunks) });
+            runner.submitted = Some((runner.forward(plan), exports));
         });
         if submitted.is_err() {
-            let frees =
-                plan.actions.iter().filter(|it| matches!(it, Action::Free { .. } | Action::FreeEncoding { .. }));
-            frees.for_each(|action| self.apply(action));
+            self.caches.free_encodings(&plan.actions);
         }
         submitted
     }
 
     fn sample(&mut self, draws: &[SampleRow<'_>]) -> Result<(), StepError> {
         self.guarded(|runner| {
-            let step = runner.forward_output.take().expect("a step is submitted before it is sampled");
-            let (pending_output, last_sampled) = PendingOutput::start(&runner.ops, step, draws);
+            let (step, exports) = runner.submitted.take().expect("a step is submitted before it is sampled");
+            let (pending_output, last_sampled) = PendingOutput::start(&runner.ops, step, exports, draws);
             runner.pending_output = Some(pending_output);
             runner.last_sampled = last_sampled;
         })
@@ -157,12 +138,18 @@ impl Runner for ModelRunner {
     }
 
     fn wait(&mut self) -> Result<StepOutput, StepError> {
-        self.guarded(|runner| runner.pending_output.take().expect("a step is sampled before it is waited for").wait())
+        self.guarded(|runner| {
+            let pending_output = runner.pending_output.take().expect("a step is sampled before it is waited for");
+            pending_output.wait(&runner.ops, &mut runner.caches.kv, runner.last_sampled.as_mut())
+        })
     }
 
     fn memory(&self) -> MemoryUse {
         let device::Memory { active, pooled, peak } = tailrace_mlx::catch(|| self.ops.memory()).unwrap_or_default();
-        let offload = self.loaded.offload.as_ref().map(|offload| OffloadUse {
+        // MLX counts the whole pool, but on a CPU the part that was never written takes no memory.
+        let untouched = if self.is_tuned_cpu() { self.caches.kv.untouched_bytes() } else { 0 };
+        let [active, peak] = [active, peak].map(|bytes| bytes.saturating_sub(untouched));
+        let paging = self.loaded.offload.as_ref().map(|offload| PagingUse {
             hits: offload.hits.get(),
             misses: offload.misses.get(),
             bytes_read: offload.bytes_read.get(),

@@ -2,7 +2,7 @@
 
 use tailrace_mlx::{Dtype, device::Device};
 use tailrace_models::{Checkpoint, LoadOptions};
-use tailrace_ops::{Form, Ops};
+use tailrace_ops::{Form, KvFormat, Ops};
 
 #[derive(Debug, Clone)]
 pub struct Settings {
@@ -16,10 +16,24 @@ pub struct Settings {
     /// `None` takes a safe share of the device or the container.
     pub memory_limit: Option<usize>,
     pub prefill_chunk_size: usize,
-    pub max_sequences: usize,
+    /// `None` is a modest number, or on a GPU with its own memory, as many as that has room for.
+    pub max_sequences: Option<usize>,
+    /// The scheduler's cap on a sequence's entries, which decides how many sliding blocks one needs.
+    pub max_kv_size: Option<usize>,
+    /// Eight quantises keys and values. `None` keeps them in the model's precision.
+    pub kv_bits: Option<usize>,
 }
 
 impl Settings {
+    pub(crate) fn kv_format(&self) -> KvFormat {
+        if self.kv_bits.is_some() { KvFormat::Affine8 } else { KvFormat::Float }
+    }
+
+    /// Elsewhere other programs want the same memory, so defaults stay modest.
+    pub(crate) fn has_own_memory(&self) -> bool {
+        self.device == Device::Cuda
+    }
+
     pub(crate) fn ops(&self, checkpoint: &Checkpoint) -> anyhow::Result<Ops> {
         let dtype = self.dtype.unwrap_or_else(|| checkpoint.dtype());
         Ok(tailrace_mlx::catch(|| Ops::new(self.device, self.form, dtype, self.threads))?)

@@ -1,19 +1,19 @@
 //! Driving a runner with no scheduler, one sequence and one step at a time: for warming up, profiles and checks.
 
 use std::{
+    ops::Range,
     sync::Arc,
     time::{Duration, Instant},
 };
 
-use tailrace_engine::{Runner, SampleRow, StepError};
-use tailrace_types::{Action, Chunk, Input, Plan, Prompt, Sampled, Sampling, StateId, TokenId};
+use tailrace_engine::{Draw, Runner, StepError};
+use tailrace_types::{
+    Action, BLOCK_SIZE, BlockId, BlockTables, Chunk, Input, Plan, Sampled, Sampling, SequenceId, TokenId, Trim,
+};
 
 use crate::ModelRunner;
 
-/// Far from the ids that a scheduler counts up from zero.
-const CACHE_ID: StateId = StateId(u64::MAX);
-
-/// One sequence, whose KV cache is freed when this is dropped.
+/// One sequence, on the pool's first blocks and slot. It overwrites whatever they held.
 pub struct SingleSequence<'a> {
     pub runner: &'a mut ModelRunner,
     pub sampling: Sampling,
@@ -22,36 +22,51 @@ pub struct SingleSequence<'a> {
     /// Time spent blocked on the device.
     pub waited: Duration,
     actions: Vec<Action>,
+    tables: BlockTables,
     num_computed_tokens: usize,
+    trimmed: Range<usize>,
 }
 
 impl<'a> SingleSequence<'a> {
-    pub fn new(runner: &'a mut ModelRunner, capacity: usize) -> Self {
-        let actions = vec![Action::Create { state: CACHE_ID, capacity }];
+    pub fn new(runner: &'a mut ModelRunner) -> Self {
+        let has_slot = !runner.info().kv_cache.can_rewind();
         Self {
             runner,
             sampling: Sampling::default(),
             logprobs: None,
             waited: Duration::ZERO,
-            actions,
+            actions: has_slot.then_some(Action::ResetRecurrent { slot: 0 }).into_iter().collect(),
+            tables: BlockTables::default(),
             num_computed_tokens: 0,
+            trimmed: 0..0,
         }
     }
 
-    /// Before the next step, removes the `drop` entries that follow the first `keep`.
-    pub fn trim(&mut self, keep: usize, drop: usize) {
-        self.actions.push(Action::Trim { state: CACHE_ID, keep, drop });
+    /// Before the next step, removes the `drop` entries that follow the first `keep`. It can be done once.
+    pub(crate) fn trim(&mut self, keep: usize, drop: usize) {
+        self.trimmed = keep..keep + drop;
+        self.actions.push(Action::Trim(Trim {
+            from: self.tables.clone(),
+            to: self.tables.clone(),
+            kv_len: self.num_computed_tokens,
+            prompt: Arc::default(),
+            keep,
+            tokens: self.trimmed.clone(),
+        }));
     }
 
     /// Runs `tokens` as one chunk, and samples the token after them.
     pub fn step(&mut self, tokens: &[TokenId]) -> Result<Sampled, StepError> {
-        let prompt = Arc::new(Prompt::default());
-        let input = Input::Tokens(tokens.to_vec());
+        self.make_room(self.num_computed_tokens - self.trimmed.len() + tokens.len())?;
         let chunk = Chunk {
-            state: CACHE_ID,
-            prompt,
+            sequence: SequenceId::MAX,
+            tables: self.tables.clone(),
+            recurrent: (!self.runner.info().kv_cache.can_rewind()).then_some(0),
+            prompt: Arc::default(),
             start: self.num_computed_tokens,
-            input,
+            trimmed: self.trimmed.clone(),
+            input: Input::Tokens(tokens.to_vec()),
+            drafts: Vec::new(),
             sample: true,
             prompt_logprobs: None,
         };
@@ -67,11 +82,23 @@ impl<'a> SingleSequence<'a> {
             StepError::Failed("the logits are not numbers; if the precision is f16, try --dtype bf16".into())
         })
     }
-}
 
-impl Drop for SingleSequence<'_> {
-    fn drop(&mut self) {
-        // Freeing cannot fail.
-        let _ = self.runner.submit(&Plan { actions: vec![Action::Free { state: CACHE_ID }], chunks: Vec::new() });
+    /// The sliding blocks form a ring, in which a block comes round again only once the window has left it behind.
+    fn make_room(&mut self, entries: usize) -> Result<(), StepError> {
+        let blocks = entries.div_ceil(BLOCK_SIZE);
+        if blocks <= self.tables.full.len() {
+            return Ok(());
+        }
+        let plan = self.runner.plan();
+        if plan.streams(entries) == 0 {
+            return Err(StepError::Failed(format!(
+                "{entries} tokens do not fit in the KV cache; try a larger --memory-limit"
+            )));
+        }
+        let ring = plan.demand.window_blocks;
+        let sliding = (0..blocks).filter_map(|index| index.checked_rem(ring)).map(|block| block as BlockId);
+        self.tables =
+            BlockTables { full: Arc::new((0..blocks as BlockId).collect()), sliding: Arc::new(sliding.collect()) };
+        Ok(())
     }
 }
