@@ -36,17 +36,16 @@ impl Demand {
         let model = loaded.model.spec();
         let format = settings.kv_format();
         let spec = LayerCacheSpec::total(&model.layers, format, ops);
-        let sliding = (spec.window + settings.prefill_chunk_size).div_ceil(BLOCK_SIZE) + 2;
-        // Under a small cap a sequence keeps all its entries, since a trim can bring old ones back into the window.
-        let capped =
-            settings.max_kv_size.filter(|&cap| cap < 3 * spec.window).map_or(0, |cap| cap.div_ceil(BLOCK_SIZE));
+        let span = |windows: usize| windows * spec.window + settings.prefill_chunk_size;
+        // A trim moves the window back over older entries, so those are kept too.
+        let entries = settings.max_kv_size.map_or(span(1), |cap| cap.clamp(span(1), span(3)));
         let tower = loaded.tower.as_ref();
         Self {
             format,
             spec,
             context_length: model.context_length,
             max_sequences,
-            window_blocks: if spec.window > 0 { sliding.max(capped) } else { 0 },
+            window_blocks: if spec.window > 0 { entries.div_ceil(BLOCK_SIZE) + 2 } else { 0 },
             feature_bytes: tower.map_or(0, |_| model.hidden_size * ops.activation_dtype().size()),
             tile_features: tower.map_or(0, VisionTower::most_features),
         }
