@@ -5,6 +5,7 @@ use bytesize::ByteSize;
 use clap::Args;
 use serde_json::json;
 use tailrace_runner::MemoryPlan;
+use tailrace_types::BLOCK_SIZE;
 
 use crate::{
     hub,
@@ -41,7 +42,11 @@ impl Inspect {
         let longest = plan.longest_sequence().min(self.model.max_model_len.unwrap_or(usize::MAX));
         let context = self.context.unwrap_or(USUAL_CONTEXT.min(longest));
         let held = self.model.max_kv_size.map_or(context, |cap| cap.min(context));
-        let state = self.streams.saturating_mul(plan.kv_cache.bytes(held.min(u32::MAX as usize))).min(usize::MAX / 2);
+        let stream_bytes = plan.demand.sequence_bytes(held.min(u32::MAX as usize));
+        let state = self.streams.saturating_mul(stream_bytes).min(usize::MAX / 2);
+        let spec = plan.demand.spec;
+        let token_bytes = (spec.full_block_bytes + spec.sliding_block_bytes) / BLOCK_SIZE;
+        let pool = plan.pool_size();
         let footprint = &plan.footprint;
         let total = plan.total(state);
         let streams = plan.streams(held);
@@ -54,34 +59,44 @@ impl Inspect {
                 "weights": plan.weights(), "resident_weights": footprint.resident, "vision_weights": footprint.tower,
                 "expert_arena": arena, "experts": footprint.experts, "expert_slots": slots,
                 "skipped_bytes": skipped, "skipped_tensors": footprint.skipped.iter().map(|it| &it.0).collect::<Vec<_>>(),
-                "state_per_token": plan.kv_cache.bytes_per_entry, "state_per_stream": plan.kv_cache.recurrent_bytes,
+                "state_per_token": token_bytes, "state_per_stream": spec.recurrent_bytes,
                 "scratch": plan.scratch, "program": plan.program, "state_budget": plan.kv_cache_budget(),
-                "model_context": plan.context_length, "longest_context": longest,
+                "model_context": plan.demand.context_length, "longest_context": longest,
                 "context": context, "streams": self.streams, "streams_that_fit": streams, "state": state, "total": total,
+                "block_size": BLOCK_SIZE, "full_blocks": pool.full_blocks, "sliding_blocks": pool.sliding_blocks,
+                "recurrent_slots": pool.recurrent_slots, "encoding_budget": pool.encoding_bytes,
+                "max_sequences": plan.demand.max_sequences,
             });
             println!("{report:#}");
             return verdict;
         }
         let offloaded = if plan.expert_slots.is_some() { "; the rest are offloaded" } else { "" };
-        let per_token = format!(
-            "{} a token and {} a stream",
-            size(plan.kv_cache.bytes_per_entry),
-            size(plan.kv_cache.recurrent_bytes)
-        );
+        let per_token = format!("{} a token and {} a stream", size(token_bytes), size(spec.recurrent_bytes));
+        let window = match spec.sliding_block_bytes / BLOCK_SIZE {
+            0 => String::new(),
+            bytes => format!("; {} of a token's is freed behind the window", size(bytes)),
+        };
         println!("{} in {}", self.model.model, plan.dtype);
         for (name, bytes, remark) in [
             ("resident weights", footprint.resident, format!("{} of them for the vision tower", size(footprint.tower))),
             ("expert arena", arena, format!("{slots} of {} experts a layer{offloaded}", footprint.experts)),
-            ("scratch", plan.scratch, format!("for steps of {} tokens", settings.prefill_chunk_size)),
+            (
+                "scratch",
+                plan.scratch,
+                format!(
+                    "for steps of {} tokens and {} sequences",
+                    settings.prefill_chunk_size, plan.demand.max_sequences
+                ),
+            ),
             ("program", plan.program, String::new()),
-            ("KV cache", state, format!("{} x {context} tokens, at {per_token}", self.streams)),
+            ("KV cache", state, format!("{} x {context} tokens, at {per_token}{window}", self.streams)),
             ("total", total, format!("of a limit of {}", size(plan.limit))),
             ("skipped", skipped, format!("in {} tensors that are never read", footprint.skipped.len())),
         ] {
             println!("  {name:<18}{:>11}  {remark}", size(bytes));
         }
         if verdict.is_ok() {
-            let most = plan.context_length;
+            let most = plan.demand.context_length;
             println!(
                 "One stream can reach {longest} of the model's {most} tokens; {streams} of {context} can run at once."
             );

@@ -78,10 +78,12 @@ impl Bench {
             let mut runner = start::load_runner(&checkpoint, &self.model.runner_settings()?)?;
             return profile::run(&mut runner, &self);
         }
-        self.model.max_sequences = self.streams.iter().copied().fold(self.model.max_sequences, Ord::max);
+        let plan = MemoryPlan::new(&checkpoint, &self.model.runner_settings()?)?;
+        let most_streams = self.streams.iter().copied().max().filter(|most| most.get() > plan.demand.max_sequences);
+        self.model.max_sequences = most_streams.or(self.model.max_sequences);
         // Nothing may be spared by an earlier run.
-        self.model.prefix_cache_size = 0;
-        let bytes_per_token = MemoryPlan::new(&checkpoint, &self.model.runner_settings()?)?.footprint.read_per_token();
+        self.model.prefix_cache_size = Some(0);
+        let bytes_per_token = plan.footprint.read_per_token();
         let engine = self.model.start_engine(checkpoint)?;
         let outcome =
             engine.blocking_ready().map_err(Into::into).and_then(|()| self.measure_all(&engine, bytes_per_token));

@@ -22,7 +22,7 @@ pub fn run(runner: &mut ModelRunner, bench: &Bench) -> Result<()> {
     let prompt_tokens = bench.prompt_tokens[0].get();
     let steps = bench.generate_tokens.get();
     let tokens = random_tokens(prompt_tokens + steps, runner.info().vocab_size, 0);
-    let mut sequence = SingleSequence::new(runner, tokens.len() + 2);
+    let mut sequence = SingleSequence::new(runner);
     let prefill =
         split(&mut sequence, tokens[..prompt_tokens].chunks(bench.model.runner_settings()?.prefill_chunk_size))?;
     // The first decode step may capture a CUDA graph, which later ones do not pay for.

@@ -34,7 +34,8 @@ impl Check {
         let baseline =
             |model, scenario| anyhow::Ok(Baseline { way: (model, scenario), run: inputs.run(model, scenario, None)? });
 
-        let tested = ModelArgs { prefix_cache_size: 0, max_kv_size: None, max_model_len: None, ..self.model.clone() };
+        let tested =
+            ModelArgs { prefix_cache_size: Some(0), max_kv_size: None, max_model_len: None, ..self.model.clone() };
         let (rival_name, rival) = match (tested.device()?, tested.ops) {
             (Device::Metal, _) => ("Metal against the CPU", ModelArgs { device: DeviceChoice::Cpu, ..tested.clone() }),
             (_, OpsChoice::Tuned) => {
@@ -45,7 +46,7 @@ impl Check {
             }
         };
         let in_chunks = ModelArgs { prefill_chunk_size: Some(SMALL_CHUNK), ..tested.clone() };
-        let caching = ModelArgs { prefix_cache_size: usize::MAX, ..tested.clone() };
+        let caching = ModelArgs { prefix_cache_size: Some(usize::MAX), ..tested.clone() };
         let [trimmed, trimmed_rival] =
             [&tested, &rival].map(|model| ModelArgs { max_kv_size: Some(TRIM_CAP), ..model.clone() });
 
