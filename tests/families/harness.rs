@@ -106,10 +106,9 @@ pub fn config(settings: &Settings) -> Config {
     Config {
         max_model_len: None,
         prefill_chunk_size: settings.prefill_chunk_size,
-        max_sequences: settings.max_sequences,
         max_queue: 64,
         max_kv_size: None,
-        prefix_cache_bytes: 0,
+        prefix_cache_bytes: Some(0),
         stall_timeout: Duration::ZERO,
     }
 }

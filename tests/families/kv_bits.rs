@@ -48,7 +48,7 @@ fn eight_bits_work_in_batches_trimmed_and_cached() {
             let prompt = |length| Prompt { boundaries: vec![length - 1], ..fixture.tokens(length).into() };
             let requests = || lengths.map(|length| request(prompt(length), 2)).into();
             let start = |settings: Settings| {
-                let config = Config { max_kv_size: Some(64), prefix_cache_bytes: 1 << 28, ..config(&settings) };
+                let config = Config { max_kv_size: Some(64), prefix_cache_bytes: Some(1 << 28), ..config(&settings) };
                 Running::with(&fixture.folder, config, settings, |runner| runner)
             };
             let exact = start(crate::harness::settings()).ask_all(requests());

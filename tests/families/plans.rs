@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use tailrace_engine::{Draw, Runner, StepOutput};
+use tailrace_engine::{Runner, SampleRow, StepOutput};
 use tailrace_models::Checkpoint;
 use tailrace_runner::{ModelRunner, Settings};
 use tailrace_types::{Action, BLOCK_SIZE, BlockId, BlockTables, Chunk, Input, NO_BLOCK, Plan, Sampling, TokenId};
@@ -54,7 +54,8 @@ pub fn force(runner: &mut ModelRunner, fixture: &Fixture, plan: &Plan) -> StepOu
         plan.chunks.iter().flat_map(|chunk| (chunk.start + chunk.input.token_count()..).take(chunk.sampled_rows()));
     let masks: Vec<_> = places.map(|place| allowing_only(fixture.reference.tokens[place])).collect();
     let sampling = Sampling::default();
-    let row = |mask| Draw { sampling: &sampling, prompt: &[], generated: &[], allowed: Some(mask), logprobs: Some(0) };
+    let row =
+        |mask| SampleRow { sampling: &sampling, prompt: &[], generated: &[], allowed: Some(mask), logprobs: Some(0) };
     runner.submit(plan).unwrap();
     runner.sample(&masks.iter().map(Vec::as_slice).map(row).collect::<Vec<_>>()).unwrap();
     runner.wait().unwrap()

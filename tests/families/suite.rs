@@ -59,7 +59,7 @@ fn chunked_and_batched_equal_whole() {
 fn a_cache_hit_equals_a_cold_run() {
     each_fixture(|fixture| {
         let cold = Running::new(&fixture.folder, settings());
-        let warm = with_config(fixture, settings(), |config| Config { prefix_cache_bytes: 1 << 28, ..config });
+        let warm = with_config(fixture, settings(), |config| Config { prefix_cache_bytes: Some(1 << 28), ..config });
         for (prompt, _) in cases(fixture) {
             let length = prompt.tokens.len();
             let prompt = Prompt { boundaries: (length > 1).then_some(length - 1).into_iter().collect(), ..prompt };

@@ -26,6 +26,9 @@ pub struct ModelArgs {
     /// Quantise float weights while loading them
     #[arg(long, value_name = "4|8", value_parser = bits)]
     pub quantize: Option<usize>,
+    /// Quantise the KV cache, which then holds nearly twice the tokens
+    #[arg(long, value_name = "8", value_parser = kv_bits)]
+    pub kv_bits: Option<usize>,
     /// Leave the vision tower out
     #[arg(long, action = ArgAction::Set, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_parser = BoolishValueParser::new(), hide_possible_values = true, value_name = "BOOL")]
     pub text_only: bool,
@@ -47,9 +50,9 @@ pub struct ModelArgs {
     /// The most prompt tokens in one step [default: 2048 on CUDA, else 512]
     #[arg(long, value_name = "TOKENS")]
     pub prefill_chunk_size: Option<NonZeroUsize>,
-    /// How many requests run at once
+    /// How many requests run at once [default: 32, or on CUDA as many as memory has room for]
     #[arg(long, value_name = "N")]
-    pub max_sequences: NonZeroUsize,
+    pub max_sequences: Option<NonZeroUsize>,
     /// How many more may wait
     #[arg(long, value_name = "N")]
     pub max_queue: usize,
@@ -59,9 +62,9 @@ pub struct ModelArgs {
     /// The most tokens in a prompt and its reply; a longer prompt is refused [default: the model's context]
     #[arg(long, value_name = "TOKENS", value_parser = clap::builder::RangedU64ValueParser::<usize>::new().range(2..))]
     pub max_model_len: Option<usize>,
-    /// The most that cached prefixes may take; 0 turns the cache off
+    /// The most that cached prefixes may take; 0 turns the cache off [default: 4GiB, or on CUDA all that is free]
     #[arg(long, value_name = "SIZE", value_parser = size)]
-    pub prefix_cache_size: usize,
+    pub prefix_cache_size: Option<usize>,
     /// A step that takes longer makes /health fail; 0s never does
     #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
     pub stall_timeout: Duration,
@@ -118,6 +121,12 @@ pub struct PromptArgs {
     /// Requests that may be tokenised or have images decoded at once
     #[arg(long, value_name = "N")]
     pub prepare_threads: NonZeroUsize,
+    /// Keep cached prefixes in this folder too, so that they outlive the process [default: off]
+    #[arg(long, value_name = "DIR")]
+    pub disk_cache: Option<PathBuf>,
+    /// The most that the folder may hold
+    #[arg(long, value_name = "SIZE", value_parser = size)]
+    pub disk_cache_size: usize,
 }
 
 #[derive(Args, Clone)]
@@ -194,6 +203,10 @@ pub enum LogFormat {
 
 fn bits(text: &str) -> Result<usize, &'static str> {
     text.parse().ok().filter(|bits| [4, 8].contains(bits)).ok_or("it must be 4 or 8")
+}
+
+fn kv_bits(text: &str) -> Result<usize, &'static str> {
+    text.parse().ok().filter(|bits| *bits == 8).ok_or("it must be 8; leave it out to keep the model's precision")
 }
 
 fn size(text: &str) -> Result<usize, &'static str> {

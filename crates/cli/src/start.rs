@@ -6,9 +6,9 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use bytesize::ByteSize;
-use tailrace_engine::{Engine, Runner};
+use tailrace_engine::{DiskCache, Engine, Runner};
 use tailrace_mlx::{Dtype, device::Device};
 use tailrace_models::{Checkpoint, LoadOptions};
 use tailrace_ops::Form;
@@ -53,41 +53,58 @@ impl ModelArgs {
             load: LoadOptions { quantize: self.quantize, text_only: self.text_only, expert_slots },
             memory_limit: self.memory_limit,
             prefill_chunk_size: self.prefill_chunk_size.map_or(usual_chunk, NonZeroUsize::get),
-            max_sequences: self.max_sequences.get(),
+            max_sequences: self.max_sequences.map(NonZeroUsize::get),
+            max_kv_size: self.max_kv_size,
+            kv_bits: self.kv_bits,
         })
     }
 
     /// Returns at once, while the worker thread loads the model.
     pub fn start_engine(&self, checkpoint: Checkpoint) -> Result<Engine> {
-        self.start_engine_with(checkpoint, |_| {})
+        self.start_engine_with(checkpoint, None, |_| {})
     }
 
     /// `loaded` is called on the worker thread, before the first request.
     pub fn start_engine_with(
         &self,
         checkpoint: Checkpoint,
+        disk: Option<DiskCache>,
         loaded: impl FnOnce(&ModelRunner) + Send + 'static,
     ) -> Result<Engine> {
         let settings = self.runner_settings()?;
         let config = tailrace_engine::Config {
             prefill_chunk_size: settings.prefill_chunk_size,
-            max_sequences: settings.max_sequences,
             max_queue: self.max_queue,
             max_kv_size: self.max_kv_size,
             max_model_len: self.max_model_len,
             prefix_cache_bytes: self.prefix_cache_size,
             stall_timeout: self.stall_timeout,
         };
-        Ok(Engine::start(config, move || match load_runner(&checkpoint, &settings).inspect(loaded) {
-            Ok(runner) => Ok(Box::new(runner) as Box<dyn Runner>),
-            Err(error) => Err(format!("{error:#}")),
+        Ok(Engine::start_with_disk(config, disk, move || {
+            match load_runner(&checkpoint, &settings, config.max_model_len).inspect(loaded) {
+                Ok(runner) => Ok(Box::new(runner) as Box<dyn Runner>),
+                Err(error) => Err(format!("{error:#}")),
+            }
         }))
+    }
+
+    fn open_disk_cache(&self, path: &Path, bytes: usize, checkpoint: &Checkpoint) -> Result<DiskCache> {
+        ensure!(self.prefix_cache_size != Some(0), "--disk-cache needs the prefix cache, but --prefix-cache-size is 0");
+        let settings = self.runner_settings()?;
+        let dtype = settings.dtype.unwrap_or_else(|| checkpoint.dtype());
+        let precision = format!("{dtype} {} {}", self.quantize.unwrap_or(0), self.kv_bits.unwrap_or(0));
+        let model = [&checkpoint.digest(settings.threads)?, precision.as_bytes()].concat();
+        DiskCache::open(path, bytes as u64, &model)
+            .with_context(|| format!("cannot use {} for --disk-cache", path.display()))
     }
 
     /// Downloads the model if need be. The engine may still be loading when this returns.
     pub fn start_generator(&self, prompts: &PromptArgs, progress_interval: Duration) -> Result<Generator> {
         let folder = hub::resolve(&self.model)?;
-        let engine = self.start_engine(Checkpoint::open(&folder)?)?;
+        let checkpoint = Checkpoint::open(&folder)?;
+        let open = |path| self.open_disk_cache(path, prompts.disk_cache_size, &checkpoint);
+        let disk = prompts.disk_cache.as_deref().map(open).transpose()?;
+        let engine = self.start_engine_with(checkpoint, disk, |_| {})?;
         let config = GeneratorConfig {
             model_name: prompts.served_model_name.clone().unwrap_or_else(|| hub::without_url(&self.model)),
             sampling: SamplingOptions {
@@ -123,7 +140,7 @@ impl PromptArgs {
     }
 }
 
-pub fn load_runner(checkpoint: &Checkpoint, settings: &Settings) -> Result<ModelRunner> {
+pub fn load_runner(checkpoint: &Checkpoint, settings: &Settings, max_model_len: Option<usize>) -> Result<ModelRunner> {
     let start = Instant::now();
     let runner = ModelRunner::load(checkpoint, settings)?;
     let plan = runner.plan();
@@ -136,7 +153,7 @@ pub fn load_runner(checkpoint: &Checkpoint, settings: &Settings) -> Result<Model
         ops.dtype(),
         if ops.form() == Form::Tuned { "tuned" } else { "portable" },
         ByteSize(plan.kv_cache_budget() as u64),
-        plan.longest_sequence(),
+        plan.longest_sequence().min(max_model_len.unwrap_or(usize::MAX)),
     );
     Ok(runner)
 }

@@ -9,7 +9,7 @@ use tailrace_scheduler::Limits;
 use tailrace_types::{EngineError, ModelInfo, Request};
 
 use crate::{
-    Config, EventStream, Health, Runner, Stats,
+    Config, DiskCache, EventStream, Health, Runner, Stats,
     shared::{Lease, Shared},
     watchdog, worker,
 };
@@ -28,6 +28,14 @@ pub struct Engine {
 impl Engine {
     /// Returns at once, while `load` runs on the new worker thread.
     pub fn start(config: Config, load: impl FnOnce() -> Result<Box<dyn Runner>, String> + Send + 'static) -> Self {
+        Self::start_with_disk(config, None, load)
+    }
+
+    pub fn start_with_disk(
+        config: Config,
+        disk: Option<DiskCache>,
+        load: impl FnOnce() -> Result<Box<dyn Runner>, String> + Send + 'static,
+    ) -> Self {
         let shared = Arc::new(Shared::new());
         let for_worker = Arc::clone(&shared);
         let for_watchdog = Arc::clone(&shared);
@@ -36,7 +44,7 @@ impl Engine {
             .spawn(move || watchdog::run(&for_watchdog, config.stall_timeout))
             .and_then(|_| {
                 let builder = thread::Builder::new().name("worker".into()).stack_size(WORKER_STACK_BYTES);
-                builder.spawn(move || worker::run(&for_worker, config, load))
+                builder.spawn(move || worker::run(&for_worker, config, disk, load))
             });
         if let Err(error) = &spawned {
             shared.set_health(&mut shared.lock(), Health::Dead(format!("cannot start the worker thread: {error}")));
@@ -53,11 +61,10 @@ impl Engine {
         let mut inbox = shared.lock();
         self.require_ready()?;
         // An idle engine takes a batch of any size, since a retry could do no better.
-        let open = inbox.open_requests(self.config.max_sequences);
-        if open > 0 && open + requests.len() > self.config.max_sequences.saturating_add(self.config.max_queue) {
-            return Err(EngineError::QueueFull {
-                waiting: inbox.clients.len().saturating_sub(self.config.max_sequences),
-            });
+        let max_sequences = limits.model().max_sequences;
+        let open = inbox.open_requests(max_sequences);
+        if open > 0 && open + requests.len() > max_sequences.saturating_add(self.config.max_queue) {
+            return Err(EngineError::QueueFull { waiting: inbox.clients.len().saturating_sub(max_sequences) });
         }
         let mut streams = Vec::with_capacity(requests.len());
         let group = inbox.next_id;
@@ -115,7 +122,7 @@ impl Engine {
         Stats { running, waiting: inbox.clients.len() - running, ..inbox.stats }
     }
 
-    /// Blocks until the step under way has ended, open requests have failed and the model is dropped.
+    /// Blocks until the step under way has ended, the disk cache is written, open requests have failed and the model is dropped.
     /// A worker that is loading or stuck is told to stop, but not waited for.
     pub fn shutdown(&self) {
         let shared = self.shared();

@@ -2,6 +2,7 @@
 
 mod config;
 mod constraints;
+mod disk;
 mod handle;
 mod health;
 mod runner;
@@ -13,8 +14,10 @@ mod watchdog;
 mod worker;
 
 pub use config::Config;
+pub use disk::DiskCache;
 pub use handle::Engine;
 pub use health::Health;
-pub use runner::{Runner, SampleRow, StepError, StepOutput};
+pub use runner::{Runner, SampleRow, StepError};
 pub use stream::EventStream;
 pub use tailrace_scheduler::{Limits, MemoryUse, OffloadUse, Stats};
+pub use tailrace_types::StepOutput;

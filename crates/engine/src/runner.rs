@@ -1,22 +1,22 @@
 //! What the worker needs of a model.
 
 use tailrace_scheduler::MemoryUse;
-use tailrace_types::{Logprobs, ModelInfo, Plan, Sampled, Sampling, TokenId};
+use tailrace_types::{ModelInfo, Plan, Sampling, StepOutput, TokenId};
 
 /// Runs plans on a device. It is made on the worker thread and never leaves it.
 ///
 /// A step is `submit`, `sample`, `wait`. To look ahead, the worker submits step n+1 before it waits for step n, and
 /// samples n+1 after that: the device stays busy, yet penalties and constraints see every earlier token.
 ///
-/// After an error, the states and encodings that the unfinished steps touched may hold anything and must be freed.
-/// The runner forgets those steps, though it still carries out all of a failed plan's `Free` and `FreeEncoding`.
+/// After an error, the blocks, recurrent states and encodings that the unfinished steps wrote may hold anything.
+/// The runner forgets those steps, though it still carries out all of a failed plan's `FreeEncoding`.
 pub trait Runner {
     fn info(&self) -> &ModelInfo;
 
     /// Carries out the plan's actions and starts its forward pass.
     fn submit(&mut self, plan: &Plan) -> Result<(), StepError>;
 
-    /// Starts sampling tokens for the step last submitted: one row for each chunk that samples, in the plan's order.
+    /// Starts sampling tokens for the step last submitted: its chunks' sampled rows, in the plan's order.
     /// Called once for every step, even with no rows, and only when every earlier step has been waited for.
     fn sample(&mut self, rows: &[SampleRow<'_>]) -> Result<(), StepError>;
 
@@ -42,19 +42,14 @@ pub struct SampleRow<'a> {
     pub logprobs: Option<usize>,
 }
 
-#[derive(Debug, Clone, Default)]
-pub struct StepOutput {
-    /// One for each row. `None` where the logits were not numbers, or no token was allowed.
-    pub sampled: Vec<Option<Sampled>>,
-    /// One list for each chunk that asked, in the plan's order.
-    pub prompt_logprobs: Vec<Vec<Logprobs>>,
-}
-
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 pub enum StepError {
     /// This step failed, but later ones may not.
     #[error("{0}")]
     Failed(String),
+    /// The same, and all that the pool held is lost too.
+    #[error("{0}")]
+    CacheLost(String),
     /// Nothing will run on this device again.
     #[error("the device was lost: {0}")]
     DeviceLost(String),

@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use tailrace_scheduler::Limits;
+use tailrace_scheduler::{DiskReply, Limits};
 use tailrace_types::{EngineError, Event, Request};
 use tokio::sync::{mpsc, watch};
 
@@ -20,7 +20,7 @@ pub(crate) struct Shared {
     /// Written only under the lock, so that no request can slip in after its engine has failed.
     pub health: watch::Sender<Health>,
     inbox: Mutex<Inbox>,
-    /// Signals new requests, a change of health and the order to stop.
+    /// Signals new requests, replies from the disk, a change of health and the order to stop.
     changed: Condvar,
 }
 
@@ -30,6 +30,7 @@ pub(crate) struct Inbox {
     /// Each with its own id, and the first id of its batch.
     pub arrived: Vec<(RequestId, RequestId, Request)>,
     pub cancelled: Vec<RequestId>,
+    pub disk_replies: Vec<DiskReply>,
     /// Every request whose stream is open and has not ended.
     pub clients: HashMap<RequestId, Client>,
     /// When the worker last showed life, unless it is idle.

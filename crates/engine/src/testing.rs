@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use tailrace_types::{Chunk, Logprobs, ModelInfo, Plan, Sampled, StateSpec, TokenId};
+use tailrace_types::{BLOCK_SIZE, Chunk, KvCacheSpec, Logprobs, ModelInfo, Plan, PoolSize, Sampled, TokenId};
 
 use crate::{Config, Engine, MemoryUse, Runner, SampleRow, StepError, StepOutput};
 
@@ -60,8 +60,10 @@ impl FakeRunner {
             vocab_size: 1 << 16,
             context_length: 4096,
             takes_images: true,
-            state: StateSpec { bytes_per_entry: 1024, recurrent_bytes: 0 },
-            state_budget: 1 << 30,
+            kv_cache: KvCacheSpec { full_block_bytes: 1024 * BLOCK_SIZE, ..KvCacheSpec::default() },
+            pool: PoolSize { full_blocks: 15 << 10, encoding_bytes: 64 << 20, ..PoolSize::default() },
+            has_own_memory: false,
+            max_sequences: 8,
             bytes_per_feature: 64,
             tokens_per_feature: 1,
         };
@@ -75,6 +77,11 @@ impl FakeRunner {
             let tokens = reply(row.prompt);
             tokens.get(row.generated.len()).or(tokens.last()).map_or(Next::Nothing, |&token| Next::Token(token))
         })
+    }
+
+    pub fn with_max_sequences(mut self, max_sequences: usize) -> Self {
+        self.info.max_sequences = max_sequences;
+        self
     }
 
     /// Starts an engine on this runner, and waits until it is ready.
@@ -126,10 +133,10 @@ impl Runner for FakeRunner {
 
     fn sample(&mut self, rows: &[SampleRow<'_>]) -> Result<(), StepError> {
         assert!(self.sampled.is_none(), "the step before was not waited for");
-        assert_eq!(rows.len(), self.submitted.iter().filter(|chunk| chunk.sample).count());
+        assert_eq!(rows.len(), self.submitted.iter().map(Chunk::sampled_rows).sum::<usize>());
         let prompt_logprobs = self.submitted.iter().filter_map(|chunk| self.prompt_logprobs(chunk)).collect();
         let sampled: Result<_, _> = rows.iter().map(|row| self.sample_row(row)).collect();
-        self.sampled = Some(sampled.map(|sampled| StepOutput { sampled, prompt_logprobs }));
+        self.sampled = Some(sampled.map(|sampled| StepOutput { sampled, prompt_logprobs, exported: Vec::new() }));
         Ok(())
     }
 
@@ -151,11 +158,10 @@ impl Runner for FakeRunner {
 pub fn config() -> Config {
     Config {
         prefill_chunk_size: 64,
-        max_sequences: 8,
         max_queue: 64,
         max_kv_size: None,
         max_model_len: None,
-        prefix_cache_bytes: 1 << 28,
+        prefix_cache_bytes: Some(1 << 28),
         stall_timeout: Duration::from_secs(60),
     }
 }

@@ -1,36 +1,43 @@
 //! The thread that owns the model: it loads it, then plans, runs and commits steps until it is stopped.
 
 use std::{
+    borrow::Cow,
     panic::{AssertUnwindSafe, catch_unwind},
-    time::Instant,
+    sync::Arc,
+    time::{Duration, Instant},
 };
 
-use tailrace_scheduler::{Limits, Scheduler, Step};
-use tailrace_types::{EngineError, Event, Sampling};
+use tailrace_scheduler::{Limits, SamplingContext, Scheduler, Step};
+use tailrace_types::{EngineError, Event, Sampling, TokenId};
 
 use crate::{
-    Config, Health, Runner, SampleRow, Stats, StepError,
+    Config, DiskCache, Health, Runner, SampleRow, Stats, StepError,
     constraints::Constraints,
+    disk::DiskThreads,
     shared::{RequestId, Shared},
 };
 
-pub(crate) fn run(shared: &Shared, config: Config, load: impl FnOnce() -> Result<Box<dyn Runner>, String>) {
-    let Config { prefill_chunk_size, max_sequences, max_kv_size, max_model_len, prefix_cache_bytes, .. } = config;
-    let config = tailrace_scheduler::Config {
-        prefill_chunk_size,
-        max_sequences,
-        max_kv_size,
-        max_model_len,
-        prefix_cache_bytes,
-    };
+/// How long a shutdown waits for the disk cache to be written.
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(10);
+
+pub(crate) fn run(
+    shared: &Arc<Shared>,
+    config: Config,
+    disk: Option<DiskCache>,
+    load: impl FnOnce() -> Result<Box<dyn Runner>, String>,
+) {
+    let Config { prefill_chunk_size, max_kv_size, max_model_len, prefix_cache_bytes, .. } = config;
+    let config = tailrace_scheduler::Config { prefill_chunk_size, max_kv_size, max_model_len, prefix_cache_bytes };
     // It outlives the report of death, because dropping a model on a lost device may hang.
     let mut runner = None;
     let outcome = catch_unwind(AssertUnwindSafe(|| {
         config.validate()?;
         let runner = runner.insert(load()?).as_mut();
         let limits = shared.limits.get_or_init(|| Limits::new(config, runner.info().clone()));
-        let scheduler = Scheduler::new(limits.clone());
-        Worker { shared, runner, scheduler, constraints: Constraints::default(), in_flight: false }.serve()
+        let disk = disk.map(|disk| disk.start(limits.model().kv_cache, shared)).transpose();
+        let disk = disk.map_err(|error| format!("cannot start the disk cache's threads: {error}"))?;
+        let scheduler = Scheduler::new(limits.clone(), disk.is_some());
+        Worker { shared, runner, scheduler, disk, constraints: Constraints::default(), in_flight: false }.serve()
     }));
     let reason = match outcome {
         Ok(Ok(())) => "the engine was shut down".into(),
@@ -47,6 +54,7 @@ struct Worker<'a> {
     shared: &'a Shared,
     runner: &'a mut dyn Runner,
     scheduler: Scheduler,
+    disk: Option<DiskThreads>,
     constraints: Constraints,
     /// Whether a step has been sampled but not waited for.
     in_flight: bool,
@@ -57,32 +65,67 @@ impl Worker<'_> {
         self.publish(Vec::new());
         let mut idle = true;
         while self.take_orders(idle) {
-            let step = self.scheduler.plan();
-            idle = step.is_none() && !self.in_flight;
-            match self.advance(step) {
-                Ok(()) if idle => self.publish(Vec::new()),
-                Ok(()) => {}
-                Err(StepError::Failed(cause)) => {
-                    tracing::warn!(?cause, "a step failed");
-                    self.in_flight = false;
-                    let failed = self.scheduler.fail(&cause);
-                    self.publish(failed.into_iter().collect());
-                }
-                Err(fatal @ (StepError::DeviceLost(_) | StepError::Fatal(_))) => return Err(fatal.to_string()),
-            }
+            idle = !self.step()?;
+        }
+        if self.disk.is_some() {
+            self.flush_disk()?;
         }
         // The device must be done with the model before it is dropped.
         self.finish_step().ok();
         Ok(())
     }
 
-    /// Takes new requests and cancellations, and sleeps until there are some if `idle`. False means stop.
+    /// Plans and runs one step. False if there was nothing to do.
+    fn step(&mut self) -> Result<bool, String> {
+        let step = self.scheduler.plan();
+        self.ask_disk();
+        let idle = step.is_none() && !self.in_flight;
+        match self.advance(step) {
+            Ok(()) if idle => self.publish(Vec::new()),
+            Ok(()) => {}
+            Err(error @ (StepError::Failed(_) | StepError::CacheLost(_))) => {
+                let cause = error.to_string();
+                tracing::warn!(?cause, "a step failed");
+                self.in_flight = false;
+                let failed = self.scheduler.fail(&cause, matches!(error, StepError::CacheLost(_)));
+                self.publish(failed.into_iter().collect());
+            }
+            Err(fatal @ (StepError::DeviceLost(_) | StepError::Fatal(_))) => return Err(fatal.to_string()),
+        }
+        Ok(!idle)
+    }
+
+    fn ask_disk(&mut self) {
+        if let Some(disk) = &self.disk {
+            self.scheduler.take_disk_requests().into_iter().for_each(|request| disk.send(request));
+        }
+    }
+
+    /// Goes on exporting blocks until the disk has all that it wants.
+    fn flush_disk(&mut self) -> Result<(), String> {
+        let deadline = Instant::now() + FLUSH_TIMEOUT;
+        self.scheduler.cancel_all();
+        while Instant::now() < deadline {
+            let is_busy = self.step()?;
+            let mut inbox = self.shared.lock();
+            if !is_busy && !self.scheduler.is_writing_to_disk() {
+                break;
+            } else if !is_busy && inbox.disk_replies.is_empty() {
+                inbox = self.shared.wait_for(inbox, deadline.saturating_duration_since(Instant::now()));
+            }
+            inbox.heartbeat = Some(Instant::now());
+            inbox.disk_replies.drain(..).for_each(|reply| self.scheduler.disk_reply(reply));
+        }
+        Ok(())
+    }
+
+    /// Takes new requests, cancellations and the disk's replies, and sleeps until there are some if `idle`. False means stop.
     fn take_orders(&mut self, idle: bool) -> bool {
         let mut inbox = self.shared.lock();
         if self.shared.health() != Health::Ready {
             self.shared.set_health(&mut inbox, Health::Ready);
         }
-        while idle && inbox.arrived.is_empty() && !inbox.stopping {
+        while idle && inbox.arrived.is_empty() && inbox.disk_replies.is_empty() && !inbox.stopping {
             inbox.heartbeat = None;
             inbox = self.shared.wait(inbox);
         }
@@ -94,9 +137,13 @@ impl Worker<'_> {
         }
         let arrived = std::mem::take(&mut inbox.arrived);
         let cancelled = std::mem::take(&mut inbox.cancelled);
+        let disk_replies = std::mem::take(&mut inbox.disk_replies);
         drop(inbox);
 
+        disk_replies.into_iter().for_each(|reply| self.scheduler.disk_reply(reply));
         for (id, group, mut request) in arrived {
+            // A mask for the row after a draft would need the constraint to step back.
+            request.drafter.take_if(|_| request.constraint.is_some());
             self.constraints.insert(id, request.constraint.take());
             if let Err(refusal) = self.scheduler.add(id, group, request) {
                 self.publish(vec![(id, Event::Failed(refusal))]);
@@ -126,25 +173,32 @@ impl Worker<'_> {
     fn finish_step(&mut self) -> Result<(), StepError> {
         if std::mem::take(&mut self.in_flight) {
             let output = self.runner.wait()?;
-            let events = self.scheduler.commit(output.sampled, output.prompt_logprobs);
+            let events = self.scheduler.commit(output);
             self.publish(events);
         }
         Ok(())
     }
 
     fn sample(&mut self) -> Result<(), StepError> {
-        let ids: Vec<_> = self.scheduler.draws().collect();
-        let masks: Vec<_> = ids.iter().map(|id| self.mask(*id)).collect();
-        // A sequence that has ended since the step was planned still has a row, whose token is ignored.
+        let ids: Vec<_> = self.scheduler.sampling_sequences().map(|(id, _)| id).collect();
+        let masks: Vec<_> = ids.into_iter().map(|id| self.mask(id)).collect();
+        // A sequence that has ended since the step was planned still has its rows, whose tokens are ignored.
         let greedy = Sampling::default();
-        let ignored = SampleRow { sampling: &greedy, prompt: &[], generated: &[], allowed: None, logprobs: None };
-        let rows = ids.iter().zip(&masks).map(|(id, mask)| {
-            self.scheduler.drawing(*id).map_or(ignored, |drawing| SampleRow {
-                sampling: drawing.sampling,
-                prompt: drawing.prompt,
-                generated: drawing.generated,
+        let ignored = SamplingContext { sampling: &greedy, prompt: &[], generated: &[], logprobs: None };
+        let sequences = self.scheduler.sampling_sequences().map(|(id, drafts)| {
+            let context = self.scheduler.sampling_context(id).unwrap_or(ignored);
+            let drafted =
+                if drafts.is_empty() { context.generated.into() } else { [context.generated, drafts].concat().into() };
+            (context, drafted)
+        });
+        let sequences: Vec<(_, Cow<'_, [TokenId]>)> = sequences.collect();
+        let rows = sequences.iter().zip(&masks).flat_map(|((context, drafted), mask)| {
+            (context.generated.len()..=drafted.len()).map(|len| SampleRow {
+                sampling: context.sampling,
+                prompt: context.prompt,
+                generated: &drafted[..len],
                 allowed: mask.as_deref(),
-                logprobs: drawing.logprobs,
+                logprobs: context.logprobs,
             })
         });
         self.runner.sample(&rows.collect::<Vec<_>>())
@@ -152,7 +206,7 @@ impl Worker<'_> {
 
     /// A constraint's error ends its own request and no other.
     fn mask(&mut self, id: RequestId) -> Option<Vec<u32>> {
-        let mask = self.constraints.allowed(id, self.scheduler.drawing(id)?.generated);
+        let mask = self.constraints.allowed(id, self.scheduler.sampling_context(id)?.generated);
         mask.unwrap_or_else(|cause| {
             self.scheduler.cancel(id);
             self.publish(vec![(id, Event::Failed(EngineError::Constraint(cause)))]);

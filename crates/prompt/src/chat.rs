@@ -49,6 +49,8 @@ pub struct Message {
     pub tool_calls: Vec<ToolCall>,
     /// The call that a [`Role::Tool`] message answers.
     pub tool_call_id: Option<String>,
+    /// Its place in the client's own list, which may not hold it at all.
+    pub source_index: Option<usize>,
 }
 
 impl Message {

@@ -3,7 +3,7 @@
 use tailrace_types::Prompt;
 
 use crate::{
-    Chat, Dropped, Limit, Processor, PromptError, ReplyShape, boundaries,
+    Chat, Dropped, Limit, MessageStarts, Processor, PromptError, ReplyShape, boundaries,
     job::{Job, RenderedPrompt},
     text::unescape,
     truncation::truncate,
@@ -16,6 +16,7 @@ const MAX_TILE_PIXELS: u64 = 256 << 20;
 pub struct Prepared {
     pub prompt: Prompt,
     pub dropped: Dropped,
+    pub message_starts: MessageStarts,
     /// For [`Processor::chat_parser`] and [`Processor::constraint`].
     pub reply: ReplyShape,
 }
@@ -38,7 +39,8 @@ impl Processor {
             whole => (whole?, Dropped::default()),
         };
         let reply = job.template.reply_shape(chat, &rendered.text);
-        Ok(Prepared { prompt: with_images(&job, &rendered, limit)?, dropped, reply })
+        let (prompt, message_starts) = with_images(&job, &rendered, limit)?;
+        Ok(Prepared { prompt, dropped, message_starts, reply })
     }
 
     pub fn image_memory(&self, chat: &Chat) -> Result<ImageMemory, PromptError> {
@@ -64,7 +66,7 @@ impl Processor {
 }
 
 /// Decodes the images, and expands each placeholder into its image's tokens.
-fn with_images(job: &Job, rendered: &RenderedPrompt, limit: Limit<'_>) -> Result<Prompt, PromptError> {
+fn with_images(job: &Job, rendered: &RenderedPrompt, limit: Limit<'_>) -> Result<(Prompt, MessageStarts), PromptError> {
     let tokens = &rendered.encoded.tokens;
     let placeholder = job.processor.vision().ok().map(|vision| vision.placeholder);
     let places: Vec<_> = (0..tokens.len()).filter(|&index| Some(tokens[index]) == placeholder).collect();
@@ -101,5 +103,5 @@ fn with_images(job: &Job, rendered: &RenderedPrompt, limit: Limit<'_>) -> Result
     let (preamble, boundaries) = boundaries::find(job, rendered);
     prompt.preamble = expanded(preamble);
     prompt.boundaries = boundaries.into_iter().map(expanded).collect();
-    Ok(prompt)
+    Ok((prompt, MessageStarts::find(job, rendered, expanded)))
 }

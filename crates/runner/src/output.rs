@@ -28,7 +28,7 @@ impl PendingOutput {
         ops: &Ops,
         step: ForwardOutput,
         exports: Vec<Exported>,
-        draws: &[Draw<'_>],
+        draws: &[SampleRow<'_>],
     ) -> (Self, Option<LastSampled>) {
         let rows = step.logits.as_ref().map_or(0, |logits| logits.count());
         assert_eq!(draws.len(), rows, "each sampled position needs its sampling parameters");

@@ -149,7 +149,7 @@ impl Runner for ModelRunner {
         // MLX counts the whole pool, but on a CPU the part that was never written takes no memory.
         let untouched = if self.is_tuned_cpu() { self.caches.kv.untouched_bytes() } else { 0 };
         let [active, peak] = [active, peak].map(|bytes| bytes.saturating_sub(untouched));
-        let paging = self.loaded.offload.as_ref().map(|offload| PagingUse {
+        let offload = self.loaded.offload.as_ref().map(|offload| OffloadUse {
             hits: offload.hits.get(),
             misses: offload.misses.get(),
             bytes_read: offload.bytes_read.get(),

@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use tailrace_engine::{Draw, Runner, StepError};
+use tailrace_engine::{Runner, SampleRow, StepError};
 use tailrace_types::{
     Action, BLOCK_SIZE, BlockId, BlockTables, Chunk, Input, Plan, Sampled, Sampling, SequenceId, TokenId, Trim,
 };

@@ -1,183 +1,166 @@
-//! Who gets memory: running sequences grow first, then the queue is admitted in order.
+//! Starts waiting sequences in order, each from as much of its prompt as is cached.
 
-use std::collections::BTreeMap;
-
-use tailrace_types::StateId;
+use tailrace_kv_cache::Hit;
+use tailrace_types::{BLOCK_SIZE, SequenceId};
 
 use crate::{
-    Scheduler, SequenceId, cache::Evict, failure::Turn, history::Extent, ledger::State, sequence::Sequence, step::Draft,
+    history::Position,
+    scheduler::Scheduler,
+    sequence::{OnDisk, Restore, Running, Sequence},
+    step::{PlanBuilder, Turn},
 };
 
 /// A prompt waits for another's prefill only if that saves it this many tokens, or all of them.
-const WORTH_WAITING: usize = 64;
+const WORTH_WAITING: usize = BLOCK_SIZE;
+/// The same for prompts of one request, whose client waits for them all anyway.
+const WORTH_WAITING_IN_GROUP: usize = 8;
 
-/// A follow-up turn often differs from the cached reply in no more than the tokens that end it.
-const EXPENDABLE_TAIL: usize = 2;
-
-/// A state, cached or running, that holds the head of a waiting sequence.
-#[derive(Debug, Clone, Copy)]
-struct Source {
-    id: StateId,
-    reusable: Extent,
-    /// How many of the tokens that it has seen are of no use.
-    surplus: usize,
-    /// Its size, if it is in the cache.
-    cached_bytes: Option<usize>,
+/// How a waiting sequence would start.
+pub(crate) struct Start {
+    hit: Hit,
+    position: Position,
+    /// How many tokens memory has, if the rest of `position` is on disk.
+    in_memory: usize,
+    limit: usize,
 }
 
 impl Scheduler {
-    /// Enlarges full states at the cost of the cache, then of newer sequences. False if memory is short.
-    ///
-    /// A sequence with none newer pauses and keeps its state. The oldest never has to: its limits assume it is alone.
-    pub(crate) fn grow(&mut self, turn: Turn, draft: &mut Draft) -> bool {
-        let full = self.running().filter(|(id, sequence)| sequence.is_full() && turn.includes(*id, sequence));
-        let mut roomy = true;
-        for id in full.map(|(id, _)| id).collect::<Vec<_>>() {
-            let sequence = &self.sequences[&id];
-            let Some(state) = &sequence.state else { continue };
-            let capacity = sequence.wanted_capacity();
-            let growth = self.ledger.spec.bytes(capacity) - self.ledger.bytes(state);
-            while self.cache.available(&self.ledger) < growth {
-                roomy = false;
-                let Some((_, victim)) = self.victim(id + 1) else { return false };
-                self.preempt(victim);
-            }
-            self.cache.make_room(&mut self.ledger, growth, Evict::Tail);
-            let state = self.sequences.get_mut(&id).and_then(|sequence| sequence.state.as_mut());
-            self.ledger.resize(state.expect("only newer sequences were pre-empted"), capacity);
-            draft.record.involved.insert(id);
-        }
-        roomy
-    }
-
     /// Nothing overtakes a sequence that waits for memory, so a large one cannot starve.
-    pub(crate) fn admit(&mut self, turn: Turn, draft: &mut Draft) {
-        let mut queue = self.queue();
-        queue.retain(|(_, id)| turn.admits(*id));
-        // A group with nothing running takes the place of a sequence from one that has several.
-        if let (Some(&(0, first)), Turn::Everyone) = (queue.first(), turn) {
-            while self.room_for(first).is_none()
-                && let Some((2.., victim)) = self.victim(0)
-            {
-                self.preempt(victim);
-            }
+    pub(crate) fn admit(&mut self, turn: Turn, builder: &mut PlanBuilder) {
+        while matches!(turn, Turn::Everyone)
+            && self.in_flight.is_empty()
+            && let Some(victim) = self.displaced()
+        {
+            self.preempt(victim);
         }
-        for (_, id) in queue {
-            let Some((source, spare)) = self.room_for(id) else { return };
-            if !self.gains_by_waiting(id, &self.sequences[&id], source.map_or(0, |source| source.reusable.seen)) {
-                self.start(id, source, spare, draft);
+        for (_, id) in self.queue() {
+            if !turn.admits(&self.sequences[&id]) {
+                continue;
+            }
+            let Some(start) = self.room_for(&self.sequences[&id]) else { return };
+            if !self.waits_for_older(id, &start) {
+                self.start(id, start, builder);
             }
         }
     }
 
-    /// If a waiting sequence can start: where its head comes from, and the bytes that would be left.
-    fn room_for(&self, id: SequenceId) -> Option<(Option<Source>, usize)> {
-        if self.running().count() == self.limits.config.max_sequences {
+    /// `None` if there is no seat or no memory for it.
+    pub(crate) fn room_for(&self, sequence: &Sequence) -> Option<Start> {
+        if self.running().count() >= self.limits.model.max_sequences {
             return None;
         }
+        let history = &sequence.history;
+        let limit = self.cache.reuse_limit(sequence);
+        let (mut hit, mut position) = self.cache.lookup(sequence, limit);
+        let in_memory = position.tokens;
+        if let OnDisk::Prefix(stored) = sequence.on_disk
+            && (in_memory + 1..=limit).contains(&stored.tokens)
+        {
+            hit = self.cache.allocator.match_for_restore(history.root(stored.trims), &history.entries(stored));
+            position = stored;
+        }
+        let tiles = sequence.tiles_after(position.tokens).map(|(_, tile)| (tile.key, self.limits.encoding_bytes(tile)));
+        let fits = self.cache.allocator.can_open(&hit, sequence.room_at(position))
+            && self.cache.encodings.can_pin(&tiles.collect());
+        fits.then_some(Start { hit, position, in_memory, limit })
+    }
+
+    /// Whether an older sequence is about to cache what this one would compute, as the first of `n` choices does.
+    /// If need be, it is asked to leave a mark there.
+    fn waits_for_older(&mut self, id: SequenceId, start: &Start) -> bool {
         let sequence = &self.sequences[&id];
-        let spare =
-            self.cache.available(&self.ledger).checked_sub(self.ledger.spec.bytes(sequence.wanted_capacity()))?;
-        let source = self.best_source(sequence);
-        let reused = source.map_or(0, |source| source.reusable.seen);
-        Some((source, spare.checked_sub(self.unpinned_tile_bytes(sequence, reused))?))
-    }
-
-    /// The longest match. Among equals, the one that wastes least, and a cached one before a running one.
-    fn best_source(&self, sequence: &Sequence) -> Option<Source> {
-        if !self.cache.is_on() {
-            return None;
-        }
-        let running = self.running().filter_map(|(_, other)| Some((other.state.as_ref()?, &other.history, None)));
-        let cached = self.cache.prefixes().map(|old| (&old.state, &old.history, Some(self.ledger.bytes(&old.state))));
-        let (limit, can_rewind) = (sequence.reuse_limit(), self.ledger.spec.can_rewind());
-        let sources = running.chain(cached).map(|(state, history, cached_bytes)| {
-            let reusable = sequence.history.reusable(state, history, limit, can_rewind);
-            Source { id: state.id, reusable, surplus: state.extent.seen - reusable.seen, cached_bytes }
+        // What another is about to cache is as good as what the disk has.
+        let reused = start.in_memory.max(start.position.tokens.saturating_sub(WORTH_WAITING));
+        let prefilling = |older: &&Sequence| older.num_committed_tokens() < older.prompt().tokens.len();
+        let promise = self.sequences.range(..id).find_map(|(older_id, older)| {
+            let mark = self.promised(sequence, Some(older).filter(prefilling)?, reused)?;
+            Some((*older_id, mark))
         });
-        sources
-            .filter(|source| source.reusable.seen > 0)
-            .max_by_key(|source| (source.reusable.seen, std::cmp::Reverse(source.surplus)))
+        let Some((older, mark)) = promise else { return false };
+        let older = self.sequences.get_mut(&older).and_then(|older| older.running.as_mut());
+        older.filter(|older| mark >= older.num_computed_tokens).into_iter().for_each(|older| older.add_mark(mark));
+        true
     }
 
-    /// Whether an older sequence is about to compute what this one would, as the first of `n` choices does.
-    fn gains_by_waiting(&self, id: SequenceId, sequence: &Sequence, reused: usize) -> bool {
-        let limit = sequence.reuse_limit();
-        let mut older = self.running().take_while(|(other, _)| *other < id).map(|(_, other)| other);
-        self.cache.is_on()
-            && older.any(|other| {
-                let shared = sequence.history.common_prefix(&other.history).min(limit).min(other.target());
-                let promised = match self.ledger.spec.can_rewind() {
-                    true => shared,
-                    false => other.marks.iter().copied().rfind(|mark| *mark <= shared).unwrap_or(0),
-                };
-                let worthwhile = shared == limit || promised >= reused + WORTH_WAITING;
-                worthwhile && promised > other.seen().max(reused)
-            })
-    }
-
-    fn unpinned_tile_bytes(&self, sequence: &Sequence, seen: usize) -> usize {
-        let tiles = sequence.tiles_after(seen).filter(|(_, tile)| !self.cache.encodings.is_pinned(tile.key));
-        let distinct: BTreeMap<_, _> = tiles.map(|(_, tile)| (tile.key, self.limits.encoding_bytes(tile))).collect();
-        distinct.values().sum()
-    }
-
-    /// `spare` is what the cache may still hold once the sequence has its memory.
-    fn start(&mut self, id: SequenceId, source: Option<Source>, spare: usize, draft: &mut Draft) {
-        let mut sequence = self.sequences.remove(&id).expect("the sequence is waiting");
-        let reused = source.map_or(0, |source| source.reusable.seen);
-        sequence.pinned_tiles = sequence.tiles_after(reused).map(|(index, _)| index).collect();
-        for tile in sequence.pinned_tiles.iter().map(|index| &sequence.prompt.tiles[*index]) {
-            self.cache.encodings.pin(&mut self.ledger, tile.key, self.limits.encoding_bytes(tile));
+    /// How many of a sequence's tokens a prefilling one will have cached, if that is worth waiting for.
+    fn promised(&self, sequence: &Sequence, older: &Sequence, reused: usize) -> Option<usize> {
+        let running = older.running.as_ref().filter(|_| self.cache.is_on())?;
+        let limit = sequence.history.len() - 1;
+        let mut shared = sequence.history.shared_prompt(&older.history);
+        if sequence.needs_prompt_logprobs() {
+            let has_the_same = older.prompt_logprobs == sequence.prompt_logprobs && !older.ended;
+            shared = shared.min(self.cache.rememberable_logprobs(older)).checked_sub(1).filter(|_| has_the_same)?;
         }
-        if self.cache.is_on() {
-            sequence.marks = sequence.snapshot_points(self.ledger.spec.can_rewind());
-            sequence.marks.retain(|mark| *mark >= reused);
-        }
+        shared = shared.min(limit).min(if older.ended { running.num_computed_tokens } else { usize::MAX });
 
-        let capacity = sequence.wanted_capacity();
-        let expendable = |source: &Source| source.surplus <= EXPENDABLE_TAIL && !sequence.marks.contains(&reused);
-        sequence.state = Some(match source {
-            Some(source) if source.cached_bytes.is_some_and(|bytes| bytes > spare || expendable(&source)) => {
-                self.take_over(source, capacity)
-            }
-            Some(source) => self.fork(source, capacity),
-            None => {
-                let bytes = self.ledger.spec.bytes(capacity);
-                self.cache.make_room(&mut self.ledger, bytes, Evict::Whole);
-                self.ledger.create(capacity)
-            }
+        let worth = if older.group == sequence.group { WORTH_WAITING_IN_GROUP } else { WORTH_WAITING };
+        let passed = running.checkpoints.iter().filter(|_| sequence.needs_prompt_logprobs());
+        let nearest_mark = passed.chain(&running.marks).copied().filter(|mark| *mark <= shared).max().unwrap_or(0);
+        let can_mark = shared >= running.num_computed_tokens && shared >= nearest_mark + worth;
+        let promised = if self.cache.allocator.resumes_anywhere() || can_mark { shared } else { nearest_mark };
+        // Log-probabilities are remembered only once the whole prompt has them.
+        let is_to_come = sequence.needs_prompt_logprobs()
+            || promised > older.num_committed_tokens()
+            || running.marks.contains(&promised);
+        (is_to_come && promised > reused && (shared == limit || promised >= reused + worth)).then_some(promised)
+    }
+
+    fn start(&mut self, id: SequenceId, start: Start, builder: &mut PlanBuilder) {
+        let Start { hit, position, in_memory, limit } = start;
+        let sequence = self.sequences.get_mut(&id).expect("the sequence is waiting");
+        let cache = &mut self.cache;
+        let tiles = || sequence.tiles_after(position.tokens);
+        let sizes = tiles().map(|(_, tile)| (tile.key, self.limits.encoding_bytes(tile)));
+        cache.encodings.pin(sizes, &mut cache.allocator.actions);
+        let allocation = cache.allocator.open(&hit, sequence.room_at(position));
+        let restore = (position.tokens > in_memory).then(|| {
+            let unread = cache.allocator.units_to_restore(&allocation, &sequence.history.entries(position)).into();
+            Restore { until: position, in_memory, unread, reading: Vec::new() }
         });
+        let mut running = Running {
+            allocation,
+            num_computed_tokens: sequence.history.position(hit.entries(), position.trims).tokens,
+            trims: position.trims,
+            marks: Vec::new(),
+            checkpoints: Vec::new(),
+            preserved: hit.entries(),
+            pinned_tiles: tiles().map(|(index, _)| index).collect(),
+            restore,
+        };
+        if cache.is_on() {
+            running.marks = sequence.likely_marks();
+            running.marks.retain(|mark| *mark >= position.tokens);
+            // Two prompts have parted here with nothing to resume from, and more are likely to.
+            let parting = sequence.history.position(hit.matched, position.trims).tokens;
+            if parting >= position.tokens + WORTH_WAITING
+                && running.marks.iter().all(|mark| mark.abs_diff(parting) >= WORTH_WAITING)
+            {
+                running.add_mark(parting);
+            }
+        }
+        let is_restoring = running.restore.is_some();
+        sequence.running = Some(running);
+        if !is_restoring {
+            self.count_hit(id, limit, 0, builder);
+        }
+        builder.record.involved.insert(id);
+    }
 
+    /// Notes what the cache gave a sequence that is about to compute, `restored` tokens of it from disk.
+    pub(crate) fn count_hit(&mut self, id: SequenceId, limit: usize, restored: usize, builder: &mut PlanBuilder) {
+        let sequence = self.sequences.get_mut(&id).expect("the sequence is running");
+        let hit = sequence.num_computed_tokens();
+        if sequence.needs_prompt_logprobs() && hit > sequence.reported_logprobs.len() {
+            let known = &self.cache.known_logprobs(sequence)[sequence.reported_logprobs.len()..hit];
+            sequence.reported_logprobs.extend(known.iter().copied().cloned());
+        }
         if sequence.cached_tokens.is_none() {
-            sequence.cached_tokens = Some(reused);
-            self.totals.prompt_tokens += sequence.prompt.tokens.len() as u64;
-            self.totals.cached_tokens += reused as u64;
-            draft.started.push(id);
+            sequence.cached_tokens = Some(hit);
+            sequence.cache_miss = self.cache.seen.explain(sequence, hit, limit);
+            self.totals.prompt_tokens += sequence.prompt().tokens.len() as u64;
+            self.totals.cached_tokens += hit as u64;
+            self.totals.restored_tokens += restored as u64;
+            builder.started.push(id);
         }
-        draft.record.involved.insert(id);
-        self.sequences.insert(id, sequence);
-    }
-
-    fn take_over(&mut self, source: Source, capacity: usize) -> State {
-        let mut state = self.cache.take(source.id).expect("the source is cached");
-        self.ledger.rewind(&mut state, source.reusable);
-        // Shrink before evicting, and grow after.
-        let smaller = capacity.min(state.capacity);
-        self.ledger.resize(&mut state, smaller);
-        let growth = self.ledger.spec.bytes(capacity) - self.ledger.bytes(&state);
-        self.cache.make_room(&mut self.ledger, growth, Evict::Whole);
-        self.ledger.resize(&mut state, capacity);
-        state
-    }
-
-    fn fork(&mut self, source: Source, capacity: usize) -> State {
-        // Nearly all prompts share a few tokens, and that should not keep a stale prefix alive.
-        if source.reusable.seen >= source.surplus {
-            self.cache.touch(source.id);
-        }
-        let bytes = self.ledger.spec.bytes(capacity);
-        self.cache.make_room(&mut self.ledger, bytes, Evict::Sparing(source.id));
-        self.ledger.fork(source.id, source.reusable, capacity)
     }
 }

@@ -1,63 +1,69 @@
-//! Spends a step's token budget: on decoding sequences first, then on prompts and their tiles.
+//! Spends a step's token budget: on decoding sequences first, then on prefills and their tiles, then on drafts.
 
-use std::{ops::Range, sync::Arc};
+use std::ops::Range;
 
-use tailrace_types::{Chunk, Input};
+use tailrace_types::{Chunk, Input, SequenceId};
 
 use crate::{
-    Scheduler, SequenceId,
-    failure::Turn,
-    step::{Draft, Read, tiles_within},
+    scheduler::Scheduler,
+    step::{PlanBuilder, ScheduledChunk, Turn, tiles_within},
 };
 
 impl Scheduler {
-    pub(crate) fn fill_batch(&mut self, turn: Turn, draft: &mut Draft) {
-        let (mut decoding, mut reading) = (Vec::new(), Vec::new());
-        for (id, sequence) in self.running() {
-            if turn.includes(id, sequence) && sequence.remaining() > 0 && !sequence.is_full() {
-                if sequence.is_decoding() { &mut decoding } else { &mut reading }.push(id);
-            }
-        }
-        for &id in &decoding {
-            self.push_chunk(id, 1, draft);
-        }
+    pub(crate) fn fill_batch(&mut self, turn: Turn, builder: &mut PlanBuilder) {
+        let ready =
+            self.running().filter(|(_, it)| turn.includes(it) && it.wanted_room().is_some() && !it.needs_trim());
+        let (decoding, prefilling): (Vec<_>, Vec<_>) =
+            ready.map(|(id, _)| id).partition(|id| self.sequences[id].is_decoding());
+        let decoded: usize = decoding.into_iter().map(|id| self.push_chunk(id, 1, builder)).sum();
 
         // However many streams there are, prompts advance.
-        let whole = self.limits.config.prefill_chunk_size.saturating_sub(decoding.len()).max(1);
+        let whole = self.limits.config.prefill_chunk_size.saturating_sub(decoded).max(1);
         let mut budget = whole;
-        for id in self.reading_order(reading) {
+        for id in self.prefill_order(prefilling) {
             if budget == 0 {
                 break;
             }
             let may_overspend = budget == whole;
-            if self.encode_tiles(id, &mut budget, may_overspend, draft) && budget > 0 {
-                budget -= self.push_chunk(id, budget, draft);
+            if self.encode_tiles(id, &mut budget, may_overspend, builder) && budget > 0 {
+                budget -= self.push_chunk(id, budget, builder);
             }
+        }
+        if decoded < self.limits.config.prefill_chunk_size {
+            (0..decoded).for_each(|index| budget -= self.add_drafts(index, budget, builder));
         }
     }
 
     /// Shortest first, so that a short prompt does not wait for a long one; but the oldest leads every other step.
-    fn reading_order(&mut self, mut ids: Vec<SequenceId>) -> Vec<SequenceId> {
+    fn prefill_order(&mut self, mut ids: Vec<SequenceId>) -> Vec<SequenceId> {
         let Some(&oldest) = ids.first() else { return ids };
         ids.sort_by_key(|id| (!(self.oldest_overtaken && *id == oldest), self.sequences[id].remaining()));
         self.oldest_overtaken = ids[0] != oldest;
         ids
     }
 
-    /// The tokens of a sequence's next chunk. It ends where the state must be trimmed or saved.
+    /// The tokens of a sequence's next chunk. It ends at a trim, and where a recurrent state must be saved.
     fn next_span(&self, id: SequenceId, budget: usize) -> Range<usize> {
         let sequence = &self.sequences[&id];
-        let start = sequence.seen();
-        let mark = sequence.marks.iter().copied().find(|mark| *mark > start).unwrap_or(usize::MAX);
-        start..(start + budget.min(sequence.remaining())).min(sequence.history.window.next_trim(start)).min(mark)
+        let running = sequence.running.as_ref().expect("the sequence is running");
+        let start = running.num_computed_tokens;
+        let end = (start + budget.min(sequence.remaining())).min(sequence.history.window.next_trim(running.trims));
+        let mark = running.marks.iter().find(|mark| **mark > start && running.allocation.slot().is_some());
+        start..mark.map_or(end, |mark| end.min(*mark))
     }
 
     /// Encodes as many of the next chunk's tiles as the budget pays for. True once none is missing.
     ///
     /// The chunk waits for all of them, because one long chunk is cheaper than a short one for each tile.
-    fn encode_tiles(&mut self, id: SequenceId, budget: &mut usize, mut may_overspend: bool, draft: &mut Draft) -> bool {
+    fn encode_tiles(
+        &mut self,
+        id: SequenceId,
+        budget: &mut usize,
+        mut may_overspend: bool,
+        builder: &mut PlanBuilder,
+    ) -> bool {
         let span = self.next_span(id, *budget);
-        for tile in tiles_within(&self.sequences[&id].prompt.tiles, &span) {
+        for tile in tiles_within(&self.sequences[&id].prompt().tiles, &span) {
             if self.cache.encodings.is_encoded(tile.key) {
                 continue;
             }
@@ -67,33 +73,77 @@ impl Scheduler {
             }
             may_overspend = false;
             *budget = budget.saturating_sub(cost);
-            self.cache.encodings.encode(&mut self.ledger, tile);
-            draft.record.involved.insert(id);
+            self.cache.encodings.encode(tile, &mut self.cache.allocator.actions);
+            builder.record.involved.insert(id);
         }
         true
     }
 
-    /// Returns how many tokens the chunk has.
-    fn push_chunk(&mut self, id: SequenceId, budget: usize, draft: &mut Draft) -> usize {
-        let span = self.next_span(id, budget);
+    /// Returns how many tokens the chunk has. Blocks may be short for some, or for all.
+    fn push_chunk(&mut self, id: SequenceId, budget: usize, builder: &mut PlanBuilder) -> usize {
+        let mut span = self.next_span(id, budget);
         let sequence = self.sequences.get_mut(&id).expect("the sequence is running");
-        let draws = span.end == sequence.target() && sequence.reply_limit > 0;
-        let state = sequence.state.as_mut().expect("the sequence is running");
-        if sequence.marks.first() == Some(&span.start) {
-            sequence.marks.remove(0);
-            self.cache.snapshot(&mut self.ledger, state, &sequence.history);
+        let target = span.start + sequence.remaining();
+        let history = &sequence.history;
+        let running = sequence.running.as_mut().expect("the sequence is running");
+        let allocation = &mut running.allocation;
+        let trimmed = history.window.trimmed(running.trims);
+        span.end = self.cache.allocator.allocate_up_to(allocation, span.end - trimmed.len()) + trimmed.len();
+        if span.is_empty() {
+            return 0;
         }
-        self.ledger.trim(state, sequence.history.window);
-        state.extent.seen = span.end;
-        sequence.draws_in_flight += usize::from(draws);
+        if allocation.slot().is_some() {
+            let entries = span.start - trimmed.len();
+            running.marks.retain(|mark| *mark != span.start || self.cache.allocator.snapshot(allocation, entries));
+        }
+        running.num_computed_tokens = span.end;
 
-        let input = sequence.history.tokens.get(span.clone()).map_or(Input::LastSampled, |t| Input::Tokens(t.to_vec()));
-        let unscored = span.start.max(sequence.reported) < span.end.min(sequence.prompt.tokens.len() - 1);
-        let prompt_logprobs = sequence.prompt_logprobs.filter(|_| unscored);
-        let prompt = Arc::clone(&sequence.prompt);
-        draft.chunks.push(Chunk { state: state.id, prompt, start: span.start, input, sample: draws, prompt_logprobs });
-        draft.record.reads.push(Read { sequence: id, tokens: span.clone(), draws, scores: prompt_logprobs.is_some() });
-        draft.record.involved.insert(id);
+        let sample = span.end == target && sequence.reply_limit > 0;
+        sequence.samples_in_flight += usize::from(sample);
+        let lacks_logprobs = span.start.max(sequence.reported) < span.end.min(history.prompt.tokens.len() - 1);
+        let prompt_logprobs = sequence.prompt_logprobs.filter(|_| lacks_logprobs);
+        let is_known = span.end <= history.len();
+        builder.chunks.push(Chunk {
+            sequence: id,
+            tables: allocation.tables().clone(),
+            recurrent: allocation.slot(),
+            prompt: history.prompt.clone(),
+            start: span.start,
+            trimmed,
+            input: if is_known { Input::Tokens(history.tokens(span.clone()).collect()) } else { Input::LastSampled },
+            drafts: Vec::new(),
+            sample,
+            prompt_logprobs,
+        });
+        builder.record.chunks.push(ScheduledChunk {
+            sequence: id,
+            tokens: span.clone(),
+            drafts: Vec::new(),
+            sampled_rows: usize::from(sample),
+            has_prompt_logprobs: prompt_logprobs.is_some(),
+        });
+        builder.record.involved.insert(id);
         span.len()
+    }
+
+    /// Adds its drafter's guesses to a decoding chunk, and returns how many.
+    fn add_drafts(&mut self, index: usize, budget: usize, builder: &mut PlanBuilder) -> usize {
+        let scheduled = &mut builder.record.chunks[index];
+        let sequence = self.sequences.get_mut(&scheduled.sequence).expect("the sequence is running");
+        let final_target = sequence.final_target();
+        let (Some(drafter), Some(running)) = (&mut sequence.drafter, &mut sequence.running) else { return 0 };
+        let history = &sequence.history;
+        let most = budget.min(final_target.min(history.window.next_trim(running.trims)) - scheduled.tokens.end);
+        let mut drafts = drafter.propose(&history.prompt.tokens, history.generated(), most);
+        let known = scheduled.tokens.end - history.window.trimmed(running.trims).len();
+        let room = self.cache.allocator.allocate_up_to(&mut running.allocation, known + drafts.len().min(most));
+        drafts.truncate(room - known);
+
+        let chunk = &mut builder.chunks[index];
+        chunk.tables = running.allocation.tables().clone();
+        chunk.drafts.clone_from(&drafts);
+        scheduled.sampled_rows += drafts.len();
+        scheduled.drafts = drafts;
+        chunk.drafts.len()
     }
 }

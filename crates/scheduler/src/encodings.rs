@@ -4,10 +4,11 @@ use std::collections::BTreeMap;
 
 use tailrace_types::{Action, Tile, TileKey};
 
-use crate::ledger::Ledger;
-
-#[derive(Debug, Default)]
-pub(crate) struct Encodings(BTreeMap<TileKey, Encoding>);
+#[derive(Debug)]
+pub(crate) struct Encodings {
+    by_key: BTreeMap<TileKey, Encoding>,
+    budget: usize,
+}
 
 #[derive(Debug)]
 struct Encoding {
@@ -18,16 +19,20 @@ struct Encoding {
 }
 
 impl Encodings {
-    pub fn is_pinned(&self, key: TileKey) -> bool {
-        self.0.get(&key).is_some_and(|encoding| encoding.pins > 0)
+    pub fn new(budget: usize) -> Self {
+        Self { by_key: BTreeMap::new(), budget }
     }
 
     pub fn is_encoded(&self, key: TileKey) -> bool {
-        self.0.get(&key).is_some_and(|encoding| encoding.encoded)
+        self.by_key.get(&key).is_some_and(|encoding| encoding.encoded)
+    }
+
+    pub fn used_bytes(&self) -> usize {
+        self.by_key.values().map(|encoding| encoding.bytes).sum()
     }
 
     /// The bytes that no sequence needs.
-    pub fn cached_bytes(&self) -> usize {
+    pub fn evictable_bytes(&self) -> usize {
         self.unpinned().map(|(_, encoding)| encoding.bytes).sum()
     }
 
@@ -35,42 +40,48 @@ impl Encodings {
         self.unpinned().map(|(key, encoding)| (encoding.last_used, *key)).min()
     }
 
-    /// May overdraw the ledger: the caller makes room before the tile is encoded.
-    pub fn pin(&mut self, ledger: &mut Ledger, key: TileKey, bytes: usize) {
-        let reserve = || {
-            ledger.used += bytes;
-            Encoding { bytes, pins: 0, encoded: false, last_used: 0 }
-        };
-        self.0.entry(key).or_insert_with(reserve).pins += 1;
+    /// `tiles` has the size of each.
+    pub fn can_pin(&self, tiles: &BTreeMap<TileKey, usize>) -> bool {
+        let others = self.by_key.iter().filter(|(key, encoding)| encoding.pins > 0 && !tiles.contains_key(key));
+        others.map(|(_, encoding)| &encoding.bytes).chain(tiles.values()).sum::<usize>() <= self.budget
     }
 
-    pub fn unpin(&mut self, ledger: &mut Ledger, key: TileKey, now: u64) {
-        let encoding = self.0.get_mut(&key).expect("the tile is pinned");
-        encoding.pins -= 1;
-        encoding.last_used = now;
-        if !encoding.encoded {
-            self.discard(ledger, key);
+    /// Pins tiles for which `can_pin` holds, each as often as it is listed, and evicts others to make room.
+    pub fn pin(&mut self, tiles: impl Iterator<Item = (TileKey, usize)>, actions: &mut Vec<Action>) {
+        for (key, bytes) in tiles {
+            self.by_key.entry(key).or_insert(Encoding { bytes, pins: 0, encoded: false, last_used: 0 }).pins += 1;
+        }
+        while self.used_bytes() > self.budget {
+            self.discard(self.least_recent().expect("the pinned tiles fit").1, actions);
         }
     }
 
-    pub fn encode(&mut self, ledger: &mut Ledger, tile: &Tile) {
-        self.0.get_mut(&tile.key).expect("the tile is pinned").encoded = true;
-        ledger.actions.push(Action::Encode { tile: tile.clone() });
+    pub fn unpin(&mut self, key: TileKey, now: u64) {
+        let encoding = self.by_key.get_mut(&key).expect("the tile is pinned");
+        encoding.pins -= 1;
+        encoding.last_used = now;
+        if !encoding.encoded && encoding.pins == 0 {
+            self.by_key.remove(&key);
+        }
+    }
+
+    pub fn encode(&mut self, tile: &Tile, actions: &mut Vec<Action>) {
+        self.by_key.get_mut(&tile.key).expect("the tile is pinned").encoded = true;
+        actions.push(Action::Encode { tile: tile.clone() });
     }
 
     /// A pinned tile keeps its reservation, and is encoded again when needed.
-    pub fn discard(&mut self, ledger: &mut Ledger, key: TileKey) {
-        let Some(encoding) = self.0.get_mut(&key) else { return };
+    pub fn discard(&mut self, key: TileKey, actions: &mut Vec<Action>) {
+        let Some(encoding) = self.by_key.get_mut(&key) else { return };
         if std::mem::take(&mut encoding.encoded) {
-            ledger.actions.push(Action::FreeEncoding { key });
+            actions.push(Action::FreeEncoding { key });
         }
         if encoding.pins == 0 {
-            ledger.used -= encoding.bytes;
-            self.0.remove(&key);
+            self.by_key.remove(&key);
         }
     }
 
     fn unpinned(&self) -> impl Iterator<Item = (&TileKey, &Encoding)> {
-        self.0.iter().filter(|(_, encoding)| encoding.pins == 0)
+        self.by_key.iter().filter(|(_, encoding)| encoding.pins == 0)
     }
 }

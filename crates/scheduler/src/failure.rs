@@ -1,75 +1,64 @@
-//! Finds the sequence at fault when a step fails, by recomputing each of the step's sequences alone.
+//! Finds the sequence at fault when a step fails, by recomputing its sequences in halves.
 
-use tailrace_types::{EngineError, Event};
+use std::collections::BTreeSet;
 
-use crate::{Scheduler, SequenceId, sequence::Sequence, step::Record};
+use tailrace_types::{EngineError, Event, SequenceId};
 
-/// Whom a step is for.
-#[derive(Debug, Clone, Copy)]
-pub(crate) enum Turn {
-    Everyone,
-    /// One suspect.
-    Alone(SequenceId),
-    /// The running sequences that are not suspects, so that they do not freeze during the search.
-    Others,
-}
-
-impl Turn {
-    pub fn includes(self, id: SequenceId, sequence: &Sequence) -> bool {
-        match self {
-            Self::Alone(suspect) => id == suspect,
-            Self::Everyone | Self::Others => !sequence.suspect,
-        }
-    }
-
-    pub fn admits(self, id: SequenceId) -> bool {
-        match self {
-            Self::Everyone => true,
-            Self::Alone(suspect) => id == suspect,
-            Self::Others => false,
-        }
-    }
-}
+use crate::{scheduler::Scheduler, step::Turn};
 
 impl Scheduler {
     /// Voids every step in flight. If they served one sequence it fails; otherwise they all become suspects.
-    pub fn fail(&mut self, cause: &str) -> Option<(SequenceId, Event)> {
-        let mut void = Record::default();
+    /// With `cache_lost`, no block holds anything any more.
+    pub fn fail(&mut self, cause: &str, cache_lost: bool) -> Option<(SequenceId, Event)> {
+        let mut involved = BTreeSet::new();
+        let mut ruined = BTreeSet::new();
         for record in self.in_flight.drain(..) {
-            void.involved.extend(record.involved);
-            void.states.extend(record.states);
-            void.tiles.extend(record.tiles);
+            involved.extend(record.involved);
+            ruined.extend(record.written);
+            record
+                .tiles
+                .into_iter()
+                .for_each(|key| self.cache.encodings.discard(key, &mut self.cache.allocator.actions));
+            self.cache.disk.iter_mut().for_each(|disk| disk.write(record.exports.clone(), Vec::new()));
         }
-
-        // Everything ruined goes before anything is cached, or it might stand in for a sound copy.
-        self.ledger.withdraw(&void.states);
-        void.states.iter().for_each(|id| self.cache.discard(&mut self.ledger, *id));
-        void.tiles.iter().for_each(|key| self.cache.encodings.discard(&mut self.ledger, *key));
         for (id, sequence) in &mut self.sequences {
-            sequence.draws_in_flight = 0;
-            sequence.suspect |= void.involved.contains(id);
-            let ruined = sequence.state.take_if(|state| void.states.contains(&state.id));
-            let lost = ruined.map(|state| self.ledger.free(state)).is_some();
-            if lost || void.involved.contains(id) {
-                sequence.release(&mut self.cache, &mut self.ledger);
+            sequence.samples_in_flight = 0;
+            let mut held = sequence.running.iter().flat_map(|running| running.allocation.units());
+            if cache_lost || involved.contains(id) || held.any(|unit| ruined.contains(&unit)) {
+                drop(held);
+                self.cache.free(sequence);
             }
         }
+        ruined.into_iter().for_each(|unit| self.cache.allocator.discard(unit));
+        if cache_lost {
+            self.cache.allocator.clear();
+        }
+        self.cache.enforce_budget();
 
-        let culprit = void.involved.pop_first().filter(|_| void.involved.is_empty())?;
+        let involved = Vec::from_iter(involved);
+        for half in involved.chunks(involved.len().div_ceil(2).max(1)) {
+            for id in half {
+                self.sequences.entry(*id).and_modify(|sequence| sequence.suspect = Some(half[0]));
+            }
+        }
+        self.sequences.retain(|_, sequence| !sequence.ended || sequence.running.is_some());
+        let [culprit] = involved[..] else { return None };
         self.sequences.remove(&culprit)?;
         Some((culprit, Event::Failed(EngineError::Failed(cause.into()))))
     }
 
-    /// The turns to try for the next step, or `None` if it must not be planned yet.
-    pub(crate) fn turns(&self) -> Option<Vec<Turn>> {
-        let suspects = self.sequences.iter().filter(|(_, sequence)| sequence.suspect);
-        let suspect = suspects.min_by_key(|(_, sequence)| sequence.state.is_none()).map(|(id, _)| Turn::Alone(*id));
-        match (suspect, self.in_flight.len()) {
-            (None, 0 | 1) => Some(vec![Turn::Everyone]),
-            (Some(alone), 0) if self.ran_alone => Some(vec![Turn::Others, alone]),
-            (Some(alone), 0) => Some(vec![alone, Turn::Others]),
-            // Two steps in flight fail together, so looking ahead would blur the blame.
-            _ => None,
+    /// The turns to try for the next step.
+    pub(crate) fn turns(&self) -> Vec<Turn> {
+        let mut suspects: Vec<_> =
+            self.sequences.values().filter_map(|it| Some((it.running.is_none(), it.suspect?))).collect();
+        // Those that run go first, since the others may need their memory.
+        suspects.sort_unstable();
+        suspects.dedup();
+        let suspects = suspects.into_iter().map(|(_, number)| Turn::Suspects(number));
+        match (suspects.len(), self.ran_suspects) {
+            (0, _) => vec![Turn::Everyone],
+            (_, true) => [Turn::Others].into_iter().chain(suspects).collect(),
+            (_, false) => suspects.chain([Turn::Others]).collect(),
         }
     }
 }

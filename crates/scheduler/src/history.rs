@@ -1,59 +1,115 @@
-//! Everything that decides a state's contents, and how much of one state another sequence can use.
+//! Everything that decides what a sequence's KV cache holds.
 
-use std::ops::Range;
+use std::{ops::Range, sync::Arc};
 
-use tailrace_types::{Prompt, TileKey, TokenId};
+use tailrace_kv_cache::{Digest, Symbol};
+use tailrace_types::{Prompt, TokenId};
 
-use crate::{ledger::State, window::Window};
+use crate::window::Window;
 
-/// It holds no pixels, so a cached prefix does not keep its images alive.
 #[derive(Debug, Clone)]
 pub(crate) struct History {
-    /// The prompt, then the reply.
-    pub tokens: Vec<TokenId>,
+    pub prompt: Arc<Prompt>,
     pub window: Window,
-    tiles: Vec<(TileKey, Vec<Range<usize>>)>,
+    generated: Vec<TokenId>,
+    /// The root of its entries after each number of trims. Entries that survive a trim still depend on the tokens that
+    /// it dropped, so each trim starts a new tree, named by all the tokens before it.
+    roots: Vec<Digest>,
 }
 
-/// How far along its history a state is. Tokens seen and entries held differ by those dropped.
+/// A place in a history. At a trim there are two: just before it, and just after.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub(crate) struct Extent {
-    pub seen: usize,
-    pub dropped: usize,
-}
-
-impl Extent {
-    pub fn entries(&self) -> usize {
-        self.seen - self.dropped
-    }
+pub(crate) struct Position {
+    pub tokens: usize,
+    pub trims: usize,
 }
 
 impl History {
-    pub fn new(prompt: &Prompt, window: Window) -> Self {
-        let tiles = prompt.tiles.iter().map(|tile| (tile.key, tile.slots.clone())).collect();
-        Self { tokens: prompt.tokens.clone(), window, tiles }
+    pub fn new(prompt: Arc<Prompt>, window: Window, salt: &str) -> Self {
+        let mut history = Self { prompt, window, generated: Vec::new(), roots: vec![Digest::root(salt)] };
+        history.extend_roots();
+        history
     }
 
-    /// How many leading tokens are the same, and stand for the same pixels.
-    pub fn common_prefix(&self, other: &Self) -> usize {
-        let tokens = self.tokens.iter().zip(&other.tokens).take_while(|(a, b)| a == b).count();
-        let tiles = self.tiles.iter().zip(&other.tiles).take_while(|(a, b)| a == b).count();
-        let differing = self.tiles[tiles..].iter().chain(&other.tiles[tiles..]);
-        differing.filter_map(|(_, slots)| slots.first()).map(|slot| slot.start).fold(tokens, usize::min)
+    pub fn len(&self) -> usize {
+        self.prompt.tokens.len() + self.generated.len()
     }
 
-    /// The longest head of `state`, up to `limit` tokens, that a cold run of this history would also have made.
-    pub fn reusable(&self, state: &State, source: &Self, limit: usize, can_rewind: bool) -> Extent {
-        let held = state.extent;
-        let shared = self.common_prefix(source).min(held.seen).min(limit);
-        let same_trims =
-            held.dropped == 0 || (self.window == source.window && self.window.dropped_at(shared) >= held.dropped);
-        if same_trims && (can_rewind || shared == held.seen) {
-            Extent { seen: shared, dropped: held.dropped }
-        } else if can_rewind {
-            Extent { seen: shared.min(source.window.keep), dropped: 0 }
-        } else {
-            Extent::default()
+    pub fn generated(&self) -> &[TokenId] {
+        &self.generated
+    }
+
+    pub fn push(&mut self, token: TokenId) {
+        self.generated.push(token);
+        self.extend_roots();
+    }
+
+    pub fn root(&self, trims: usize) -> Digest {
+        self.roots[trims]
+    }
+
+    pub fn tokens(&self, range: Range<usize>) -> impl Iterator<Item = TokenId> {
+        self.prompt.tokens.iter().chain(&self.generated).skip(range.start).take(range.len()).copied()
+    }
+
+    pub fn symbols(&self, range: Range<usize>) -> Vec<Symbol> {
+        let mut symbols: Vec<_> = self.tokens(range.clone()).map(Symbol::token).collect();
+        for tile in &self.prompt.tiles {
+            let mut first_row = 0;
+            for slot in &tile.slots {
+                for index in slot.start.max(range.start)..slot.end.min(range.end) {
+                    symbols[index - range.start] = Symbol::feature(tile.key, first_row + index - slot.start);
+                }
+                first_row += slot.len();
+            }
+        }
+        symbols
+    }
+
+    /// The symbols of the entries that are held at a position.
+    pub fn entries(&self, Position { tokens, trims }: Position) -> Vec<Symbol> {
+        if trims == 0 {
+            return self.symbols(0..tokens);
+        }
+        let trimmed = self.window.trimmed(trims);
+        [self.symbols(0..trimmed.start), self.symbols(trimmed.end..tokens)].concat()
+    }
+
+    /// For each number of trims, most first: the furthest position within `limit` tokens, and the fewest entries from
+    /// which a sequence could resume. Those are the ones that the last trim left.
+    pub fn resumable(&self, limit: usize) -> impl Iterator<Item = (Position, usize)> + use<> {
+        let window = self.window;
+        (0..=window.trims_before(limit)).rev().map(move |trims| {
+            let least = if trims == 0 { 1 } else { (window.cap - window.stride()).max(1) };
+            (Position { tokens: limit.min(window.next_trim(trims)), trims }, least)
+        })
+    }
+
+    pub fn position(&self, entries: usize, trims: usize) -> Position {
+        Position { tokens: entries + self.window.trimmed(trims).len(), trims }
+    }
+
+    /// How many leading tokens of the two prompts give the same entries.
+    pub fn shared_prompt(&self, other: &Self) -> usize {
+        if self.roots[0] != other.roots[0] {
+            return 0;
+        }
+        let ours = &self.prompt;
+        let theirs = &other.prompt;
+        let tokens = ours.tokens.iter().zip(&theirs.tokens).take_while(|(a, b)| a == b).count();
+        let tiles =
+            ours.tiles.iter().zip(&theirs.tiles).take_while(|(a, b)| a.key == b.key && a.slots == b.slots).count();
+        let differing = ours.tiles[tiles..].iter().chain(&theirs.tiles[tiles..]);
+        let shared = differing.filter_map(|tile| tile.slots.first()).map(|slot| slot.start).fold(tokens, usize::min);
+        if self.window == other.window { shared } else { shared.min(self.window.cap) }
+    }
+
+    fn extend_roots(&mut self) {
+        while self.roots.len() <= self.window.trims_before(self.len()) {
+            let trims = self.roots.len() - 1;
+            let start = trims.checked_sub(1).map_or(0, |before| self.window.next_trim(before));
+            let before = self.roots[trims].then(&self.symbols(start..self.window.next_trim(trims)));
+            self.roots.push(before.labelled(&format!("trim {} after {}", self.window.stride(), self.window.keep)));
         }
     }
 }

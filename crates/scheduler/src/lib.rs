@@ -1,4 +1,4 @@
-//! Decides what each step computes and what stays in memory. It is pure: no clock, channel, array or environment.
+//! Decides what each step computes and what stays in memory. It is pure: no clock, channel, file or array.
 //!
 //! `docs/scheduler.md` walks through a worked case.
 
@@ -6,21 +6,23 @@ mod admit;
 mod batch;
 mod cache;
 mod commit;
+mod disk;
 mod encodings;
 mod failure;
 mod fairness;
+mod grow;
 mod history;
-mod ledger;
 mod limits;
+mod misses;
+mod restore;
 mod scheduler;
 mod sequence;
 mod stats;
 mod step;
 mod window;
 
+pub use disk::{DiskReply, DiskRequest, Probe, StoredPrefix};
 pub use limits::{Config, Limits};
-pub use scheduler::{Drawing, Scheduler, Step};
+pub use scheduler::{SamplingContext, Scheduler, Step};
 pub use stats::{MemoryUse, OffloadUse, Stats};
-
-/// Names a request. The caller picks ids in ascending order: a lower one is older and has priority.
-pub type SequenceId = u64;
+pub use tailrace_kv_cache::Digest;

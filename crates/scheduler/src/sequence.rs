@@ -1,167 +1,216 @@
-//! One request's progress. It closes the gap between the tokens it holds and the tokens its state has seen.
+//! One request's progress. It closes the gap between the tokens that it has and those that have been computed.
 
-use std::sync::Arc;
+use std::collections::VecDeque;
 
-use tailrace_types::{Prompt, Request, Sampling, Tile, TokenId, Usage};
+use tailrace_kv_cache::{Allocation, Digest, Room, StoredUnit};
+use tailrace_types::{CacheMiss, Drafter, Logprobs, Prompt, Request, Sampling, SequenceId, Tile, TokenId, Usage};
 
 use crate::{
-    Limits, SequenceId,
-    cache::Cache,
-    history::History,
-    ledger::{Ledger, State},
-    limits::CAPACITY_STEP,
+    history::{History, Position},
+    limits::Limits,
     window::Window,
 };
 
 /// A follow-up turn shares the prompt up to its last boundary, and an edit of the last message up to the one before.
-const SAVED_BOUNDARIES: usize = 2;
+const MARKED_BOUNDARIES: usize = 2;
 
 #[derive(Debug)]
 pub(crate) struct Sequence {
     /// The same for all the choices and prompts of one request.
     pub group: SequenceId,
-    pub prompt: Arc<Prompt>,
     pub sampling: Sampling,
     pub stop_tokens: Vec<TokenId>,
     pub logprobs: Option<usize>,
     pub prompt_logprobs: Option<usize>,
+    pub drafter: Option<Box<dyn Drafter>>,
     pub reply_limit: usize,
-    max_entries: usize,
 
     pub history: History,
     /// `None` while it waits.
-    pub state: Option<State>,
-    /// Indices of the prompt's tiles whose encodings it still needs.
-    pub pinned_tiles: Vec<usize>,
-    /// The ascending token counts, not yet passed, at which to put a snapshot in the cache.
-    pub marks: Vec<usize>,
-    /// Tokens that planned steps will draw.
-    pub draws_in_flight: usize,
-    /// Prompt tokens that committed steps have read. Reading them again reports nothing.
+    pub running: Option<Running>,
+    /// It has finished or been cancelled, and only waits for its last step so that the cache gets that too.
+    pub ended: bool,
+    pub on_disk: OnDisk,
+    /// Tokens that planned steps will sample.
+    pub samples_in_flight: usize,
+    /// Prompt tokens whose progress has been reported. Computing them again reports nothing.
     pub reported: usize,
-    /// It was in a step that failed, so it runs alone until it has drawn a token.
-    pub suspect: bool,
+    /// Those of the reported prompt tokens after the first, if it asked for them.
+    pub reported_logprobs: Vec<Logprobs>,
+    /// It was in a step that failed. It runs only with the suspects of the same number, until it has sampled a token.
+    pub suspect: Option<SequenceId>,
     /// `None` until it first runs.
     pub cached_tokens: Option<usize>,
+    pub cache_miss: Option<CacheMiss>,
     pub trimmed_tokens: usize,
+}
+
+#[derive(Debug)]
+pub(crate) struct Running {
+    pub allocation: Allocation,
+    /// Counting the steps that have only been planned, and tokens that have since been trimmed.
+    pub num_computed_tokens: usize,
+    pub trims: usize,
+    /// The ascending token counts, not yet committed, from which a later request should be able to resume.
+    pub marks: Vec<usize>,
+    /// The marks that have been cached.
+    pub checkpoints: Vec<usize>,
+    /// How many leading entries should stay in the cache when it is next trimmed.
+    pub preserved: usize,
+    /// Indices of the prompt's tiles whose encodings it still needs.
+    pub pinned_tiles: Vec<usize>,
+    /// It computes nothing until this is done.
+    pub restore: Option<Restore>,
+}
+
+/// A prefix on its way from disk into a sequence's blocks.
+#[derive(Debug)]
+pub(crate) struct Restore {
+    pub until: Position,
+    /// How many tokens the cache in memory could have given it.
+    pub in_memory: usize,
+    pub unread: VecDeque<StoredUnit>,
+    /// Asked for, but not yet imported.
+    pub reading: Vec<StoredUnit>,
+}
+
+/// What the disk cache has of a sequence's prompt.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum OnDisk {
+    /// It does not start until the disk has answered.
+    Unknown,
+    Nothing,
+    Prefix(Position),
 }
 
 impl Sequence {
     pub fn new(request: Request, group: SequenceId, limits: &Limits) -> Self {
-        let Request { prompt, sampling, max_tokens, stop_tokens, logprobs, prompt_logprobs, constraint: _ } = request;
+        let window = Window::new(limits.cap(), request.prompt.preamble);
         Self {
             group,
-            sampling,
-            stop_tokens,
-            logprobs,
-            prompt_logprobs,
-            reply_limit: limits.reply_limit(&prompt, max_tokens),
-            max_entries: limits.max_entries(&prompt),
-            history: History::new(&prompt, Window::new(limits.cap(), prompt.preamble)),
-            prompt,
-            state: None,
-            pinned_tiles: Vec::new(),
-            marks: Vec::new(),
-            draws_in_flight: 0,
+            sampling: request.sampling,
+            stop_tokens: request.stop_tokens,
+            logprobs: request.logprobs,
+            prompt_logprobs: request.prompt_logprobs,
+            drafter: request.drafter,
+            reply_limit: limits.reply_limit(&request.prompt, request.max_tokens),
+            history: History::new(request.prompt, window, &request.cache_salt),
+            running: None,
+            ended: false,
+            on_disk: OnDisk::Nothing,
+            samples_in_flight: 0,
             reported: 0,
-            suspect: false,
+            reported_logprobs: Vec::new(),
+            suspect: None,
             cached_tokens: None,
+            cache_miss: None,
             trimmed_tokens: 0,
         }
     }
 
-    pub fn generated(&self) -> &[TokenId] {
-        &self.history.tokens[self.prompt.tokens.len()..]
+    pub fn prompt(&self) -> &Prompt {
+        &self.history.prompt
     }
 
     pub fn usage(&self) -> Usage {
         Usage {
-            prompt_tokens: self.prompt.tokens.len(),
-            completion_tokens: self.generated().len(),
+            prompt_tokens: self.prompt().tokens.len(),
+            completion_tokens: self.history.generated().len(),
             cached_tokens: self.cached_tokens.unwrap_or(0),
             trimmed_tokens: self.trimmed_tokens,
+            cache_miss: self.cache_miss,
         }
     }
 
-    pub fn seen(&self) -> usize {
-        self.state.as_ref().map_or(0, |state| state.extent.seen)
+    pub fn num_computed_tokens(&self) -> usize {
+        self.running.as_ref().map_or(0, |running| running.num_computed_tokens)
     }
 
-    /// How many tokens its state should have seen, counting one that is still being drawn.
-    pub fn target(&self) -> usize {
-        self.final_target().min(self.history.tokens.len() + self.draws_in_flight)
+    /// The same, without the steps in flight.
+    pub fn num_committed_tokens(&self) -> usize {
+        let committed = |running: &Running| self.history.position(running.allocation.committed(), running.trims).tokens;
+        self.running.as_ref().map_or(0, committed)
     }
 
+    /// How many tokens are left to compute now, counting one that is still being sampled.
     pub fn remaining(&self) -> usize {
-        self.target() - self.seen()
+        self.target() - self.num_computed_tokens()
     }
 
     pub fn is_decoding(&self) -> bool {
-        self.remaining() == 1 && self.seen() >= self.prompt.tokens.len()
+        self.remaining() == 1 && self.num_computed_tokens() >= self.prompt().tokens.len()
     }
 
-    /// Whether its state lacks room for the tokens that it has to read.
-    pub fn is_full(&self) -> bool {
-        self.state.as_ref().is_some_and(|state| state.capacity < self.target().min(self.history.window.cap))
+    pub fn needs_trim(&self) -> bool {
+        let at_cap = |running: &Running| running.num_computed_tokens == self.history.window.next_trim(running.trims);
+        self.running.as_ref().is_some_and(at_cap) && self.remaining() > 0
     }
 
-    /// Room for every token that it has and the next, so that a prompt is never copied while it is read.
-    pub fn wanted_capacity(&self) -> usize {
-        (self.target() + 1).min(self.final_target()).next_multiple_of(CAPACITY_STEP).min(self.max_entries)
+    /// The room that it needs to go on from a position.
+    pub fn room_at(&self, Position { tokens, trims }: Position) -> Room {
+        let window = self.history.window;
+        let entries = |tokens: usize| (tokens.min(self.target()) - window.trimmed(trims).len()).min(window.cap);
+        Room { reserved: entries(usize::MAX), next: entries(tokens + 1) }
     }
 
-    /// How many tokens may come from another state: drawing needs the last one's logits, and scoring needs them all.
-    pub fn reuse_limit(&self) -> usize {
-        let unscored = self.prompt_logprobs.is_some() && self.reported < self.prompt.tokens.len();
-        if unscored { self.reported } else { self.history.tokens.len() - 1 }
+    /// Its blocks and the room that they should have, if it has something to compute.
+    pub fn wanted_room(&self) -> Option<(&Allocation, Room)> {
+        let running = self.running.as_ref().filter(|running| running.restore.is_none() && self.remaining() > 0)?;
+        Some((
+            &running.allocation,
+            self.room_at(Position { tokens: running.num_computed_tokens, trims: running.trims }),
+        ))
     }
 
-    /// The tiles with a slot at or after `seen`, with their indices.
-    pub fn tiles_after(&self, seen: usize) -> impl Iterator<Item = (usize, &Tile)> {
-        self.prompt.tiles.iter().enumerate().filter(move |(_, tile)| reaches(tile, seen))
+    /// Whether it still lacks some of the prompt's log-probabilities.
+    pub fn needs_prompt_logprobs(&self) -> bool {
+        self.prompt_logprobs.is_some() && self.reported < self.prompt().tokens.len()
     }
 
-    /// The points after which a later request could no longer get back to the end of a recent message.
-    pub fn snapshot_points(&self, can_rewind: bool) -> Vec<usize> {
-        let inside = 1..self.prompt.tokens.len();
-        let boundaries = self.prompt.boundaries.iter().copied().filter(|boundary| inside.contains(boundary));
-        let mut points: Vec<_> = boundaries.rev().take(SAVED_BOUNDARIES).collect();
-        if points.is_empty() {
-            points.push(inside.end - 1);
+    /// The root under which its prompt's log-probabilities are remembered.
+    pub fn logprobs_root(&self) -> Digest {
+        self.history.root(0).labelled(&format!("{:?}", self.prompt_logprobs))
+    }
+
+    /// The tiles with a slot at or after `tokens`, with their indices.
+    pub fn tiles_after(&self, tokens: usize) -> impl Iterator<Item = (usize, &Tile)> {
+        self.prompt().tiles.iter().enumerate().filter(move |(_, tile)| reaches(tile, tokens))
+    }
+
+    /// Where later requests are likely to leave this prompt: the ends of its system prompt and its last messages.
+    pub fn likely_marks(&self) -> Vec<usize> {
+        let prompt = self.prompt();
+        let inside = 1..prompt.tokens.len();
+        let boundaries = prompt.boundaries.iter().copied().filter(|boundary| inside.contains(boundary));
+        let mut marks: Vec<_> = boundaries.rev().take(MARKED_BOUNDARIES).collect();
+        if marks.is_empty() {
+            marks.push(inside.end - 1);
         }
-        if can_rewind {
-            points.iter_mut().for_each(|point| *point = self.history.window.next_trim(*point));
-        } else {
-            points.push(self.prompt.preamble);
-            points.retain(|point| inside.contains(point));
-        }
-        points.sort_unstable();
-        points.dedup();
-        points
+        marks.push(prompt.preamble);
+        marks.retain(|mark| inside.contains(mark));
+        marks.sort_unstable();
+        marks.dedup();
+        marks
     }
 
-    pub fn unpin_tiles_before(&mut self, seen: usize, cache: &mut Cache, ledger: &mut Ledger) {
-        for index in self.pinned_tiles.extract_if(.., |index| !reaches(&self.prompt.tiles[*index], seen)) {
-            cache.unpin(ledger, self.prompt.tiles[index].key);
-        }
+    /// The last token of a reply is never computed.
+    pub fn final_target(&self) -> usize {
+        self.prompt().tokens.len().saturating_add(self.reply_limit.saturating_sub(1))
     }
 
-    /// Hands all that it holds to the cache. A step that overran a stop token is part of the history, and so harmless.
-    pub fn release(&mut self, cache: &mut Cache, ledger: &mut Ledger) {
-        self.unpin_tiles_before(usize::MAX, cache, ledger);
-        match self.state.take() {
-            Some(state) if state.extent.seen <= self.history.tokens.len() => cache.insert(ledger, state, &self.history),
-            Some(state) => ledger.free(state),
-            None => {}
-        }
-    }
-
-    /// The last token of a reply is never read.
-    fn final_target(&self) -> usize {
-        self.prompt.tokens.len().saturating_add(self.reply_limit.saturating_sub(1))
+    fn target(&self) -> usize {
+        self.final_target().min(self.history.len() + self.samples_in_flight)
     }
 }
 
-fn reaches(tile: &Tile, seen: usize) -> bool {
-    tile.slots.last().is_some_and(|slot| slot.end > seen)
+impl Running {
+    pub fn add_mark(&mut self, mark: usize) {
+        if let Err(index) = self.marks.binary_search(&mark) {
+            self.marks.insert(index, mark);
+        }
+    }
+}
+
+pub(crate) fn reaches(tile: &Tile, tokens: usize) -> bool {
+    tile.slots.last().is_some_and(|slot| slot.end > tokens)
 }

@@ -4,7 +4,7 @@
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Stats {
     pub running: usize,
-    /// Queued or pre-empted.
+    /// Queued or preempted.
     pub waiting: usize,
     /// Of every request that has started, cached tokens included.
     pub prompt_tokens: u64,
@@ -12,10 +12,15 @@ pub struct Stats {
     pub cached_tokens: u64,
     pub trimmed_tokens: u64,
     pub preemptions: u64,
-    /// States and tile encodings, the prefix cache included.
+    /// Blocks, recurrent states and tile encodings, the prefix cache included.
     pub kv_cache_bytes: usize,
-    pub state_budget: usize,
+    pub kv_cache_budget: usize,
+    /// The part of them that no running sequence holds.
     pub prefix_cache_bytes: usize,
+    /// The part of `cached_tokens` that came from disk.
+    pub restored_tokens: u64,
+    pub draft_tokens: u64,
+    pub accepted_draft_tokens: u64,
     /// The scheduler sees no device, so the engine fills this in.
     pub memory: MemoryUse,
 }

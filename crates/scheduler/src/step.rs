@@ -2,53 +2,88 @@
 
 use std::{collections::BTreeSet, ops::Range};
 
-use tailrace_types::{Action, Chunk, Plan, StateId, Tile, TileKey};
+use tailrace_kv_cache::Digest;
+use tailrace_types::{Action, BLOCK_SIZE, Chunk, LayerGroup, NO_BLOCK, Plan, SequenceId, Tile, TileKey, TokenId, Unit};
 
-use crate::SequenceId;
+use crate::sequence::Sequence;
 
-/// A step being planned. Its actions gather in the ledger.
+/// Whom a step is for.
+#[derive(Debug, Clone, Copy)]
+pub(crate) enum Turn {
+    Everyone,
+    /// The suspects of one number.
+    Suspects(SequenceId),
+    /// The running sequences that are not suspects, so that they do not freeze during the search.
+    Others,
+}
+
+impl Turn {
+    pub fn includes(self, sequence: &Sequence) -> bool {
+        match self {
+            Self::Suspects(number) => sequence.suspect == Some(number),
+            Self::Everyone | Self::Others => sequence.suspect.is_none(),
+        }
+    }
+
+    pub fn admits(self, sequence: &Sequence) -> bool {
+        self.includes(sequence) && !matches!(self, Self::Others)
+    }
+}
+
+/// A step being planned. Its actions gather in the allocator.
 #[derive(Debug, Default)]
-pub(crate) struct Draft {
+pub(crate) struct PlanBuilder {
     pub chunks: Vec<Chunk>,
     pub started: Vec<SequenceId>,
-    pub record: Record,
+    pub record: StepRecord,
 }
 
 #[derive(Debug, Default)]
-pub(crate) struct Record {
-    /// One for each chunk, in order.
-    pub reads: Vec<Read>,
+pub(crate) struct StepRecord {
+    pub chunks: Vec<ScheduledChunk>,
+    /// The key and size of each export.
+    pub exports: Vec<(Digest, usize)>,
     /// The sequences for which the step does anything, any of which could make it fail.
     pub involved: BTreeSet<SequenceId>,
     /// What a failure would ruin.
-    pub states: BTreeSet<StateId>,
+    pub written: Vec<Unit>,
     pub tiles: BTreeSet<TileKey>,
 }
 
 #[derive(Debug)]
-pub(crate) struct Read {
+pub(crate) struct ScheduledChunk {
     pub sequence: SequenceId,
     pub tokens: Range<usize>,
-    pub draws: bool,
-    pub scores: bool,
+    pub drafts: Vec<TokenId>,
+    pub sampled_rows: usize,
+    pub has_prompt_logprobs: bool,
 }
 
-impl Record {
-    pub fn note_touched(&mut self, plan: &Plan) {
+impl StepRecord {
+    pub fn note_written(&mut self, plan: &Plan) {
+        const GROUPS: [LayerGroup; 2] = [LayerGroup::Full, LayerGroup::Sliding];
         for action in &plan.actions {
             match action {
-                Action::Create { state, .. }
-                | Action::Rewind { state, .. }
-                | Action::Resize { state, .. }
-                | Action::Trim { state, .. } => self.states.extend([state]),
-                Action::Fork { state, source, .. } => self.states.extend([state, source]),
-                Action::Encode { tile } => self.tiles.extend([tile.key]),
-                Action::Free { .. } | Action::FreeEncoding { .. } => {}
+                Action::Copy { to: unit, .. } | Action::Import { unit, .. } => self.written.push(*unit),
+                Action::ResetRecurrent { slot } => self.written.push(Unit::Recurrent(*slot)),
+                Action::Trim(trim) => {
+                    for group in GROUPS {
+                        let blocks = trim.to.of(group).iter().filter(|block| **block != NO_BLOCK);
+                        self.written.extend(blocks.map(|block| Unit::Block(group, *block)));
+                    }
+                }
+                Action::Encode { tile } => drop(self.tiles.insert(tile.key)),
+                Action::Export { .. } | Action::FreeEncoding { .. } => {}
             }
         }
-        for (chunk, read) in plan.chunks.iter().zip(&self.reads) {
-            self.states.insert(chunk.state);
-            self.tiles.extend(tiles_within(&chunk.prompt.tiles, &read.tokens).map(|tile| tile.key));
+        for (chunk, scheduled) in plan.chunks.iter().zip(&self.chunks) {
+            let indices = chunk.kv_len() / BLOCK_SIZE..(chunk.kv_len() + chunk.token_count()).div_ceil(BLOCK_SIZE);
+            for group in GROUPS {
+                let blocks = chunk.tables.of(group).get(indices.clone()).unwrap_or_default();
+                self.written.extend(blocks.iter().map(|block| Unit::Block(group, *block)));
+            }
+            self.written.extend(chunk.recurrent.map(Unit::Recurrent));
+            self.tiles.extend(tiles_within(&chunk.prompt.tiles, &scheduled.tokens).map(|tile| tile.key));
         }
     }
 }

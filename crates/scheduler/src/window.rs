@@ -1,13 +1,15 @@
 //! When a sequence is trimmed, and by how much.
 //!
-//! It is a function of the token count alone. So chunking, batching and pre-emption cannot change a reply, and a later
-//! turn can continue from a trimmed state.
+//! It is a function of the token count alone. So chunking, batching and preemption cannot change a reply, and a later
+//! turn can continue from a trimmed KV cache.
+
+use std::ops::Range;
 
 /// Models lean on their first few positions whatever the text, and fall apart without them.
 const SINK_TOKENS: usize = 4;
 
-/// A trim copies the state, so each drops this share of what may be dropped.
-const BLOCKS: usize = 8;
+/// A trim moves every later entry, so each drops this share of what may be dropped.
+const SHARE: usize = 8;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Window {
@@ -22,14 +24,23 @@ impl Window {
         Self { cap, keep: preamble.max(SINK_TOKENS).min(cap / 2) }
     }
 
-    /// How many tokens are gone when the token at `index` is read.
-    pub fn dropped_at(&self, index: usize) -> usize {
-        let block = (self.cap - self.keep).div_ceil(BLOCKS);
-        (index + 1).saturating_sub(self.cap).next_multiple_of(block)
+    /// How many trims come before the token at `index` is computed.
+    pub fn trims_before(&self, index: usize) -> usize {
+        (index + 1).saturating_sub(self.cap).div_ceil(self.stride())
     }
 
-    /// The first token after `index` that must wait for a trim.
-    pub fn next_trim(&self, index: usize) -> usize {
-        self.cap + self.dropped_at(index)
+    /// The tokens that are gone after this many trims.
+    pub fn trimmed(&self, trims: usize) -> Range<usize> {
+        self.keep..self.keep + trims * self.stride()
+    }
+
+    /// The first token that needs more than this many trims.
+    pub fn next_trim(&self, trims: usize) -> usize {
+        self.cap + self.trimmed(trims).len()
+    }
+
+    /// How many tokens one trim drops.
+    pub fn stride(&self) -> usize {
+        (self.cap - self.keep).div_ceil(SHARE)
     }
 }

@@ -19,6 +19,6 @@ pub use config::ServerConfig;
 pub use error::ApiError;
 pub use http::serve;
 pub use pipeline::{
-    ChatInput, Finish, Generation, Generator, GeneratorConfig, Input, LogprobEntry, Options, RawPrompt,
+    CacheMiss, ChatInput, Finish, Generation, Generator, GeneratorConfig, Input, LogprobEntry, Options, RawPrompt,
     SamplingOptions, Update, Usage,
 };

@@ -33,7 +33,7 @@ pub(crate) fn render(responses: &Responses, generator: Option<&Generator>) -> St
 
     // Routers read these names. Cached prefixes count as free, since they give way to any request.
     let in_use =
-        stats.kv_cache_bytes.saturating_sub(stats.prefix_cache_bytes) as f64 / stats.state_budget.max(1) as f64;
+        stats.kv_cache_bytes.saturating_sub(stats.prefix_cache_bytes) as f64 / stats.kv_cache_budget.max(1) as f64;
     registry.register("vllm:num_requests_running", "Sequences running", ConstGauge::new(stats.running as i64));
     registry.register("vllm:num_requests_waiting", "Sequences waiting", ConstGauge::new(stats.waiting as i64));
     registry.register("vllm:kv_cache_usage_perc", "Share of the KV cache in use, 0 to 1", ConstGauge::new(in_use));
@@ -48,7 +48,7 @@ fn register_stats(registry: &mut Registry, stats: &Stats) {
         ("requests_running", "Sequences running", stats.running),
         ("requests_waiting", "Sequences queued or preempted", stats.waiting),
         ("kv_bytes", "The KV cache and image encodings, the prefix cache included", stats.kv_cache_bytes),
-        ("kv_budget_bytes", "What the memory limit leaves for them", stats.state_budget),
+        ("kv_budget_bytes", "What the memory limit leaves for them", stats.kv_cache_budget),
         ("prefix_cache_bytes", "Held by the prefix cache", stats.prefix_cache_bytes),
         ("memory_weights_bytes", "The model's weights", stats.memory.weights),
         ("memory_active_bytes", "Live arrays, weights included", stats.memory.active),
@@ -70,6 +70,7 @@ fn register_stats(registry: &mut Registry, stats: &Stats) {
         ("prompt_tokens", "Prompt tokens, cached ones included", stats.prompt_tokens),
         ("generated_tokens", "Tokens generated", stats.generated_tokens),
         ("cached_tokens", "Prompt tokens served by the prefix cache", stats.cached_tokens),
+        ("disk_cached_tokens", "Those of them that came from the disk cache", stats.restored_tokens),
         ("trimmed_tokens", "Tokens dropped to keep a cache under its cap", stats.trimmed_tokens),
         ("preemptions", "Sequences preempted", stats.preemptions),
     ] {

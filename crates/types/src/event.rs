@@ -48,6 +48,36 @@ pub struct Usage {
     pub cached_tokens: usize,
     /// Tokens dropped from the sequence's cache to keep it under the cap.
     pub trimmed_tokens: usize,
+    /// `None` if the prompt only repeated or extended what was cached.
+    pub cache_miss: Option<CacheMiss>,
+}
+
+/// Why the prefix cache did not have more of a prompt.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct CacheMiss {
+    pub reason: MissReason,
+    /// The index of the first token to which the reason applies.
+    pub at_token: usize,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum MissReason {
+    /// Nothing like it was computed before.
+    Cold,
+    /// An earlier sequence had the same tokens up to here, and then others.
+    Diverged,
+    /// The cache had more of it, and had to give that up.
+    Evicted,
+}
+
+impl MissReason {
+    pub fn label(self) -> &'static str {
+        match self {
+            Self::Cold => "cold",
+            Self::Diverged => "diverged",
+            Self::Evicted => "evicted",
+        }
+    }
 }
 
 /// Why the engine refused a request or could not finish it.

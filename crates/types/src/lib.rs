@@ -5,12 +5,13 @@ mod model;
 mod plan;
 mod request;
 
-pub use event::{EngineError, Event, FinishReason, Logprobs, Sampled, Usage};
+pub use event::{CacheMiss, EngineError, Event, FinishReason, Logprobs, MissReason, Overflow, Sampled, Usage};
 pub use model::{KvCacheSpec, ModelInfo, PoolSize, recent_tile_bytes};
 pub use plan::{
-    Action, BLOCK_SIZE, BlockId, BlockTables, Chunk, Input, LayerGroup, NO_BLOCK, Plan, SequenceId, SlotId, Trim, Unit,
+    Action, BLOCK_SIZE, BlockId, BlockTables, Chunk, Input, LayerGroup, NO_BLOCK, Plan, SequenceId, SlotId, StepOutput,
+    Trim, Unit,
 };
-pub use request::{Constraint, Prompt, Request, Sampling, Tile, TileKey};
+pub use request::{Constraint, Drafter, Prompt, Request, Sampling, Tile, TileKey};
 
 /// An index into the model's vocabulary.
 pub type TokenId = u32;

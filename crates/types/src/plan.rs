@@ -5,7 +5,7 @@
 
 use std::{ops::Range, sync::Arc};
 
-use crate::{Prompt, Tile, TileKey, TokenId};
+use crate::{Logprobs, Prompt, Sampled, Tile, TileKey, TokenId};
 
 /// Tokens in a block of the KV cache. It is also the tile of CUDA's attention.
 pub const BLOCK_SIZE: usize = 64;
@@ -169,4 +169,15 @@ impl Input {
             Self::LastSampled => 1,
         }
     }
+}
+
+/// What a step gives back.
+#[derive(Debug, Clone, Default)]
+pub struct StepOutput {
+    /// One for each sampled row. `None` where the logits were not numbers, or no token was allowed.
+    pub sampled: Vec<Option<Sampled>>,
+    /// One list for each chunk that asked, in the plan's order.
+    pub prompt_logprobs: Vec<Vec<Logprobs>>,
+    /// One for each `Export`, in order.
+    pub exported: Vec<Vec<u8>>,
 }

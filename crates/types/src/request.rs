@@ -15,9 +15,13 @@ pub struct Request {
     pub stop_tokens: Vec<TokenId>,
     /// Report each generated token's log-probability, with this many of the likeliest tokens.
     pub logprobs: Option<usize>,
-    /// The same for the prompt's own tokens. Such a prompt is always computed in full.
+    /// The same for the prompt's own tokens.
     pub prompt_logprobs: Option<usize>,
     pub constraint: Option<Box<dyn Constraint>>,
+    /// It is not used together with a constraint.
+    pub drafter: Option<Box<dyn Drafter>>,
+    /// Only requests with the same salt share cached prefixes.
+    pub cache_salt: Arc<str>,
 }
 
 /// A tokenised prompt with its image placeholders expanded.
@@ -29,7 +33,7 @@ pub struct Prompt {
     /// How many leading tokens hold the system prompt and tool definitions, which trimming spares.
     pub preamble: usize,
     /// Ascending token counts that a later request is likely to share exactly: the ends of messages.
-    /// Recurrent state is saved at these.
+    /// Recurrent states and sliding windows are saved at these.
     pub boundaries: Vec<usize>,
 }
 
@@ -113,4 +117,10 @@ pub trait Constraint: Send + std::fmt::Debug {
 
     /// Moves past a generated token.
     fn accept(&mut self, token: TokenId) -> Result<(), String>;
+}
+
+/// Guesses a sequence's next tokens, for one step to verify. A wrong guess costs time, and never changes the reply.
+pub trait Drafter: Send + std::fmt::Debug {
+    /// No more than `most` of them are used. Each must be inside the vocabulary.
+    fn propose(&mut self, prompt: &[TokenId], generated: &[TokenId], most: usize) -> Vec<TokenId>;
 }

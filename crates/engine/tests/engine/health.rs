@@ -26,7 +26,7 @@ async fn requests_are_refused_until_the_model_has_loaded() {
     assert_eq!(engine.submit(vec![request(&[1], 1)]).map(drop), unavailable(Health::Loading));
     gate.open();
     assert_eq!(engine.ready().await, Ok(()));
-    assert_eq!((engine.info().unwrap().context_length, engine.stats().state_budget), (4096, 1 << 30));
+    assert_eq!((engine.info().unwrap().context_length, engine.stats().kv_cache_budget), (4096, 1 << 30));
 }
 
 #[tokio::test]
@@ -35,8 +35,8 @@ async fn a_failed_load_or_a_bad_setting_is_the_reason_of_death() {
     assert_eq!(engine.ready().await, unavailable("no such model"));
     assert_eq!(engine.dead().await, "no such model");
 
-    let engine = Engine::start(Config { max_sequences: 0, ..config() }, || Err("never loaded".into()));
-    assert_eq!(engine.dead().await, "max_sequences must be at least 1");
+    let engine = Engine::start(Config { prefill_chunk_size: 0, ..config() }, || Err("never loaded".into()));
+    assert_eq!(engine.dead().await, "prefill_chunk_size must be at least 1");
 }
 
 #[test]
@@ -45,7 +45,7 @@ fn a_panic_or_a_lost_device_fails_running_and_waiting_requests() {
         (Next::Panic, "the worker panicked: the script asked for a panic"),
         (Next::Fail(StepError::DeviceLost("unplugged".into())), "the device was lost: unplugged"),
     ] {
-        let engine = counting(move || fault.clone()).start(Config { max_sequences: 1, ..config() });
+        let engine = counting(move || fault.clone()).with_max_sequences(1).start(config());
         for stream in engine.submit(vec![request(&[ODD], 9), request(&[1], 9)]).unwrap() {
             assert_eq!(collect(stream).1, unavailable(reason));
         }
@@ -57,7 +57,7 @@ fn a_panic_or_a_lost_device_fails_running_and_waiting_requests() {
 #[test]
 fn a_stall_fails_open_requests_and_the_engine_recovers_when_it_ends() {
     let (runner, gate, stalled) = stalling();
-    let engine = runner.start(Config { stall_timeout: Duration::from_millis(500), max_sequences: 1, ..config() });
+    let engine = runner.with_max_sequences(1).start(Config { stall_timeout: Duration::from_millis(500), ..config() });
     for stream in engine.submit(vec![request(&[ODD], 9), request(&[1], 9)]).unwrap() {
         assert_eq!(collect(stream).1, unavailable(Health::Stuck));
     }

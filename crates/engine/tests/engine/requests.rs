@@ -28,7 +28,7 @@ async fn a_request_streams_progress_tokens_and_usage() {
     assert!(stream.queue_time().is_some());
     let stats = engine.stats();
     assert_eq!((stats.running, stats.waiting, stats.prompt_tokens, stats.generated_tokens), (0, 0, 3, 2));
-    assert_eq!((stats.prefix_cache_bytes, stats.memory.weights), (256 * 1024, 1 << 20));
+    assert_eq!((stats.prefix_cache_bytes, stats.memory.weights), (64 * 1024, 1 << 20));
 }
 
 #[test]
@@ -47,7 +47,7 @@ fn a_batch_with_one_bad_prompt_is_refused_whole() {
 #[test]
 fn a_full_queue_refuses_and_dropping_a_stream_cancels() {
     let (runner, gate, stalled) = stalling();
-    let engine = runner.start(Config { max_sequences: 1, max_queue: 1, ..config() });
+    let engine = runner.with_max_sequences(1).start(Config { max_queue: 1, ..config() });
     let running = submit(&engine, request(&[ODD], 1000));
     stalled.recv().unwrap();
     let queued = submit(&engine, request(&[1], 1000));
@@ -64,7 +64,7 @@ fn a_full_queue_refuses_and_dropping_a_stream_cancels() {
 
 #[test]
 fn a_reader_that_never_reads_holds_nobody_up() {
-    let engine = counting(|| Next::Nothing).start(Config { max_sequences: 1, ..config() });
+    let engine = counting(|| Next::Nothing).with_max_sequences(1).start(config());
     let unread = submit(&engine, request(&[1], 2000));
     assert_eq!(collect(submit(&engine, request(&[5], 1))).0, [6]);
     assert_eq!(collect(unread).0, (2..2002).collect::<Vec<_>>());

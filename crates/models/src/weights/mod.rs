@@ -6,6 +6,7 @@
 mod checkpoint;
 mod cursor;
 mod detect;
+mod digest;
 mod footprint;
 mod layout;
 mod loader;

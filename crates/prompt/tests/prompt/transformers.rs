@@ -44,6 +44,7 @@ fn to_message(message: &Value) -> Message {
         arguments: call["function"]["arguments"].to_string(),
     };
     Message {
+        source_index: None,
         role: match message["role"].as_str().unwrap() {
             "system" => Role::System,
             "user" => Role::User,

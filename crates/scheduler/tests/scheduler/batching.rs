@@ -1,12 +1,12 @@
 //! How steps are filled, and what happens when one fails.
 
 use tailrace_scheduler::Config;
-use tailrace_types::{Action, Input, Plan, Prompt, Request};
+use tailrace_types::{Action, Input, ModelInfo, Plan, Prompt, Request};
 
-use crate::world::{ENTRY_BYTES, FAILS_EARLY, FAILS_LATE, NOT_A_NUMBER, World, config, model, request, text, tile};
+use crate::world::{FAILS_EARLY, FAILS_LATE, NOT_A_NUMBER, World, config, model, request, text, tile, with_blocks};
 
 #[test]
-fn a_stream_gets_a_token_every_step_while_a_long_prompt_with_images_is_read() {
+fn a_stream_gets_a_token_every_step_while_a_long_prompt_with_images_is_prefilled() {
     let mut world = World::new(config(), model());
     let stream = world.add(request(text(1, 5), 200));
     world.steps(3);
@@ -43,7 +43,7 @@ fn endless_short_prompts_leave_a_long_one_half_the_steps() {
 }
 
 #[test]
-fn look_ahead_feeds_the_last_draw_and_wastes_no_step() {
+fn look_ahead_feeds_the_last_token_and_wastes_no_step() {
     let mut world = World::new(config(), model());
     world.ask(request(text(1, 10), 5));
     let inputs: Vec<_> = world.plans.iter().flat_map(|plan| &plan.chunks).map(|chunk| chunk.input.clone()).collect();
@@ -65,7 +65,7 @@ fn only_the_request_at_fault_fails() {
 }
 
 #[test]
-fn a_passing_fault_in_a_batch_fails_nobody_and_repeats_no_score() {
+fn a_passing_fault_in_a_batch_fails_nobody_and_repeats_no_logprob() {
     let mut world = World::new(Config { prefill_chunk_size: 7, ..config() }, model());
     world.add(request(text(1, 3), 50));
     world.add(Request { prompt_logprobs: Some(0), ..request(text(2, 100), 5) });
@@ -73,7 +73,7 @@ fn a_passing_fault_in_a_batch_fails_nobody_and_repeats_no_score() {
     world.glitch = true;
     world.finish();
     assert!(world.clients.iter().all(|client| !client.failed));
-    assert_eq!(world.clients[1].reply.scores.len(), 99);
+    assert_eq!(world.clients[1].reply.logprobs.len(), 99);
 }
 
 #[test]
@@ -91,16 +91,29 @@ fn the_worked_case_in_the_docs_holds() {
 #[test]
 fn one_request_for_many_choices_gives_way_to_another() {
     // Short of seats, and then of memory.
-    for state_budget in [1 << 30, 4 * 256 * ENTRY_BYTES] {
-        let mut world = World::new(config(), tailrace_types::ModelInfo { state_budget, ..model() });
+    for blocks in [4096, 4] {
+        let mut world = World::new(config(), with_blocks(blocks));
         for _ in 0..256 {
             world.try_add_to(0, request(text(1, 10), 200)).unwrap();
         }
         world.steps(10);
         let other = world.add(request(text(2, 10), 1));
-        world.steps(2);
+        world.steps(3);
         assert_eq!(world.clients[other].reply.tokens.len(), 1);
         assert_eq!(world.scheduler.stats().preemptions, 1);
         world.finish();
     }
+}
+
+#[test]
+fn a_failed_step_is_bisected() {
+    let mut world =
+        World::new(Config { prefill_chunk_size: 512, ..config() }, ModelInfo { max_sequences: 32, ..model() });
+    for topic in 0..32 {
+        world.add(request([text(topic, 4), Vec::from_iter((topic == 21).then_some(FAILS_LATE))].concat(), 1));
+    }
+    world.finish();
+    assert_eq!(Vec::from_iter((0..32).filter(|id| world.clients[*id].failed)), [21]);
+    let sizes: Vec<_> = world.plans.iter().map(|plan| plan.chunks.len()).filter(|size| *size > 0).collect();
+    assert_eq!(sizes, [32, 16, 16, 8, 4, 4, 2, 1, 1, 2, 8]);
 }

@@ -1,111 +1,129 @@
 //! Carries out plans on the toy model, and panics at any breach of their contract.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use tailrace_scheduler::Config;
-use tailrace_types::{Action, Chunk, Input, Logprobs, ModelInfo, Plan, StateId, TileKey, TokenId};
+use tailrace_types::{
+    Action, BLOCK_SIZE, BlockTables, Chunk, Input, LayerGroup, Logprobs, ModelInfo, NO_BLOCK, Plan, SequenceId, SlotId,
+    TileKey, TokenId, Trim, Unit,
+};
 
-use crate::model::{Memory, feature_at};
+use crate::model::{Memory, feature_at, logprob};
+
+const GARBAGE: u64 = 0xbad;
+const GROUPS: [LayerGroup; 2] = [LayerGroup::Full, LayerGroup::Sliding];
 
 pub struct Device {
     pub model: ModelInfo,
     pub config: Config,
-    states: BTreeMap<StateId, Held>,
+    /// A recurrent state is the first value of its unit.
+    units: HashMap<Unit, [u64; BLOCK_SIZE]>,
     encodings: BTreeMap<TileKey, usize>,
-    ids_used: BTreeSet<StateId>,
-    /// The tokens drawn by the last step.
-    pub last_sampled: BTreeMap<StateId, TokenId>,
-}
-
-struct Held {
-    memory: Memory,
-    capacity: usize,
+    /// The tokens sampled by the last step.
+    pub last_sampled: BTreeMap<SequenceId, TokenId>,
 }
 
 #[derive(Default)]
 pub struct Forward {
-    /// For each chunk that samples.
-    pub logits: Vec<(StateId, Memory)>,
-    pub scores: Vec<Vec<Logprobs>>,
+    /// For each chunk that samples: its slot, and each row's logits and recurrent state.
+    pub rows: Vec<(Option<SlotId>, Vec<(u64, u64)>)>,
+    pub prompt_logprobs: Vec<Vec<Logprobs>>,
+    pub exported: Vec<Vec<u8>>,
+    pub written: Vec<Unit>,
 }
 
 impl Device {
     pub fn new(config: Config, model: ModelInfo) -> Self {
-        let (states, encodings, ids_used, last_sampled) = Default::default();
-        Self { model, config, states, encodings, ids_used, last_sampled }
+        Self { model, config, units: HashMap::new(), encodings: BTreeMap::new(), last_sampled: BTreeMap::new() }
     }
 
-    pub fn bytes(&self) -> usize {
-        let states = self.states.values().map(|held| self.model.state.bytes(held.capacity));
-        states.chain(self.encodings.values().copied()).sum()
+    /// How many blocks of a group have ever been written.
+    pub fn touched(&self, group: LayerGroup) -> usize {
+        self.units.keys().filter(|unit| matches!(unit, Unit::Block(of, _) if *of == group)).count()
     }
 
     pub fn run(&mut self, plan: &Plan) -> Forward {
+        let mut forward = Forward::default();
         for action in &plan.actions {
-            self.apply(action);
-            assert!(self.bytes() <= self.model.state_budget, "over budget after {action:?}");
+            self.apply(action, &mut forward);
+            assert!(self.encodings.values().sum::<usize>() <= self.model.pool.encoding_bytes, "too many encodings");
         }
         self.check_work(plan);
-        let mut forward = Forward::default();
-        plan.chunks.iter().for_each(|chunk| self.read(chunk, &mut forward));
+        // Chunks run together, so none may see what another writes.
+        let memories: Vec<_> =
+            plan.chunks.iter().map(|chunk| self.gather(&chunk.tables, chunk.kv_len(), chunk.recurrent)).collect();
+        plan.chunks.iter().zip(memories).for_each(|(chunk, memory)| self.compute(chunk, memory, &mut forward));
         self.last_sampled.clear();
         forward
     }
 
-    /// Loses all that a failed plan touched, so that any later use of it panics.
-    pub fn ruin(&mut self, plan: &Plan) {
+    pub fn set_state(&mut self, slot: SlotId, state: u64) {
+        self.unit(Unit::Recurrent(slot))[0] = state;
+    }
+
+    /// Loses all that a failed plan wrote.
+    pub fn ruin(&mut self, plan: &Plan, written: &[Unit]) {
+        written.iter().for_each(|unit| *self.unit(*unit) = [GARBAGE; BLOCK_SIZE]);
         for action in &plan.actions {
-            match action {
-                Action::Encode { tile: tailrace_types::Tile { key, .. } } | Action::FreeEncoding { key } => {
-                    self.encodings.remove(key);
-                }
-                Action::Fork { state, source, .. } => self.states.retain(|id, _| id != state && id != source),
-                Action::Create { state, .. }
-                | Action::Rewind { state, .. }
-                | Action::Resize { state, .. }
-                | Action::Trim { state, .. }
-                | Action::Free { state } => self.states.retain(|id, _| id != state),
+            if let Action::Encode { tile } = action {
+                self.encodings.remove(&tile.key);
             }
         }
-        self.states.retain(|id, _| plan.chunks.iter().all(|chunk| chunk.state != *id));
         self.last_sampled.clear();
     }
 
-    fn apply(&mut self, action: &Action) {
-        let can_rewind = self.model.state.can_rewind();
-        match *action {
-            Action::Create { state, capacity } => self.add(state, Memory::default(), capacity),
-            Action::Fork { state, source, entries, capacity } => {
-                let mut memory = self.held(source).memory.clone();
-                assert!(can_rewind || entries == memory.len());
-                memory.truncate(entries);
-                self.add(state, memory, capacity);
+    pub fn lose_cache(&mut self) {
+        self.units.clear();
+    }
+
+    fn apply(&mut self, action: &Action, forward: &mut Forward) {
+        match action {
+            Action::Copy { from, to } => {
+                *self.unit(*to) = *self.unit(*from);
+                forward.written.push(*to);
             }
-            Action::Rewind { state, entries } => {
-                assert!(can_rewind);
-                self.held(state).memory.truncate(entries);
+            Action::ResetRecurrent { slot } => {
+                self.set_state(*slot, 0);
+                forward.written.push(Unit::Recurrent(*slot));
             }
-            Action::Resize { state, capacity } => {
-                assert!(self.held(state).memory.len() <= capacity);
-                self.held(state).capacity = capacity;
+            Action::Trim(trim) => self.trim(trim, forward),
+            Action::Export { unit } => {
+                let mut bytes: Vec<_> = self.unit(*unit).iter().flat_map(|value| value.to_le_bytes()).collect();
+                bytes.resize(self.model.kv_cache.unit_bytes(*unit), 0);
+                forward.exported.push(bytes);
             }
-            Action::Trim { state, keep, drop } => self.held(state).memory.trim(keep, drop),
-            Action::Free { state } => drop(self.states.remove(&state)),
-            Action::Encode { ref tile } => {
+            Action::Import { unit, bytes } => {
+                assert_eq!(bytes.len(), self.model.kv_cache.unit_bytes(*unit));
+                let values = self.unit(*unit).iter_mut().zip(bytes.as_chunks().0);
+                values.for_each(|(value, bytes)| *value = u64::from_le_bytes(*bytes));
+                forward.written.push(*unit);
+            }
+            Action::Encode { tile } => {
                 let bytes = tile.features() * self.model.bytes_per_feature;
                 assert!(self.encodings.insert(tile.key, bytes).is_none(), "encoded twice");
             }
-            Action::FreeEncoding { key } => drop(self.encodings.remove(&key)),
+            Action::FreeEncoding { key } => drop(self.encodings.remove(key)),
         }
     }
 
-    fn check_work(&self, plan: &Plan) {
-        let states: BTreeSet<_> = plan.chunks.iter().map(|chunk| chunk.state).collect();
-        assert_eq!(states.len(), plan.chunks.len(), "two chunks share a state");
-        assert!(states.len() <= self.config.max_sequences);
+    fn trim(&mut self, trim: &Trim, forward: &mut Forward) {
+        for group in GROUPS {
+            let from = trim.from.of(group);
+            let in_place_or_new = |(index, block): (usize, &_)| from[index] == *block || !from.contains(block);
+            assert!(trim.to.of(group).iter().enumerate().filter(|(_, block)| **block != NO_BLOCK).all(in_place_or_new));
+        }
+        let mut memory = self.gather(&trim.from, trim.kv_len, None);
+        memory.trim(trim.keep, trim.tokens.len());
+        self.scatter(&trim.to, &memory, 0, forward);
+    }
 
-        let budget = self.config.prefill_chunk_size.max(self.config.max_sequences);
-        let tokens: usize = plan.chunks.iter().map(|chunk| chunk.input.token_count()).sum();
+    fn check_work(&self, plan: &Plan) {
+        let sequences: BTreeSet<_> = plan.chunks.iter().map(|chunk| chunk.sequence).collect();
+        assert_eq!(sequences.len(), plan.chunks.len(), "two chunks are of one sequence");
+        assert!(sequences.len() <= self.model.max_sequences);
+
+        let budget = self.config.prefill_chunk_size.max(self.model.max_sequences);
+        let tokens: usize = plan.chunks.iter().map(Chunk::token_count).sum();
         let tiles = plan.actions.iter().filter_map(|action| match action {
             Action::Encode { tile } => Some(tile.features() * self.model.tokens_per_feature),
             _ => None,
@@ -113,34 +131,69 @@ impl Device {
         assert!(tokens + tiles.skip(1).sum::<usize>() <= budget, "the step is over its token budget");
     }
 
-    fn read(&mut self, chunk: &Chunk, forward: &mut Forward) {
+    fn compute(&mut self, chunk: &Chunk, mut memory: Memory, forward: &mut Forward) {
         let tokens = match &chunk.input {
             Input::Tokens(tokens) => tokens.clone(),
-            Input::LastSampled => vec![self.last_sampled[&chunk.state]],
+            Input::LastSampled => vec![self.last_sampled[&chunk.sequence]],
         };
         assert!(!tokens.is_empty());
-        let held = self.states.get_mut(&chunk.state).expect("the chunk's state exists");
-        let mut scores = Vec::new();
-        for (position, token) in (chunk.start..).zip(tokens) {
+        let mut logprobs = Vec::new();
+        let mut rows = Vec::new();
+        for (position, token) in (chunk.start..).zip(tokens.iter().chain(&chunk.drafts)) {
             let feature = feature_at(&chunk.prompt, position);
             assert!(feature.is_none_or(|(key, _)| self.encodings.contains_key(&key)), "a tile is not encoded");
-            held.memory.read(token, feature, &self.model);
+            let logits = memory.forward(*token, feature, self.model.kv_cache);
             let next = chunk.prompt.tokens.get(position + 1);
-            scores.extend(next.map(|next| Logprobs { chosen: held.memory.score(*next), top: Vec::new() }));
+            logprobs.extend(next.map(|next| Logprobs { chosen: logprob(logits, *next), top: Vec::new() }));
+            rows.push((logits, memory.recurrent));
         }
-        assert!(held.memory.len() <= held.capacity);
-        forward.scores.extend(chunk.prompt_logprobs.map(|_| scores));
-        forward.logits.extend(chunk.sample.then(|| (chunk.state, held.memory.clone())));
+        assert!(memory.len() <= self.model.context_length.min(self.config.max_kv_size.unwrap_or(usize::MAX)));
+        self.scatter(&chunk.tables, &memory, chunk.kv_len(), forward);
+        assert_eq!(chunk.recurrent.is_none(), self.model.kv_cache.can_rewind());
+        if let Some(slot) = chunk.recurrent {
+            self.set_state(slot, memory.recurrent);
+            forward.written.push(Unit::Recurrent(slot));
+        }
+        forward.prompt_logprobs.extend(chunk.prompt_logprobs.map(|_| logprobs));
+        forward.rows.extend(chunk.sample.then(|| (chunk.recurrent, rows.split_off(tokens.len() - 1))));
     }
 
-    fn add(&mut self, state: StateId, memory: Memory, capacity: usize) {
-        assert!(self.ids_used.insert(state), "an id was reused");
-        assert!(memory.len() <= capacity);
-        assert!(capacity <= self.model.context_length.min(self.config.max_kv_size.unwrap_or(usize::MAX)));
-        self.states.insert(state, Held { memory, capacity });
+    /// Entries whose block is absent are garbage.
+    fn gather(&mut self, tables: &BlockTables, len: usize, slot: Option<SlotId>) -> Memory {
+        let [full, sliding] = GROUPS.map(|group| {
+            let mut entries = Vec::new();
+            for &block in tables.of(group).iter().take(len.div_ceil(BLOCK_SIZE)) {
+                entries.extend(self.units.get(&Unit::Block(group, block)).unwrap_or(&[GARBAGE; BLOCK_SIZE]));
+            }
+            entries.resize(len, GARBAGE);
+            entries
+        });
+        Memory { full, sliding, recurrent: slot.map_or(0, |slot| self.unit(Unit::Recurrent(slot))[0]) }
     }
 
-    fn held(&mut self, state: StateId) -> &mut Held {
-        self.states.get_mut(&state).expect("the action's state exists")
+    fn scatter(&mut self, tables: &BlockTables, memory: &Memory, first: usize, forward: &mut Forward) {
+        let groups = GROUPS.into_iter().zip([&memory.full, &memory.sliding]);
+        for (group, entries) in groups.take(if self.model.kv_cache.window > 0 { 2 } else { 1 }) {
+            for (index, entry) in entries.iter().enumerate().skip(first) {
+                let block = tables.of(group)[index / BLOCK_SIZE];
+                if block != NO_BLOCK {
+                    self.unit(Unit::Block(group, block))[index % BLOCK_SIZE] = *entry;
+                    forward
+                        .written
+                        .extend((index == first || index % BLOCK_SIZE == 0).then_some(Unit::Block(group, block)));
+                }
+            }
+        }
+    }
+
+    fn unit(&mut self, unit: Unit) -> &mut [u64; BLOCK_SIZE] {
+        let pool = self.model.pool;
+        let (id, capacity) = match unit {
+            Unit::Block(LayerGroup::Full, id) => (id, pool.full_blocks),
+            Unit::Block(LayerGroup::Sliding, id) => (id, pool.sliding_blocks),
+            Unit::Recurrent(id) => (id, pool.recurrent_slots),
+        };
+        assert!((id as usize) < capacity, "{unit:?} is outside the pool");
+        self.units.entry(unit).or_insert([GARBAGE; BLOCK_SIZE])
     }
 }

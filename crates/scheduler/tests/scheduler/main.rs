@@ -2,7 +2,11 @@
 
 mod batching;
 mod device;
+mod disk;
+mod drafts;
+mod fake_disk;
 mod memory;
+mod misses;
 mod model;
 mod properties;
 mod reuse;

@@ -1,7 +1,7 @@
-//! A toy model in which any wrong chunk, fork, rewind or trim changes the output, and the plain way to run it.
+//! A toy model in which any wrong chunk, block, copy or trim changes the output, and the plain way to run it.
 
 use tailrace_scheduler::Config;
-use tailrace_types::{FinishReason, ModelInfo, Prompt, Request, TileKey, TokenId};
+use tailrace_types::{BLOCK_SIZE, FinishReason, KvCacheSpec, ModelInfo, Prompt, Request, TileKey, TokenId};
 
 pub const VOCABULARY: u64 = 200;
 
@@ -10,56 +10,47 @@ pub fn mix(a: u64, b: u64) -> u64 {
     x ^ (x >> 29)
 }
 
+/// What each kind of layer holds for one sequence.
 #[derive(Debug, Clone, Default)]
 pub struct Memory {
-    /// Each entry, with the hash of all the entries up to it.
-    entries: Vec<(u64, u64)>,
-    /// Only for a recurrent model: no trim or rewind can take anything out of it.
-    recurrent: u64,
+    pub full: Vec<u64>,
+    pub sliding: Vec<u64>,
+    /// No trim can take anything out of it.
+    pub recurrent: u64,
 }
 
 impl Memory {
     pub fn len(&self) -> usize {
-        self.entries.len()
+        self.full.len()
     }
 
-    pub fn digest(&self) -> u64 {
-        mix(self.attention(), self.recurrent)
-    }
-
-    pub fn read(&mut self, token: TokenId, feature: Option<(TileKey, usize)>, model: &ModelInfo) {
+    /// Computes one token, and returns what stands for its logits.
+    pub fn forward(&mut self, token: TokenId, feature: Option<(TileKey, usize)>, spec: KvCacheSpec) -> u64 {
         let input = feature.map_or(token.into(), |(key, row)| mix(key.0[0].into(), row as u64));
-        self.push(mix(self.digest(), input));
-        if !model.state.can_rewind() {
-            self.recurrent = mix(self.recurrent, input);
+        let attend = |entries: &[u64]| entries.iter().fold(0u64, |sum, entry| sum.rotate_left(1).wrapping_add(*entry));
+        let full = if spec.full_block_bytes > 0 { attend(&self.full) } else { 0 };
+        let sliding = attend(&self.sliding[(self.len() + 1).saturating_sub(spec.window.max(1))..]);
+        let hidden = mix(mix(mix(full, sliding), self.recurrent), input);
+        self.full.push(hidden);
+        self.sliding.push(!hidden);
+        if !spec.can_rewind() {
+            self.recurrent = hidden;
         }
-    }
-
-    pub fn truncate(&mut self, entries: usize) {
-        assert!(entries <= self.len());
-        self.entries.truncate(entries);
+        hidden
     }
 
     pub fn trim(&mut self, keep: usize, drop: usize) {
-        let tail = self.entries.split_off(keep);
-        tail[drop..].iter().for_each(|(entry, _)| self.push(*entry));
+        self.full.drain(keep..keep + drop);
+        self.sliding.drain(keep..keep + drop);
     }
+}
 
-    pub fn draw(&self, seed: u64, generated: usize) -> TokenId {
-        (mix(mix(self.digest(), seed), generated as u64) % VOCABULARY) as TokenId
-    }
+pub fn sample(logits: u64, seed: u64, generated: usize) -> TokenId {
+    (mix(mix(logits, seed), generated as u64) % VOCABULARY) as TokenId
+}
 
-    pub fn score(&self, next: TokenId) -> f32 {
-        -((mix(self.digest(), next.into()) % 10_000) as f32)
-    }
-
-    fn attention(&self) -> u64 {
-        self.entries.last().map_or(0, |(_, hash)| *hash)
-    }
-
-    fn push(&mut self, entry: u64) {
-        self.entries.push((entry, mix(self.attention(), entry)));
-    }
+pub fn logprob(logits: u64, next: TokenId) -> f32 {
+    -((mix(logits, next.into()) % 10_000) as f32)
 }
 
 /// The tile and row that stand at a position.
@@ -71,7 +62,7 @@ pub fn feature_at(prompt: &Prompt, position: usize) -> Option<(TileKey, usize)> 
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Reply {
     pub tokens: Vec<TokenId>,
-    pub scores: Vec<f32>,
+    pub logprobs: Vec<f32>,
     pub finish: Option<FinishReason>,
     pub trimmed: usize,
 }
@@ -79,10 +70,14 @@ pub struct Reply {
 /// One request alone, a token at a time, with no cache.
 pub fn reference(request: &Request, model: &ModelInfo, config: Config) -> Reply {
     let prompt = &request.prompt;
-    let tiles: std::collections::BTreeMap<_, _> = prompt.tiles.iter().map(|tile| (tile.key, tile.features())).collect();
-    let budget = model.state_budget - tiles.values().sum::<usize>() * model.bytes_per_feature;
     let cap = config.max_kv_size.map(|cap| cap.min(model.context_length));
     let (mut memory, mut reply, mut tokens) = (Memory::default(), Reply::default(), prompt.tokens.clone());
+    // Sliding layers limit the length only if they cannot hold one window, or two at a trim.
+    let spec = model.kv_cache;
+    let window = cap.filter(|cap| *cap < 3 * spec.window).map_or(spec.window, |cap| cap + 1);
+    let windows = (window.div_ceil(BLOCK_SIZE) + 1) * if cap.is_some() { 2 } else { 1 };
+    let sliding = Some(model.pool.sliding_blocks).filter(|blocks| spec.window > 0 && *blocks < windows);
+    let room = model.pool.full_blocks.min(sliding.unwrap_or(usize::MAX)) * BLOCK_SIZE;
     for position in 0.. {
         if let Some(cap) = cap.filter(|cap| memory.len() == *cap) {
             let keep = prompt.preamble.max(4).min(cap / 2);
@@ -90,18 +85,18 @@ pub fn reference(request: &Request, model: &ModelInfo, config: Config) -> Reply 
             memory.trim(keep, drop);
             reply.trimmed += drop;
         }
-        if model.state.bytes(memory.len() + 1) > budget {
+        if memory.len() == room {
             break;
         }
-        memory.read(tokens[position], feature_at(prompt, position), model);
+        let logits = memory.forward(tokens[position], feature_at(prompt, position), model.kv_cache);
         if let Some(next) = prompt.tokens.get(position + 1) {
-            reply.scores.extend(request.prompt_logprobs.map(|_| memory.score(*next)));
+            reply.logprobs.extend(request.prompt_logprobs.map(|_| logprob(logits, *next)));
             continue;
         }
         if request.max_tokens == Some(0) {
             break;
         }
-        let token = memory.draw(request.sampling.seed, reply.tokens.len());
+        let token = sample(logits, request.sampling.seed, reply.tokens.len());
         tokens.push(token);
         reply.tokens.push(token);
         if request.stop_tokens.contains(&token) {

@@ -4,9 +4,10 @@ use std::sync::Arc;
 
 use proptest::{prelude::*, sample::select, test_runner::RngSeed};
 use tailrace_scheduler::Config;
-use tailrace_types::{ModelInfo, Prompt, Request, Sampling, StateSpec, TokenId};
+use tailrace_types::{KvCacheSpec, ModelInfo, PoolSize, Prompt, Request, Sampling, TokenId};
 
-use crate::world::{self, ENTRY_BYTES, FAILS_EARLY, FAILS_LATE, NOT_A_NUMBER, World, text, tile};
+use crate::model::mix;
+use crate::world::{self, BLOCK_BYTES, FAILS_EARLY, FAILS_LATE, NOT_A_NUMBER, World, text, tile};
 
 #[derive(Debug, Clone)]
 enum Op {
@@ -15,6 +16,12 @@ enum Op {
     Steps(usize),
     LookAhead(bool),
     Glitch,
+    LosesCache(bool),
+    /// None, right ones, wrong ones, or some of each.
+    Drafts(usize),
+    /// With a disk cache that answers this many requests in a step.
+    Restart(usize),
+    Damage(usize),
 }
 
 #[derive(Debug, Clone)]
@@ -28,32 +35,42 @@ struct Ask {
     choices: u64,
     max_tokens: Option<usize>,
     stop_tokens: TokenId,
-    scored: bool,
+    logprobs: bool,
+    salted: bool,
     poison: Option<TokenId>,
 }
 
-fn settings() -> impl Strategy<Value = (Config, ModelInfo)> {
-    let cap = prop::option::of(select(&[1, 9, 64, 256, 300, 5000][..]));
-    let cache = select(&[0, 3000, 9000, 1 << 30, 1 << 30][..]);
-    let config = (select(&[1, 7, 64, 512][..]), prop_oneof![3 => 1..7usize, 1 => 7..=64usize], cap, cache).prop_map(
-        |(prefill_chunk_size, max_sequences, max_kv_size, prefix_cache_bytes)| Config {
-            prefill_chunk_size,
-            max_sequences,
-            max_kv_size,
-            max_model_len: None,
-            prefix_cache_bytes,
-        },
-    );
-    let state = select(&[(ENTRY_BYTES, 0), (ENTRY_BYTES, 0), (ENTRY_BYTES, 400), (0, 1500)][..]);
-    let model = (state, select(&[400, 900][..]), prop_oneof![3 => 2000..14_000usize, 1 => Just(1 << 30)]).prop_map(
-        |((bytes_per_entry, recurrent_bytes), context_length, state_budget)| ModelInfo {
-            state: StateSpec { bytes_per_entry, recurrent_bytes },
+prop_compose! {
+    fn config()(
+        prefill_chunk_size in select(&[1, 7, 64, 64, 512, 512][..]),
+        max_kv_size in prop::option::weighted(0.4, select(&[1, 9, 64, 256, 300, 5000][..])),
+        prefix_cache_bytes in select(&[Some(0), Some(3000), Some(9000), None, None, None][..]),
+    ) -> Config {
+        Config { prefill_chunk_size, max_kv_size, max_model_len: None, prefix_cache_bytes }
+    }
+}
+
+prop_compose! {
+    fn model()(
+        (full, window, recurrent_bytes) in select(&[
+            (1, 0, 0), (1, 0, 0), (1, 0, 400), (0, 0, 1500), (1, 5, 0), (1, 64, 0), (1, 130, 0), (0, 70, 0), (1, 70, 400),
+        ][..]),
+        context_length in select(&[400, 900][..]),
+        max_sequences in prop_oneof![3 => 1..7usize, 1 => 7..=64usize],
+        full_blocks in prop_oneof![3 => 3..22usize, 1 => Just(2000)],
+        sliding_blocks in prop_oneof![3 => 2..16usize, 1 => Just(1000)],
+        recurrent_slots in prop_oneof![3 => 1..8usize, 1 => Just(200)],
+        encoding_bytes in select(&[130, 1 << 20][..]),
+    ) -> ModelInfo {
+        let sliding_block_bytes = window.min(1) * BLOCK_BYTES;
+        ModelInfo {
+            kv_cache: KvCacheSpec { full_block_bytes: full * BLOCK_BYTES, sliding_block_bytes, window, recurrent_bytes },
+            pool: PoolSize { full_blocks, sliding_blocks, recurrent_slots, encoding_bytes },
             context_length,
-            state_budget,
+            max_sequences,
             ..world::model()
-        },
-    );
-    (config, model)
+        }
+    }
 }
 
 prop_compose! {
@@ -66,10 +83,11 @@ prop_compose! {
         choices in prop_oneof![20 => Just(1), 9 => Just(3), 1 => Just(70u64)],
         max_tokens in prop::option::weighted(0.9, prop_oneof![0..4usize, 0..300usize]),
         stop_tokens in select(&[0, 1, 30][..]),
-        scored in prop::bool::weighted(0.15),
+        logprobs in prop::bool::weighted(0.15),
+        salted in prop::bool::weighted(0.1),
         poison in prop::option::weighted(0.1, select(&[FAILS_EARLY, FAILS_LATE, NOT_A_NUMBER][..])),
     ) -> Ask {
-        Ask { follows, preamble, topic, length, images, choices, max_tokens, stop_tokens, scored, poison }
+        Ask { follows, preamble, topic, length, images, choices, max_tokens, stop_tokens, logprobs, salted, poison }
     }
 }
 
@@ -80,6 +98,10 @@ fn op() -> impl Strategy<Value = Op> {
         8 => prop_oneof![1..4usize, 1..300usize].prop_map(Op::Steps),
         1 => any::<bool>().prop_map(Op::LookAhead),
         1 => Just(Op::Glitch),
+        1 => any::<bool>().prop_map(Op::LosesCache),
+        1 => (0..4usize).prop_map(Op::Drafts),
+        2 => select(&[1, 5, usize::MAX][..]).prop_map(Op::Restart),
+        1 => (0..50usize).prop_map(Op::Damage),
     ]
 }
 
@@ -124,7 +146,8 @@ fn run(config: Config, model: ModelInfo, ops: &[Op]) {
                         // A crowd's replies are short, to keep the test quick.
                         max_tokens: if ask.choices > 3 { Some(8) } else { ask.max_tokens },
                         stop_tokens: (0..ask.stop_tokens).collect(),
-                        prompt_logprobs: ask.scored.then_some(0),
+                        prompt_logprobs: ask.logprobs.then_some(0),
+                        cache_salt: if ask.salted { "salt" } else { "" }.into(),
                         ..Request::default()
                     };
                     if let Ok(id) = world.try_add_to(group, request) {
@@ -138,6 +161,17 @@ fn run(config: Config, model: ModelInfo, ops: &[Op]) {
             Op::Steps(count) => world.steps(*count),
             Op::LookAhead(on) => world.look_ahead = *on,
             Op::Glitch => world.glitch = true,
+            Op::LosesCache(on) => world.loses_cache = *on,
+            Op::Drafts(kind) => {
+                let kinds: [Option<fn(usize) -> bool>; 4] =
+                    [None, Some(|_| false), Some(|_| true), Some(|place| mix(1, place as u64).is_multiple_of(3))];
+                world.wrong_drafts = kinds[*kind];
+            }
+            Op::Restart(speed) => {
+                world.restart();
+                world.disk_speed = *speed;
+            }
+            Op::Damage(file) => world.disk.iter_mut().for_each(|disk| disk.damage(*file)),
         }
     }
     world.finish();
@@ -152,7 +186,7 @@ proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
 
     #[test]
-    fn every_reply_equals_the_reference((config, model) in settings(), ops in prop::collection::vec(op(), 1..30)) {
+    fn every_reply_equals_the_reference(config in config(), model in model(), ops in prop::collection::vec(op(), 1..30)) {
         run(config, model, &ops);
     }
 }

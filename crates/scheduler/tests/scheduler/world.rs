@@ -2,15 +2,16 @@
 
 use std::{collections::VecDeque, ops::Range, sync::Arc};
 
-use tailrace_scheduler::{Config, Limits, Scheduler, SequenceId};
+use tailrace_scheduler::{Config, Limits, Scheduler};
 use tailrace_types::{
-    Action, EngineError, Event, Input, Logprobs, ModelInfo, Plan, Prompt, Request, Sampled, StateSpec, Tile, TileKey,
-    TokenId, Usage,
+    Action, BLOCK_SIZE, Drafter, EngineError, Event, Input, KvCacheSpec, ModelInfo, Plan, PoolSize, Prompt, Request,
+    Sampled, SequenceId, StepOutput, Tile, TileKey, TokenId, Unit, Usage,
 };
 
 use crate::{
-    device::Device,
-    model::{Reply, VOCABULARY, mix, reference},
+    device::{Device, Forward},
+    fake_disk::FakeDisk,
+    model::{Reply, VOCABULARY, mix, reference, sample},
 };
 
 /// A step that reads this token fails as it is submitted.
@@ -20,16 +21,11 @@ pub const FAILS_LATE: TokenId = 1001;
 /// Nothing can be drawn after a prompt with this token.
 pub const NOT_A_NUMBER: TokenId = 1002;
 
-pub const ENTRY_BYTES: usize = 10;
+pub const BLOCK_BYTES: usize = 10 * BLOCK_SIZE;
+const GENERATION_PROMPT: [TokenId; 3] = [300, 301, 302];
 
 pub fn config() -> Config {
-    Config {
-        prefill_chunk_size: 64,
-        max_sequences: 8,
-        max_kv_size: None,
-        max_model_len: None,
-        prefix_cache_bytes: 1 << 30,
-    }
+    Config { prefill_chunk_size: 64, max_kv_size: None, max_model_len: None, prefix_cache_bytes: None }
 }
 
 pub fn model() -> ModelInfo {
@@ -37,15 +33,46 @@ pub fn model() -> ModelInfo {
         vocab_size: 1024,
         context_length: 8192,
         takes_images: true,
-        state: StateSpec { bytes_per_entry: ENTRY_BYTES, recurrent_bytes: 0 },
-        state_budget: 1 << 30,
+        kv_cache: KvCacheSpec { full_block_bytes: BLOCK_BYTES, ..KvCacheSpec::default() },
+        pool: PoolSize { full_blocks: 4096, sliding_blocks: 4096, recurrent_slots: 256, encoding_bytes: 1 << 20 },
+        has_own_memory: false,
+        max_sequences: 8,
         bytes_per_feature: 3,
         tokens_per_feature: 4,
     }
 }
 
 pub fn hybrid() -> ModelInfo {
-    ModelInfo { state: StateSpec { bytes_per_entry: ENTRY_BYTES, recurrent_bytes: 500 }, ..model() }
+    ModelInfo { kv_cache: KvCacheSpec { recurrent_bytes: 500, ..model().kv_cache }, ..model() }
+}
+
+pub fn windowed(window: usize) -> ModelInfo {
+    ModelInfo { kv_cache: KvCacheSpec { sliding_block_bytes: BLOCK_BYTES, window, ..model().kv_cache }, ..model() }
+}
+
+pub fn with_blocks(full_blocks: usize) -> ModelInfo {
+    ModelInfo { pool: PoolSize { full_blocks, ..model().pool }, ..model() }
+}
+
+/// The first message is the system prompt.
+pub fn chat(messages: &[Vec<TokenId>]) -> Prompt {
+    let boundaries = (1..=messages.len()).map(|count| messages[..count].concat().len()).collect();
+    let tokens = [messages.concat(), GENERATION_PROMPT.to_vec()].concat();
+    Prompt { tokens, boundaries, preamble: messages[0].len(), tiles: Vec::new() }
+}
+
+/// Knows the reply, and spoils each guess for which `is_wrong` holds of its place there.
+#[derive(Debug)]
+struct Oracle {
+    reply: Vec<TokenId>,
+    is_wrong: fn(usize) -> bool,
+}
+
+impl Drafter for Oracle {
+    fn propose(&mut self, _: &[TokenId], generated: &[TokenId], _: usize) -> Vec<TokenId> {
+        let guess = |place| self.reply.get(place).unwrap_or(&0) + TokenId::from((self.is_wrong)(place));
+        (generated.len()..).take(4).map(guess).collect()
+    }
 }
 
 pub fn text(topic: u64, length: usize) -> Vec<TokenId> {
@@ -71,8 +98,6 @@ pub struct Client {
     progress: usize,
 }
 
-type Output = (Vec<Option<Sampled>>, Vec<Vec<Logprobs>>);
-
 pub struct World {
     pub scheduler: Scheduler,
     pub clients: Vec<Client>,
@@ -80,32 +105,64 @@ pub struct World {
     pub look_ahead: bool,
     /// Fails the next step that is waited for, through no fault of any request.
     pub glitch: bool,
-    device: Device,
-    unfinished: VecDeque<Plan>,
-    output: Option<Output>,
+    /// Whether a failure loses the whole pool.
+    pub loses_cache: bool,
+    /// Gives new requests an `Oracle`.
+    pub wrong_drafts: Option<fn(usize) -> bool>,
+    pub disk: Option<FakeDisk>,
+    /// How many of its requests the disk answers in a step.
+    pub disk_speed: usize,
+    pub device: Device,
+    /// Each with the units that it wrote.
+    unfinished: VecDeque<(Plan, Vec<Unit>)>,
+    output: Option<StepOutput>,
 }
 
 impl World {
     pub fn new(config: Config, model: ModelInfo) -> Self {
         Self {
-            scheduler: Scheduler::new(Limits::new(config, model.clone())),
+            scheduler: Scheduler::new(Limits::new(config, model.clone()), false),
             clients: Vec::new(),
             plans: Vec::new(),
             look_ahead: true,
             glitch: false,
+            loses_cache: false,
+            wrong_drafts: None,
+            disk: None,
+            disk_speed: usize::MAX,
             device: Device::new(config, model),
             unfinished: VecDeque::new(),
             output: None,
         }
     }
 
+    /// Kills the process, and starts another with a disk cache: the same one, if there was one.
+    pub fn restart(&mut self) {
+        self.clients
+            .iter_mut()
+            .filter(|client| client.reply.finish.is_none())
+            .for_each(|client| client.cancelled = true);
+        self.device = Device::new(self.device.config, self.device.model.clone());
+        self.scheduler = Scheduler::new(Limits::new(self.device.config, self.device.model.clone()), true);
+        self.disk.get_or_insert_default().restart();
+        self.unfinished.clear();
+        self.output = None;
+    }
+
+    /// The last reply, as the next turn's history has it.
+    pub fn last_reply(&self) -> Vec<TokenId> {
+        [&GENERATION_PROMPT[..], &self.clients.last().unwrap().reply.tokens].concat()
+    }
+
     pub fn try_add(&mut self, request: Request) -> Result<usize, EngineError> {
         self.try_add_to(self.clients.len(), request)
     }
 
-    pub fn try_add_to(&mut self, group: usize, request: Request) -> Result<usize, EngineError> {
+    pub fn try_add_to(&mut self, group: usize, mut request: Request) -> Result<usize, EngineError> {
         Limits::new(self.device.config, self.device.model.clone()).check(&request.prompt)?;
         let expected = reference(&request, &self.device.model, self.device.config);
+        request.drafter =
+            self.wrong_drafts.map(|is_wrong| Box::new(Oracle { reply: expected.tokens.clone(), is_wrong }) as _);
         self.scheduler.add(self.clients.len() as SequenceId, group as SequenceId, request)?;
         self.clients.push(Client { expected, ..Client::default() });
         Ok(self.clients.len() - 1)
@@ -139,10 +196,11 @@ impl World {
         }
         let stats = self.scheduler.stats();
         assert_eq!((stats.running, stats.waiting), (0, 0));
-        assert_eq!((stats.kv_cache_bytes, stats.prefix_cache_bytes), (self.device.bytes(), self.device.bytes()));
+        assert_eq!(stats.kv_cache_bytes, stats.prefix_cache_bytes, "something is still pinned");
+        assert!(!self.scheduler.is_writing_to_disk() && self.disk.as_ref().is_none_or(FakeDisk::is_settled));
     }
 
-    pub fn tokens_read(&self) -> usize {
+    pub fn tokens_computed(&self) -> usize {
         self.plans.iter().flat_map(|plan| &plan.chunks).map(|chunk| chunk.input.token_count()).sum()
     }
 
@@ -157,50 +215,69 @@ impl World {
         if self.advance(plan).is_none() {
             self.fail();
         }
+        let disk_was_busy = self.run_disk();
+        self.scheduler.check_integrity();
         let stats = self.scheduler.stats();
-        assert!(stats.running <= self.device.config.max_sequences);
-        assert!(stats.prefix_cache_bytes <= self.device.config.prefix_cache_bytes);
-        assert!(stats.kv_cache_bytes <= self.device.model.state_budget);
-        busy
+        assert!(stats.running <= self.device.model.max_sequences);
+        assert!(stats.prefix_cache_bytes <= self.device.config.prefix_cache_bytes.unwrap_or(usize::MAX));
+        assert!(stats.kv_cache_bytes <= stats.kv_cache_budget);
+        busy || disk_was_busy
     }
 
     /// Voids the unfinished steps.
     pub fn fail(&mut self) {
-        self.unfinished.drain(..).for_each(|plan| self.device.ruin(&plan));
+        self.unfinished.drain(..).for_each(|(plan, written)| self.device.ruin(&plan, &written));
+        if self.loses_cache {
+            self.device.lose_cache();
+        }
         self.output = None;
-        let failed = self.scheduler.fail("injected");
+        let failed = self.scheduler.fail("injected", self.loses_cache);
         self.deliver(failed);
+    }
+
+    fn run_disk(&mut self) -> bool {
+        let Some(disk) = &mut self.disk else { return false };
+        disk.requests.extend(self.scheduler.take_disk_requests());
+        let due: Vec<_> = disk.requests.drain(..disk.requests.len().min(self.disk_speed)).collect();
+        let was_busy = !due.is_empty();
+        due.into_iter().filter_map(|request| disk.answer(request)).for_each(|reply| self.scheduler.disk_reply(reply));
+        was_busy
     }
 
     fn advance(&mut self, plan: Option<Plan>) -> Option<()> {
         let Some(plan) = plan else { return self.wait() };
-        let forward = self.device.run(&plan);
-        self.unfinished.push_back(plan.clone());
+        let Forward { rows, prompt_logprobs, exported, written } = self.device.run(&plan);
+        self.unfinished.push_back((plan.clone(), written));
         self.plans.push(plan);
-        if reads(self.unfinished.back()?, FAILS_EARLY) {
+        if reads(&self.unfinished.back()?.0, FAILS_EARLY) {
             return None;
         }
         self.wait()?;
 
-        assert_eq!(self.scheduler.draws().count(), forward.logits.len());
+        assert_eq!(self.scheduler.sampling_sequences().count(), rows.len());
         let mut sampled = Vec::new();
-        for (id, (state, memory)) in self.scheduler.draws().zip(forward.logits) {
-            let drawing = self.scheduler.drawing(id).filter(|drawing| !drawing.prompt.contains(&NOT_A_NUMBER));
-            let token = drawing.map(|drawing| memory.draw(drawing.sampling.seed, drawing.generated.len()));
-            self.device.last_sampled.insert(state, token.unwrap_or(0));
-            sampled.push(token.map(|token| Sampled { token, logprobs: None }));
+        for ((id, drafts), (slot, rows)) in self.scheduler.sampling_sequences().zip(rows) {
+            let context = self.scheduler.sampling_context(id).filter(|context| !context.prompt.contains(&NOT_A_NUMBER));
+            let token = |(row, (logits, _)): (usize, &(u64, u64))| {
+                context.map(|context| sample(*logits, context.sampling.seed, context.generated.len() + row))
+            };
+            let tokens: Vec<_> = rows.iter().enumerate().map(token).collect();
+            let accepted = drafts.iter().zip(&tokens).take_while(|(draft, token)| Some(**draft) == **token).count();
+            slot.inspect(|slot| self.device.set_state(*slot, rows[accepted].1));
+            self.device.last_sampled.insert(id, tokens[accepted].unwrap_or(0));
+            sampled.extend(tokens.into_iter().map(|token| token.map(|token| Sampled { token, logprobs: None })));
         }
-        self.output = Some((sampled, forward.scores));
+        self.output = Some(StepOutput { sampled, prompt_logprobs, exported });
         if self.look_ahead { Some(()) } else { self.wait() }
     }
 
     fn wait(&mut self) -> Option<()> {
-        let Some((sampled, scores)) = self.output.take() else { return Some(()) };
-        if std::mem::take(&mut self.glitch) || reads(&self.unfinished[0], FAILS_LATE) {
+        let Some(output) = self.output.take() else { return Some(()) };
+        if std::mem::take(&mut self.glitch) || reads(&self.unfinished[0].0, FAILS_LATE) {
             return None;
         }
         self.unfinished.pop_front();
-        let events = self.scheduler.commit(sampled, scores);
+        let events = self.scheduler.commit(output);
         self.deliver(events);
         Some(())
     }
@@ -214,7 +291,9 @@ impl World {
                     assert!(client.progress < computed && computed <= total);
                     client.progress = computed;
                 }
-                Event::PromptLogprobs(scores) => client.reply.scores.extend(scores.iter().map(|score| score.chosen)),
+                Event::PromptLogprobs(logprobs) => {
+                    client.reply.logprobs.extend(logprobs.iter().map(|each| each.chosen))
+                }
                 Event::Token(sampled, usage) => {
                     assert_eq!(Some(&sampled.token), client.expected.tokens.get(client.reply.tokens.len()), "{id}");
                     client.reply.tokens.push(sampled.token);

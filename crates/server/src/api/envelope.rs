@@ -10,7 +10,7 @@ use super::{
     ids::{new_id, unix_time},
     respond::{Writer, data},
 };
-use crate::{ApiError, Generation, Update, Usage};
+use crate::{ApiError, CacheMiss, Generation, Update, Usage};
 
 /// How one of the two protocols spells a choice.
 pub(super) trait Spelling: Send + 'static {
@@ -51,6 +51,8 @@ struct CompletionUsage {
 pub(super) struct PromptDetails {
     /// Served by the prefix cache.
     cached_tokens: usize,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    cache_miss: Option<CacheMiss>,
     /// Lost to the cap on the cache, or to truncation.
     trimmed_tokens: usize,
     /// Dropped by truncation.
@@ -63,8 +65,8 @@ pub(super) struct ReasoningDetails {
 }
 
 impl From<Usage> for PromptDetails {
-    fn from(Usage { cached_tokens, trimmed_tokens, dropped_messages, .. }: Usage) -> Self {
-        Self { cached_tokens, trimmed_tokens, dropped_messages }
+    fn from(Usage { cached_tokens, cache_miss, trimmed_tokens, dropped_messages, .. }: Usage) -> Self {
+        Self { cached_tokens, cache_miss, trimmed_tokens, dropped_messages }
     }
 }
 

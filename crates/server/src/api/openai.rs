@@ -37,6 +37,8 @@ pub(super) struct CommonFields {
     ignore_eos: Option<bool>,
     /// From token id to a number from -100 to 100.
     logit_bias: Option<BTreeMap<String, f32>>,
+    /// Keeps this request's cached prefixes apart from those with another salt, or none.
+    cache_salt: Option<String>,
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -84,6 +86,7 @@ impl Common {
             stop_tokens: fields.stop_token_ids.unwrap_or_default(),
             ignore_eos: fields.ignore_eos.unwrap_or(false),
             rules: Rules { format, ..Rules::default() },
+            cache_salt: fields.cache_salt.unwrap_or_default().into(),
             ..Options::default()
         };
         let include_usage = fields.stream_options.is_some_and(|options| options.include_usage == Some(true));

@@ -20,6 +20,8 @@ pub struct ChatInput {
     pub(super) attachments: Vec<Attachment>,
     /// How many attachments have become notes.
     pub(super) notes: usize,
+    /// The index of the client's message or item that is being translated.
+    pub(crate) source_index: Option<usize>,
 }
 
 /// A part of a message. `field` is where the request has it, for errors.
@@ -93,6 +95,7 @@ impl ChatInput {
             }));
             message.content.push(part);
         }
+        message.source_index = message.source_index.or(self.source_index);
         self.chat.messages.push(message);
     }
 

@@ -22,4 +22,4 @@ pub use generation::Generation;
 pub use generator::Generator;
 pub use input::{Input, RawPrompt};
 pub use options::{Options, SamplingOptions};
-pub use reply::{Finish, LogprobEntry, Update, Usage};
+pub use reply::{CacheMiss, Finish, LogprobEntry, Update, Usage};

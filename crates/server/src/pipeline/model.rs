@@ -59,7 +59,8 @@ impl ServedModel {
     pub fn image_budgets(&self) -> Result<&ImageBudgets, ApiError> {
         let limits = self.limits()?;
         Ok(self.images.get_or_init(|| {
-            self.processor.keep_tiles_within(tailrace_types::recent_tile_bytes(limits.model().state_budget));
+            let pool_bytes = limits.model().kv_cache.pool_bytes(&limits.model().pool);
+            self.processor.keep_tiles_within(tailrace_types::recent_tile_bytes(pool_bytes));
             let bytes = (self.engine.stats().memory.limit / IMAGE_SHARE).clamp(IMAGE_BUDGET.0, IMAGE_BUDGET.1);
             ImageBudgets { tiles: Budget::new(bytes), decoding: Budget::new(bytes) }
         }))
@@ -69,7 +70,7 @@ impl ServedModel {
     pub fn explain(&self, error: PromptError) -> ApiError {
         match (error, self.limits()) {
             (PromptError::TooLong { tokens, exact, .. }, Ok(limits)) => {
-                Overflow { exact, ..limits.overflow(tokens, 0) }.into()
+                Overflow { exact, ..limits.overflow(tokens) }.into()
             }
             (error, _) => error.into(),
         }

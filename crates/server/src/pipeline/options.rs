@@ -1,6 +1,7 @@
 //! How to generate, and the range of each setting.
 
 use std::ops::RangeInclusive;
+use std::sync::Arc;
 
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -83,6 +84,8 @@ pub struct Options {
     /// Drop a chat's oldest turns if it is too long.
     pub truncate: bool,
     pub rules: Rules,
+    /// Only requests with the same salt share cached prefixes and image encodings.
+    pub cache_salt: Arc<str>,
 }
 
 impl Default for Options {
@@ -100,6 +103,7 @@ impl Default for Options {
             echo: false,
             truncate: false,
             rules: Rules::default(),
+            cache_salt: Arc::default(),
         }
     }
 }

@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use tailrace_prompt::{Delta, Dropped, OutputParser, Processor};
+use tailrace_prompt::{Delta, Dropped, MessageStarts, OutputParser, Processor};
 use tailrace_types::{EngineError, Event, FinishReason, Logprobs, Prompt, Request, Sampled, TokenId};
 
-use super::reply::{Finish, LogprobEntry, Update, Usage};
+use super::reply::{CacheMiss, Finish, LogprobEntry, Update, Usage};
 
 /// JSON has no minus infinity. This is what OpenAI sends for it.
 const LEAST_LOGPROB: f32 = -9999.0;
@@ -17,6 +17,7 @@ pub(super) struct OutputSetup {
     /// The text to start the reply with.
     pub echo: Option<Arc<str>>,
     pub dropped: Dropped,
+    pub message_starts: Arc<MessageStarts>,
     /// Whether the token that ends the reply has a log-probability too. Evaluation harnesses count on that.
     pub reports_stop_token: bool,
     /// Whether a stop token that the request named is part of the text.
@@ -34,6 +35,7 @@ pub(super) struct OutputProcessor {
     offset: usize,
     usage: tailrace_types::Usage,
     dropped: Dropped,
+    message_starts: Arc<MessageStarts>,
     /// Whether this is the choice that counts its prompt's tokens.
     owns_prompt: bool,
     /// Prompt tokens read, and their total.
@@ -49,7 +51,7 @@ struct Echo {
 
 impl OutputProcessor {
     pub fn new(request: &Request, setup: OutputSetup, owns_prompt: bool) -> Self {
-        let OutputSetup { parser, echo, dropped, reports_stop_token, include_stop } = setup;
+        let OutputSetup { parser, echo, dropped, message_starts, reports_stop_token, include_stop } = setup;
         let prompt_tokens = request.prompt.tokens.len();
         let logprobs = request.prompt_logprobs.map(|_| Vec::new());
         Self {
@@ -61,6 +63,7 @@ impl OutputProcessor {
             offset: 0,
             usage: tailrace_types::Usage { prompt_tokens, ..Default::default() },
             dropped,
+            message_starts,
             owns_prompt,
             progress: (0, prompt_tokens),
         }
@@ -98,6 +101,11 @@ impl OutputProcessor {
             total.prompt_tokens += self.usage.prompt_tokens;
             total.cached_tokens += self.usage.cached_tokens;
             total.trimmed_tokens += self.usage.trimmed_tokens + self.dropped.tokens;
+            total.cache_miss = total.cache_miss.or(self.usage.cache_miss.map(|miss| CacheMiss {
+                reason: miss.reason.label(),
+                at_token: miss.at_token,
+                message_index: self.message_starts.source_index(miss.at_token),
+            }));
             total.dropped_messages += self.dropped.messages;
         }
     }

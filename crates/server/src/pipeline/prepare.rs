@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, atomic::AtomicBool};
 
-use tailrace_prompt::{Chat, Dropped, Limit, Prepared, PromptError, ReplyShape, Unenforced};
+use tailrace_prompt::{Chat, Dropped, Limit, MessageStarts, Prepared, PromptError, ReplyShape, Unenforced};
 use tailrace_types::{Constraint, Prompt, Request, Sampling, TokenId};
 
 use super::{
@@ -83,11 +83,19 @@ impl ServedModel {
 
         let mut requests = Vec::new();
         let mut choices = Vec::new();
-        for (Prepared { prompt, dropped, .. }, echo) in prompts {
+        for (Prepared { mut prompt, dropped, message_starts, .. }, echo) in prompts {
+            salt_tiles(&mut prompt, &options.cache_salt);
+            let message_starts = Arc::new(message_starts);
             let prompt = Arc::new(prompt);
             let include_stop = options.text.include_stop;
-            let setup =
-                OutputSetup { parser: parser.clone(), echo, dropped, reports_stop_token: !is_chat, include_stop };
+            let setup = OutputSetup {
+                parser: parser.clone(),
+                echo,
+                dropped,
+                message_starts,
+                reports_stop_token: !is_chat,
+                include_stop,
+            };
             for index in 0..options.choices {
                 let request = Request {
                     prompt: prompt.clone(),
@@ -101,6 +109,8 @@ impl ServedModel {
                     logprobs: options.logprobs,
                     prompt_logprobs: options.logprobs.filter(|_| setup.echo.is_some()),
                     constraint: constraint(),
+                    drafter: None,
+                    cache_salt: options.cache_salt.clone(),
                 };
                 choices.push(OutputProcessor::new(&request, setup.clone(), index == 0));
                 requests.push(request);
@@ -139,13 +149,24 @@ impl ServedModel {
                 (tokens.ok_or_else(untrained)?, None)
             }
         };
-        let prepared =
-            Prepared { prompt: Prompt::from(tokens), dropped: Dropped::default(), reply: ReplyShape::default() };
+        let prepared = Prepared {
+            prompt: Prompt::from(tokens),
+            dropped: Dropped::default(),
+            message_starts: MessageStarts::default(),
+            reply: ReplyShape::default(),
+        };
         Ok((prepared, echoed.map(Into::into)))
     }
 }
 
-/// The scheduler copies the tokens and the bias for each choice.
+/// Encodings are cached by their tiles' keys, and a quick answer would tell that someone else had sent the same image.
+fn salt_tiles(prompt: &mut Prompt, salt: &str) {
+    for tile in prompt.tiles.iter_mut().filter(|_| !salt.is_empty()) {
+        tile.key.0 = blake3::keyed_hash(&tile.key.0, salt.as_bytes()).into();
+    }
+}
+
+/// Each choice has its own bias, and its own record of the tokens that its KV cache holds.
 fn held_bytes((prepared, echo): &Echoed, options: &Options) -> usize {
     let each = prepared.prompt.tokens.len() * size_of::<TokenId>() + size_of_val(options.logit_bias.as_slice());
     each * (options.choices + 1) + echo.as_ref().map_or(0, |text| text.len())

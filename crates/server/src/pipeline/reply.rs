@@ -1,5 +1,7 @@
 //! What comes out of the pipeline.
 
+use schemars::JsonSchema;
+use serde::Serialize;
 use tailrace_prompt::Delta;
 use tailrace_types::TokenId;
 
@@ -102,10 +104,24 @@ pub struct Usage {
     pub completion_tokens: usize,
     /// Prompt tokens that came from the prefix cache.
     pub cached_tokens: usize,
+    /// That of the first prompt to have one.
+    pub cache_miss: Option<CacheMiss>,
     /// Tokens that the model lost sight of, to the cap on its cache or to truncation.
     pub trimmed_tokens: usize,
     /// Messages dropped by truncation.
     pub dropped_messages: usize,
     /// Completion tokens spent on reasoning.
     pub reasoning_tokens: usize,
+}
+
+/// Why the prefix cache did not have more of the prompt. Every protocol spells it alike.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, JsonSchema)]
+pub struct CacheMiss {
+    /// `cold`, `diverged` or `evicted`.
+    pub reason: &'static str,
+    /// The index of the prompt's first token to which the reason applies.
+    pub at_token: usize,
+    /// Where the request's messages or input items have that token, if they do.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub message_index: Option<usize>,
 }

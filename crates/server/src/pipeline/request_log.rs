@@ -69,6 +69,9 @@ impl RequestLog {
         tracing::info!(
             prompt_tokens = usage.prompt_tokens,
             cached_tokens = usage.cached_tokens,
+            cache_miss = usage.cache_miss.map(|miss| miss.reason),
+            cache_miss_at_token = usage.cache_miss.map(|miss| miss.at_token),
+            cache_miss_message_index = usage.cache_miss.and_then(|miss| miss.message_index),
             trimmed_tokens = usage.trimmed_tokens,
             completion_tokens = usage.completion_tokens,
             queue_ms = self.queue_time.map(millis),

@@ -84,7 +84,8 @@ async fn a_failed_load_ends_the_server_with_its_reason() {
 
 #[tokio::test]
 async fn a_full_queue_is_429_and_leaving_empties_it() {
-    let server = endless().with(|setup| (setup.engine.max_sequences, setup.engine.max_queue) = (1, 1)).start().await;
+    let server =
+        endless().with(|setup| (setup.runner.info.max_sequences, setup.engine.max_queue) = (1, 1)).start().await;
     for stream in [true, false] {
         let running = send_and_hold(&server, json!({"stream": stream})).await;
         server.until_metric(RUNNING, 1.0).await;

@@ -68,7 +68,7 @@ async fn an_overlong_prompt_is_refused_with_both_counts_and_no_stream() {
 
 #[tokio::test]
 async fn memory_that_binds_first_looks_like_a_shorter_context() {
-    let server = Setup::saying("ok").with(|setup| setup.runner.info.state_budget = 512 * 1024).start().await;
+    let server = Setup::saying("ok").with(|setup| setup.runner.info.pool.full_blocks = 8).start().await;
     assert_eq!(server.get("/v1/models").await.json()["data"][0]["max_model_len"], 512);
     for length in [900, 2000] {
         let text = "a".repeat(length - 18);

@@ -75,7 +75,7 @@ impl Bench {
             false => Checkpoint::open(&hub::resolve(&self.model.model)?)?,
         };
         if self.profile || self.dot.is_some() {
-            let mut runner = start::load_runner(&checkpoint, &self.model.runner_settings()?)?;
+            let mut runner = start::load_runner(&checkpoint, &self.model.runner_settings()?, None)?;
             return profile::run(&mut runner, &self);
         }
         let plan = MemoryPlan::new(&checkpoint, &self.model.runner_settings()?)?;

@@ -89,7 +89,7 @@ impl Inputs {
                 .send(Backend { device: ops.device(), form: ops.form(), dtype: ops.dtype(), has_experts, takes_images })
                 .ok();
         };
-        let engine = model.start_engine_with(Checkpoint::open(&self.folder)?, loaded)?;
+        let engine = model.start_engine_with(Checkpoint::open(&self.folder)?, None, loaded)?;
         let reply = engine.blocking_ready().map_err(Into::into).and_then(|()| self.ask(&engine, scenario));
         engine.shutdown();
         Ok(Run { logprobs: reply?.logprobs, backend: backend.recv()? })

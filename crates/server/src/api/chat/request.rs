@@ -152,7 +152,8 @@ impl ChatFields {
             reasoning_effort: self.reasoning_effort.map(Into::into),
             ending,
         });
-        for (message, path) in indexed(self.messages, "messages") {
+        for (index, (message, path)) in indexed(self.messages, "messages").enumerate() {
+            input.source_index = Some(index);
             message.add_to(&mut input, &path)?;
         }
         Ok((input, calls))
@@ -175,6 +176,7 @@ impl ChatMessage {
         // The older form has no ids, and pairs a call with its result by name.
         let legacy_call = self.function_call.map(|function| PastCall { id: Some(function.name.clone()), function });
         let message = Message {
+            source_index: None,
             role,
             content: Vec::new(),
             tool_call_id: self.tool_call_id.or_else(|| self.name.clone().filter(|_| role == Role::Tool)),

@@ -60,6 +60,7 @@ pub(super) fn add_turns(turns: Vec<Turn>, input: &mut ChatInput) -> Result<(), A
     let last_user = turns.iter().rposition(|turn| matches!(turn.role, Speaker::User));
     for (index, (turn, path)) in indexed(turns, "messages").enumerate() {
         if !(turn.clear_at.as_deref() == Some("next_user_message") && last_user > Some(index)) {
+            input.source_index = Some(index);
             turn.add_to(input, &path)?;
         }
     }

@@ -26,6 +26,8 @@ pub(super) struct MessageOptions {
     stop_sequences: Option<Vec<String>>,
     seed: Option<i128>,
     truncation: Option<Truncation>,
+    /// Keeps this request's cached prefixes apart from those with another salt, or none.
+    cache_salt: Option<String>,
 }
 
 pub(super) async fn create(State(app): AppState, body: JsonBody) -> Result<Response, ApiError> {
@@ -43,6 +45,7 @@ pub(super) async fn create(State(app): AppState, body: JsonBody) -> Result<Respo
         text: TextOptions { stop: fields.stop_sequences.unwrap_or_default(), ..TextOptions::default() },
         truncate: fields.truncation == Some(Truncation::Auto),
         rules,
+        cache_salt: fields.cache_salt.unwrap_or_default().into(),
         ..Options::default()
     };
     let _share = body.into_share();

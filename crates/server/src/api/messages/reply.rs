@@ -7,7 +7,7 @@ use serde_json::{Map, Value, json};
 use tailrace_prompt::Delta;
 
 use crate::{
-    ApiError, Finish, Generation, Update, Usage,
+    ApiError, CacheMiss, Finish, Generation, Update, Usage,
     api::{
         ids::new_id,
         respond::{Writer, named},
@@ -43,6 +43,8 @@ struct MessageUsage {
     output_tokens: usize,
     /// Lost to the cap on the cache, or to truncation.
     trimmed_tokens: usize,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    cache_miss: Option<CacheMiss>,
 }
 
 impl From<Usage> for MessageUsage {
@@ -53,6 +55,7 @@ impl From<Usage> for MessageUsage {
             cache_creation_input_tokens: 0,
             output_tokens: usage.completion_tokens,
             trimmed_tokens: usage.trimmed_tokens,
+            cache_miss: usage.cache_miss,
         }
     }
 }

@@ -37,6 +37,8 @@ pub(in crate::api) struct ResponseFields {
     /// Reasoning is closed after this many tokens.
     thinking_budget: Option<i64>,
     truncation: Option<Truncation>,
+    /// Keeps this request's cached prefixes apart from those with another salt, or none.
+    cache_salt: Option<String>,
     /// Extra variables for the chat template.
     chat_template_kwargs: Option<Map<String, Value>>,
 }
@@ -91,6 +93,7 @@ impl ResponseFields {
         }
         let items = match self.input {
             TextOr::Text(text) => {
+                input.source_index = Some(0);
                 input.push(Message::text(Role::User, text), Vec::new());
                 Vec::new()
             }
@@ -102,7 +105,8 @@ impl ResponseFields {
         if items.last().is_some_and(|item| item.kind() == "compaction_trigger") {
             return Err(ApiError::unsupported("input", "this server does not compact; ask the model for a summary"));
         }
-        for (item, path) in indexed(items, "input") {
+        for (index, (item, path)) in indexed(items, "input").enumerate() {
+            input.source_index = Some(index);
             if item.kind() != "configuration_update" {
                 items::add(item, &mut input, &mut names, &path)?;
                 continue;
@@ -127,6 +131,7 @@ impl ResponseFields {
             max_tokens: token_limit("max_output_tokens", self.max_output_tokens, 1)?,
             truncate: self.truncation == Some(Truncation::Auto),
             rules,
+            cache_salt: self.cache_salt.unwrap_or_default().into(),
             ..Options::default()
         };
         Ok((input, options, names))

@@ -1,0 +1,36 @@
+//! Steps that verify drafts. `World` checks that no reply changes.
+
+use tailrace_types::Request;
+
+use crate::world::{BLOCK_BYTES, World, config, hybrid, model, request, text, windowed};
+
+#[test]
+fn right_drafts_save_steps_and_wrong_ones_keep_no_blocks() {
+    let drafters: [(fn(usize) -> bool, _, _); 3] =
+        [(|_| false, 80, 20), (|_| true, 0, 100), (|place| place % 4 == 0, 75, 25)];
+    for model in [model(), hybrid(), windowed(30)] {
+        for (is_wrong, accepted, steps) in drafters {
+            let mut world = World::new(config(), model.clone());
+            world.wrong_drafts = Some(is_wrong);
+            world.add(request(text(1, 28), 101));
+            while world.clients[0].reply.tokens.len() < 36 {
+                world.step();
+            }
+            assert!(accepted > 0 || model != self::model() || world.scheduler.stats().kv_cache_bytes == BLOCK_BYTES);
+            world.finish();
+            assert_eq!((world.scheduler.stats().accepted_draft_tokens, world.plans.len() - 1), (accepted, steps));
+        }
+    }
+}
+
+#[test]
+fn a_stop_token_among_the_drafts_ends_the_reply_and_spoils_no_later_one() {
+    let mut world = World::new(config(), hybrid());
+    world.wrong_drafts = Some(|_| false);
+    for topic in 1..20 {
+        let usage = world.ask(Request { stop_tokens: (0..20).collect(), ..request(text(topic, 30), 500) });
+        assert!(usage.completion_tokens < 500);
+        let whole = [text(topic, 30), world.clients.last().unwrap().reply.tokens.clone(), vec![400, 401]].concat();
+        assert!(world.ask(request(whole, 5)).cached_tokens >= 29);
+    }
+}
