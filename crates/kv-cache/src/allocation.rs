@@ -47,6 +47,10 @@ impl Allocation {
         self.symbols.len()
     }
 
+    pub fn symbols(&self) -> &[Symbol] {
+        &self.symbols
+    }
+
     /// Everything that it pins.
     pub fn units(&self) -> impl DoubleEndedIterator<Item = Unit> {
         let blocks = |group| {

@@ -147,9 +147,12 @@ impl PrefixCache {
     /// Takes back all that a sequence holds, and keeps what it has computed. It must have no step in flight.
     pub fn release(&mut self, sequence: &mut Sequence) {
         let committed = sequence.num_committed_tokens();
-        let Some(running) = sequence.running.as_mut().filter(|_| self.budget > 0) else { return self.free(sequence) };
+        let Some(running) = sequence.running.as_mut().filter(|running| self.budget > 0 && running.restore.is_none())
+        else {
+            return self.free(sequence);
+        };
         // It is ahead of its history if a stop token came among its drafts.
-        if running.num_computed_tokens == committed && running.restore.is_none() {
+        if running.num_computed_tokens == committed {
             // Entries that a trim has just moved are not in the tree yet.
             self.allocator.commit(&mut running.allocation, &[]);
             self.allocator.checkpoint_end(&running.allocation);

@@ -102,6 +102,8 @@ impl Scheduler {
         let Restore { until, in_memory, .. } = running.restore.take().expect("the sequence is being restored");
         running.num_computed_tokens = until.tokens;
         running.add_mark(until.tokens);
+        let imported = sequence.history.entries(until).split_off(running.allocation.committed());
+        self.cache.allocator.commit(&mut running.allocation, &imported);
         let limit = sequence.history.len() - 1;
         self.cache.advance(sequence, until.tokens);
         self.count_hit(id, limit, until.tokens - in_memory, builder);

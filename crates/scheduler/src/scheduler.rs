@@ -158,6 +158,14 @@ impl Scheduler {
     pub fn check_integrity(&self) {
         let running = self.sequences.values().filter_map(|sequence| sequence.running.as_ref());
         self.cache.allocator.check_integrity(running.map(|running| &running.allocation));
+        for (id, sequence) in self.running() {
+            let Some(running) = sequence.running.as_ref().filter(|running| running.restore.is_none()) else { continue };
+            let committed = sequence.history.position(running.allocation.committed(), running.trims);
+            assert!(
+                running.allocation.symbols() == sequence.history.entries(committed),
+                "the entries of sequence {id}"
+            );
+        }
     }
 
     /// Oldest first.

@@ -4,7 +4,9 @@ use tailrace_engine::{
     Config, Health, StepError,
     testing::{Next, config},
 };
-use tailrace_types::{Constraint, EngineError, Event, FinishReason, Overflow, Request, Sampled, TokenId, Usage};
+use tailrace_types::{
+    CacheMiss, Constraint, EngineError, Event, FinishReason, MissReason, Overflow, Request, Sampled, TokenId, Usage,
+};
 
 use crate::{ODD, collect, counting, request, stalling, submit};
 
@@ -16,7 +18,8 @@ async fn a_request_streams_progress_tokens_and_usage() {
     while let Some(event) = stream.recv().await {
         events.push(event);
     }
-    let usage = |completion_tokens| Usage { prompt_tokens: 3, completion_tokens, ..Usage::default() };
+    let cache_miss = Some(CacheMiss { reason: MissReason::Cold, at_token: 0 });
+    let usage = |completion_tokens| Usage { prompt_tokens: 3, completion_tokens, cache_miss, ..Usage::default() };
     let expected = [
         Event::Progress { computed: 2, total: 3 },
         Event::Progress { computed: 3, total: 3 },

@@ -18,7 +18,7 @@ fn a_chat_goes_on_after_each_restart() {
             messages.extend([world.last_reply(), text(turn, 100)]);
             let computed_before = usage.prompt_tokens + usage.completion_tokens - 1;
             usage = world.ask(request(chat(&messages), 60));
-            assert_eq!(usage.cached_tokens, computed_before);
+            assert_eq!(usage.cached_tokens, computed_before, "{:?} {max_kv_size:?}", world.device.model.kv_cache);
         }
         world.restart();
         let again = world.ask(request(chat(&messages), 60));

@@ -18,7 +18,8 @@ fn right_drafts_save_steps_and_wrong_ones_keep_no_blocks() {
             }
             assert!(accepted > 0 || model != self::model() || world.scheduler.stats().kv_cache_bytes == BLOCK_BYTES);
             world.finish();
-            assert_eq!((world.scheduler.stats().accepted_draft_tokens, world.plans.len() - 1), (accepted, steps));
+            let decodes = world.plans.iter().flat_map(|plan| &plan.chunks).filter(|chunk| chunk.start >= 28);
+            assert_eq!((world.scheduler.stats().accepted_draft_tokens, decodes.count()), (accepted, steps));
         }
     }
 }

@@ -116,12 +116,18 @@ fn nothing_is_reused_with_the_cache_off_across_salts_or_without_the_logprobs_ask
 fn running_streams_share_their_prefix_and_copy_one_block_each() {
     for model in [model(), hybrid(), windowed(100)] {
         let is_plain = model == self::model();
-        let mut world = World::new(config(), ModelInfo { max_sequences: 24, ..model });
+        let mut world =
+            World::new(Config { prefill_chunk_size: 512, ..config() }, ModelInfo { max_sequences: 24, ..model });
         for topic in 2..26 {
             world.add(request([text(1, 4000), text(topic, 10)].concat(), 20));
         }
         world.finish();
-        assert!(world.clients[1..].iter().all(|client| client.usage.cached_tokens == 4000));
+        assert_eq!(
+            Vec::from_iter(world.clients[1..].iter().map(|client| client.usage.cached_tokens)),
+            [4000; 23],
+            "{:?}",
+            world.device.model.kv_cache
+        );
         assert_eq!(world.device.touched(LayerGroup::Full), 62 + 24);
         assert!(!is_plain || world.count_actions(|_| true) == 23);
     }
