@@ -2,18 +2,27 @@
 //
 // KEY_DIM and VALUE_DIM are a head's widths. With LATENT, a value is the start of its key.
 #pragma once
+#include "kv_cache.cuh"
 #include "norm.cuh"
 #include "rope.cuh"
 #include "step.cuh"
 
 struct Attention {
-  Rows queries, keys, values, gate, out;
+  // `rotated_queries` are the queries after their norm and RoPE, for the kernels that do neither.
+  Rows queries, keys, values, gate, out, rotated_queries;
+  Entries<KEY_DIM> cached_keys;
+  // With LATENT these are the keys again.
+  Entries<LATENT ? KEY_DIM : VALUE_DIM> cached_values;
+  // Of one head in the pool.
+  i64 pool_rows;
   Norm query_norm, key_norm;
   Rope rope;
   int heads, kv_heads, causal, window, norm_after_rope, scaling_period;
   // `scale` gives scores in powers of two. `clip` is infinite where nothing is clipped.
   float scaling_beta, clip, scale;
-  int padding;
+  int is_sliding;
+
+  INLINE const u32* table(const Sequence& sequence) const { return is_sliding ? sequence.sliding : sequence.full; }
 
   INLINE float clipped(Real x) const {
     float wide = widen(x);
@@ -21,9 +30,9 @@ struct Attention {
   }
 
   // The range of entries that the sequence's token `offset` of this step sees, as `Attention::visible` defines it.
-  INLINE int2 visible(const Slot& slot, int offset) const {
-    int own = slot.kv_len + offset;
-    return {max(0, own + 1 - window), own + (causal ? 1 : min(window, slot.count - offset))};
+  INLINE int2 visible(const Sequence& sequence, int offset) const {
+    int own = sequence.kv_len + offset;
+    return {max(0, own + 1 - window), own + (causal ? 1 : min(window, sequence.count - offset))};
   }
 
   INLINE float scaling(const Token& token) const {
@@ -35,16 +44,6 @@ struct Attention {
     out[row][column] = narrow(gate.data ? y * sigmoid(widen(gate[row][column])) : y);
   }
 };
-
-constexpr int VALUE_STRIDE = LATENT ? KEY_DIM : VALUE_DIM;
-
-INLINE Real* cached_keys(const Slot& slot, int kv_head) {
-  return static_cast<Real*>(slot.first) + i64(kv_head) * slot.capacity * KEY_DIM;
-}
-
-INLINE Real* cached_values(const Slot& slot, int kv_head) {
-  return static_cast<Real*>(LATENT ? slot.first : slot.second) + i64(kv_head) * slot.capacity * VALUE_STRIDE;
-}
 
 // The block works out a token's angles once for all its heads.
 INLINE void find_rotations(float2* rotations, const Rope& rope, const Token& token) {

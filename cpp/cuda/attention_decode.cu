@@ -1,21 +1,12 @@
 // Attention for sequences with one token in the step, including its norms, rotation and cache write.
 //
 // The query heads that share a key head are the rows of one matmul, so the cache is read once for all of them. The
-// entries are split among up to 32 blocks, whose results a second kernel merges if there are several. The grid
-// does not depend on the sequences' lengths, which lets it be replayed.
+// entries after any shared prefix are split among up to 32 blocks. The grid does not depend on the sequences' lengths,
+// which lets it be replayed.
 #include "attention_tiles.cuh"
 
-// A split's sums for one head, then its largest score and its total weight.
-constexpr int PARTIAL_SIZE = VALUE_DIM + 2;
-
-INLINE int split_length(int2 visible, int splits) { return round_up(ceil_div(visible.y - visible.x, splits), TILE_ENTRIES); }
-
-INLINE float* partial_of(float* partials, const Attention& attention, int head, int splits) {
-  return partials + (i64(blockIdx.z) * attention.heads + head) * splits * PARTIAL_SIZE;
-}
-
 // Block x is a split, y a slice of up to 16 heads of one group, and z a sequence. A warp takes a quarter of each tile.
-KERNEL(THREADS) decode_attention(Attention attention, Step step, float* partials) {
+KERNEL(THREADS) decode_attention(const __grid_constant__ Attention attention, Step step, Plan plan) {
   extern __shared__ uint4 memory[];
   __shared__ float2 rotations[KEY_DIM / 2], warp_results[4][16];
   __shared__ Real new_key[KEY_DIM], new_value[SLICE];
@@ -24,10 +15,12 @@ KERNEL(THREADS) decode_attention(Attention attention, Step step, float* partials
   // The new key, then the queries, while they are being placed.
   float* raw = reinterpret_cast<float*>(buffers + STAGES * TILE_SIZE);
 
-  Slot slot = step.slots[blockIdx.z];
-  int2 visible = attention.visible(slot, 0);
-  int length = split_length(visible, gridDim.x), begin = visible.x + blockIdx.x * length, end = min(begin + length, visible.y);
-  if (slot.count != 1 || begin >= end) {
+  Sequence sequence = step.sequences[blockIdx.z];
+  TokenPlan own_plan = plan.of(sequence.row);
+  int2 visible = attention.visible(sequence, 0);
+  Splits splits = plan.splits_of(own_plan, visible);
+  int begin = splits.begin + blockIdx.x * splits.length, end = min(begin + splits.length, visible.y);
+  if (sequence.count != 1 || begin >= end) {
     // Idle blocks exit at once. The first still waits, because some block must wait for the kernel before.
     if (blockIdx.x + blockIdx.y + blockIdx.z == 0) await_inputs();
     return;
@@ -36,9 +29,11 @@ KERNEL(THREADS) decode_attention(Attention attention, Step step, float* partials
   int slice = blockIdx.y % SLICES, part = blockIdx.y / SLICES % group_blocks, kv_head = blockIdx.y / SLICES / group_blocks;
   int first_head = kv_head * group + 16 * part, heads = min(16, group - 16 * part);
 
-  Tiles tiles{buffers, cached_keys(slot, kv_head), cached_values(slot, kv_head), slice, begin, end, slot.kv_len};
+  const u32* table = attention.table(sequence);
+  Tiles tiles{attention, buffers, table, kv_head, slice, begin, end, {visible.x, sequence.kv_len}};
   tiles.stage_first();
-  const Token& token = step.tokens[slot.row];
+  i64 new_row = kv_head * attention.pool_rows + pool_row(table, sequence.kv_len);
+  const Token& token = step.tokens[sequence.row];
   if (attention.query_norm.weight && threadIdx.x * 16 < attention.query_norm.span) prefetch(attention.query_norm.weight + threadIdx.x * 16);
   if (attention.key_norm.weight && threadIdx.x * 16 < attention.key_norm.span) prefetch(attention.key_norm.weight + threadIdx.x * 16);
   find_rotations(rotations, attention.rope, token);
@@ -46,11 +41,11 @@ KERNEL(THREADS) decode_attention(Attention attention, Step step, float* partials
   for (int at = threadIdx.x; at < 16 * KEY_PITCH / 8; at += THREADS) memory[at] = {};
   await_inputs();
 
-  const Real* key_source = attention.keys[slot.row] + kv_head * KEY_DIM;
-  const Real* query_source = attention.queries[slot.row] + first_head * KEY_DIM - KEY_DIM;
+  const Real* key_source = attention.keys[sequence.row] + kv_head * KEY_DIM;
+  const Real* query_source = attention.queries[sequence.row] + first_head * KEY_DIM - KEY_DIM;
   Real value[ceil_div(SLICE, THREADS)];
   UNROLL for (int i = 0; i < ceil_div(SLICE, THREADS) && !LATENT; i++) {
-    value[i] = attention.values[slot.row][kv_head * VALUE_DIM + slice * SLICE + min(i * THREADS + threadIdx.x, SLICE - 1)];
+    value[i] = attention.values[sequence.row][kv_head * VALUE_DIM + slice * SLICE + min(i * THREADS + threadIdx.x, SLICE - 1)];
   }
   // In batches whose loads all leave before the first is needed.
   for (int first = threadIdx.x, count = (1 + heads) * KEY_DIM; first < count; first += 9 * THREADS) {
@@ -74,24 +69,27 @@ KERNEL(THREADS) decode_attention(Attention attention, Step step, float* partials
     norm_and_rope(values, attention, norm, job ? first_head + job - 1 : kv_head, rotations);
     Real* target = job ? queries + (job - 1) * KEY_PITCH : new_key;
     each_dimension<KEY_DIM>(KEY_DIM, [&](int i) { target[i] = narrow(job ? values[i] * scaling : values[i]); });
+    // `prefill_attention` comes next, and takes this query over the shared prefix.
+    if (job && own_plan.item_partials && blockIdx.x + slice == 0) {
+      Real* rotated = attention.rotated_queries[sequence.row] + (first_head + job - 1) * KEY_DIM;
+      each_dimension<KEY_DIM>(KEY_DIM, [&](int i) { rotated[i] = target[i]; });
+    }
   }
 
   Softmax softmax;
   tiles.each([&](int entry) {
     Real *keys = tiles.keys_at(entry), *values = tiles.values_at(entry);
-    if (int row = slot.kv_len - entry; row < TILE_ENTRIES) {
-      for (int i = threadIdx.x; i < KEY_DIM; i += THREADS) {
-        keys[row * KEY_PITCH + i] = new_key[i];
-        if (part + slice == 0) cached_keys(slot, kv_head)[i64(slot.kv_len) * KEY_DIM + i] = new_key[i];
-      }
-      for (int i = threadIdx.x; i < SLICE && !LATENT; i += THREADS) {
-        values[row * VALUE_PITCH + i] = new_value[i];
-        if (part == 0) cached_values(slot, kv_head)[i64(slot.kv_len) * VALUE_DIM + slice * SLICE + i] = new_value[i];
+    if (int row = sequence.kv_len - entry; row < BLOCK_SIZE) {
+      for (int i = threadIdx.x; i < KEY_DIM; i += THREADS) keys[row * KEY_PITCH + i] = new_key[i];
+      for (int i = threadIdx.x; i < SLICE && !LATENT; i += THREADS) values[row * VALUE_PITCH + i] = new_value[i];
+      if (part + slice == 0 && warp_index() == 2) attention.cached_keys.store(new_row, 0, [&](int i) { return widen(new_key[i]); });
+      if (!LATENT && part == 0 && warp_index() == 3) {
+        attention.cached_values.store<SLICE>(new_row, slice * SLICE, [&](int i) { return widen(new_value[i]); });
       }
       __syncthreads();
     }
     int own = 16 * warp_index();
-    softmax.absorb<16>(queries, keys + own * KEY_PITCH, values + own * VALUE_PITCH, entry + own, {visible, visible}, attention.scale);
+    absorb<16>(softmax, queries, keys + own * KEY_PITCH, values + own * VALUE_PITCH, entry + own, {visible, visible}, attention.scale);
   });
 
   // The warps' results meet in the tiles' memory.
@@ -103,7 +101,8 @@ KERNEL(THREADS) decode_attention(Attention attention, Step step, float* partials
     float total = across_lanes<4>(softmax.total[half], Sum());
     if (head >= heads) continue;
     warp_results[warp_index()][head] = {softmax.top[half], total};
-    softmax.each_sum(half, [&](int i, float sum) { warp_sums[(16 * warp_index() + head) * SUM_PITCH + i] = sum; });
+    float* own_sums = warp_sums + (16 * warp_index() + head) * SUM_PITCH;
+    softmax.each_pair(half, [&](int i, float2 sums) { *reinterpret_cast<float2*>(own_sums + i) = sums; });
   }
   __syncthreads();
   for (int head = warp_index(); head < heads; head += 4) {
@@ -113,34 +112,17 @@ KERNEL(THREADS) decode_attention(Attention attention, Step step, float* partials
       weights[warp] = power_of_two(warp_results[warp][head].x - top);
       total += weights[warp] * warp_results[warp][head].y;
     }
-    float* partial = partial_of(partials, attention, first_head + head, gridDim.x) + blockIdx.x * PARTIAL_SIZE;
+    float* partial = plan.partial(attention, own_plan.first_partial + own_plan.item_partials + blockIdx.x, first_head + head);
+    bool is_whole = plan.decode_splits + own_plan.item_partials == 1;
     each_dimension<SLICE>(SLICE, [&](int i) {
       float sum = 0;
       UNROLL for (int warp = 0; warp < 4; warp++) sum += weights[warp] * warp_sums[(16 * warp + head) * SUM_PITCH + i];
-      if (gridDim.x == 1) attention.store(slot.row, first_head + head, slice * SLICE + i, __fdividef(sum, total));
-      partial[slice * SLICE + i] = sum;
+      if (is_whole) {
+        attention.store(sequence.row, first_head + head, slice * SLICE + i, __fdividef(sum, total));
+      } else {
+        partial[slice * SLICE + i] = sum;
+      }
     });
-    if (slice == 0 && lane_index() < 2) partial[VALUE_DIM + lane_index()] = lane_index() ? total : top;
+    if (!is_whole && slice == 0 && lane_index() < 2) partial[VALUE_DIM + lane_index()] = lane_index() ? total : top;
   }
-}
-
-// Block x is a run of dimensions, y a head and z a sequence. Each lane weighs one split.
-KERNEL(THREADS) merge_splits(Attention attention, Step step, float* partials, int splits) {
-  Slot slot = step.slots[blockIdx.z];
-  int2 visible = attention.visible(slot, 0);
-  int used = ceil_div(visible.y - visible.x, split_length(visible, splits)), dimension = blockIdx.x * THREADS + threadIdx.x;
-  await_inputs();
-  if (slot.count != 1) return;
-
-  const float* partial = partial_of(partials, attention, blockIdx.y, splits);
-  float2 own = {-INFINITY, 0};
-  if (lane_index() < used) own = *reinterpret_cast<const float2*>(partial + lane_index() * PARTIAL_SIZE + VALUE_DIM);
-  float sums[32];
-  UNROLL for (int split = 0; split < 32; split++) {
-    sums[split] = split < used && dimension < VALUE_DIM ? partial[split * PARTIAL_SIZE + dimension] : 0;
-  }
-  float weight = power_of_two(own.x - across_lanes(own.x, Max())), y = 0;
-  UNROLL for (int split = 0; split < 32; split++) y += sums[split] * __shfl_sync(ALL_LANES, weight, split);
-  float total = across_lanes(weight * own.y, Sum());
-  if (dimension < VALUE_DIM) attention.store(slot.row, blockIdx.y, dimension, __fdividef(y, total));
 }

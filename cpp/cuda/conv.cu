@@ -4,22 +4,22 @@
 // Only a sequence's first span reads its history, so that span can also replace it.
 static_assert(TAPS <= SPAN_TOKENS);
 
-KERNEL(128) convolve(Rows x, const Real* weight, const Real* bias, int channels, Step step, Rows out) {
+KERNEL(128) convolve(Rows x, const Real* weight, const Real* bias, int channels, Real* histories, Step step, Rows out) {
   int channel = min(blockIdx.x * 128 + threadIdx.x, channels - 1);
   Span span = step.spans[blockIdx.y];
-  Slot slot = step.slots[span.sequence];
-  Real* history = static_cast<Real*>(slot.first) + channel;
+  Sequence sequence = step.sequences[span.sequence];
+  Real* history = histories + i64(sequence.slot) * (TAPS - 1) * channels + channel;
   float taps[TAPS], window[TAPS], offset = bias ? widen(bias[channel]) : 0;
   UNROLL for (int i = 0; i < TAPS; i++) taps[i] = widen(weight[i * channels + channel]);
   UNROLL for (int i = 1; i < TAPS; i++) window[i] = span.offset ? 0 : widen(history[(i - 1) * channels]);
   await_inputs();
   if (blockIdx.x * 128 + threadIdx.x >= channels) return;
 
-  auto input = [&](int token) { return widen(x[slot.row + token][channel]); };
+  auto input = [&](int token) { return widen(x[sequence.row + token][channel]); };
   if (span.offset) {
     UNROLL for (int i = 1; i < TAPS; i++) window[i] = input(span.offset - TAPS + i);
   }
-  int end = min(span.offset + SPAN_TOKENS, slot.count);
+  int end = min(span.offset + SPAN_TOKENS, sequence.count);
   for (int first = span.offset; first < end; first += 16) {
     float inputs[16];
     UNROLL for (int i = 0; i < 16; i++) inputs[i] = first + i < end ? input(first + i) : 0;
@@ -30,11 +30,11 @@ KERNEL(128) convolve(Rows x, const Real* weight, const Real* bias, int channels,
         window[tap] = tap + 1 < TAPS ? window[tap + 1] : inputs[i];
         y += window[tap] * taps[tap];
       }
-      out[slot.row + first + i][channel] = narrow(silu(y));
+      out[sequence.row + first + i][channel] = narrow(silu(y));
     }
   }
-  if (span.offset) return;
+  if (span.offset || sequence.has_drafts || sequence.count == 0) return;
   UNROLL for (int i = 1; i < TAPS; i++) {
-    history[(i - 1) * channels] = narrow(end == slot.count ? window[i] : input(slot.count - TAPS + i));
+    history[(i - 1) * channels] = narrow(end == sequence.count ? window[i] : input(sequence.count - TAPS + i));
   }
 }

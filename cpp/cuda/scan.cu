@@ -12,6 +12,8 @@ constexpr int BATCH = QUADS <= 4 ? 32 : QUADS <= 8 ? 16 : 4;
 struct Scan {
   // For Mamba-2 these are x, B and C, and there are no betas.
   Rows values, keys, queries, steps, betas, out;
+  // [slots, heads, rows, COLUMNS]
+  float* matrices;
   const float* rate;
   const float* dt_bias;
   const float* skip;
@@ -77,10 +79,10 @@ INLINE void stage(Staged* staged, const Scan& scan, int first_row, int count, fl
 template <int TOKENS>
 INLINE void scan_tokens(const Scan& scan, const Step& step) {
   __shared__ Staged staged[TOKENS];
-  Slot slot = step.slots[blockIdx.z];
+  Sequence sequence = step.sequences[blockIdx.z];
   int head = blockIdx.y, own_row = threadIdx.x / 8, row = blockIdx.x * ROWS + own_row, column = threadIdx.x % 8 * 4;
-  bool exists = row < scan.rows;
-  float* stored = static_cast<float*>(slot.second) + (i64(head) * scan.rows + row) * COLUMNS + column;
+  bool exists = row < scan.rows && sequence.count > 0;
+  float* stored = scan.matrices + ((i64(sequence.slot) * gridDim.y + head) * scan.rows + row) * COLUMNS + column;
   float state[QUADS][4] = {};
   auto each_stored = [&](auto copy) {
     UNROLL for (int i = 0; i < QUADS; i++) {
@@ -93,14 +95,14 @@ INLINE void scan_tokens(const Scan& scan, const Step& step) {
       }
     }
   };
-  each_stored([](auto& kv_len, auto& kept) { kv_len = kept; });
+  each_stored([](auto& own, auto& pooled) { own = pooled; });
   float rate = scan.rate[head], dt_bias = scan.dt_bias[head], skip = DELTA ? 0 : scan.skip[head];
   await_inputs();
 
-  for (int first = 0; first < slot.count; first += TOKENS) {
-    int count = min(TOKENS, slot.count - first);
+  for (int first = 0; first < sequence.count; first += TOKENS) {
+    int count = min(TOKENS, sequence.count - first);
     __syncthreads();
-    stage<TOKENS / 4>(staged, scan, slot.row + first, count, rate, dt_bias);
+    stage<TOKENS / 4>(staged, scan, sequence.row + first, count, rate, dt_bias);
     __syncthreads();
     _Pragma("unroll 4") for (int t = 0; t < count; t++) {
       const Staged& token = staged[t];
@@ -112,10 +114,10 @@ INLINE void scan_tokens(const Scan& scan, const Step& step) {
         UNROLL for (int j = 0; j < 4; j++) state[i][j] = state[i][j] * fade + change * key[j];
       }
       float y = dot(state, token.query + column) + skip * value;
-      if (exists && column == 0) scan.out[slot.row + first + t][head * scan.rows + row] = narrow(y);
+      if (exists && column == 0) scan.out[sequence.row + first + t][head * scan.rows + row] = narrow(y);
     }
   }
-  each_stored([](auto& kv_len, auto& kept) { kept = kv_len; });
+  if (!sequence.has_drafts) each_stored([](auto& own, auto& pooled) { pooled = own; });
 }
 
 KERNEL(THREADS) scan_few(Scan scan, Step step) { scan_tokens<4>(scan, step); }

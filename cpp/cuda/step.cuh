@@ -14,11 +14,13 @@ struct Token {
   int padding;
 };
 
-// One sequence at one layer: its two cache arrays, and its rows of the batch.
-struct Slot {
-  void* first;
-  void* second;
-  int capacity, kv_len, row, count;
+struct Sequence {
+  // Block tables, by layer group.
+  const u32* full;
+  const u32* sliding;
+  // `count` is zero for one that only pads a batch to the size of a graph. Such a sequence has no blocks and no slot.
+  int kv_len, row, count;
+  int slot, has_drafts, padding;
 };
 
 // Up to SPAN_TOKENS tokens of a sequence, from its token `offset` in this step.
@@ -28,7 +30,6 @@ struct Span {
 
 struct Step {
   const Token* tokens;
-  // Of one layer, by sequence.
-  const Slot* slots;
+  const Sequence* sequences;
   const Span* spans;
 };

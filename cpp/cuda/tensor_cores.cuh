@@ -44,6 +44,15 @@ INLINE void start_copy(void* target, const void* source, bool present) {
                : "memory");
 }
 
+// For 16 bytes whose neighbours will be wanted next.
+INLINE void start_streaming_copy(void* target, const void* source) {
+  asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16;" ::"r"(shared_address(target)), "l"(source) : "memory");
+}
+
+INLINE void start_word_copy(void* target, const void* source) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(target)), "l"(source) : "memory");
+}
+
 INLINE void close_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits until the whole block has finished all but its last PENDING groups.

@@ -79,8 +79,8 @@ fn bf16_decode_follows_the_reference_and_a_graph_changes_no_bit() {
 
         let mut bf16 = ForcedDecode::load(fixture, Dtype::Bf16);
         let replayed = bf16.run(fixture);
-        // The prefill, and on CUDA the one step that is captured.
-        assert_eq!(bf16.forward_passes.take(), if Device::best() == Device::Cuda { 2 } else { 1 + STEPS });
+        // On CUDA only the prefill, since the graphs were captured while loading.
+        assert_eq!(bf16.forward_passes.take(), if Device::best() == Device::Cuda { 1 } else { 1 + STEPS });
         let mut errors: Vec<f32> = replayed.iter().zip(&expected).map(|(got, wanted)| (got - wanted).abs()).collect();
         errors.sort_by(f32::total_cmp);
         let median = errors[errors.len() / 2];

@@ -128,6 +128,11 @@ pub(crate) trait Backend {
         tailrace_mlx::device::limit_memory(total, pool);
     }
 
+    /// The sizes of the decode batches to run at start, in this order, so that no later one has to be captured.
+    fn graph_batch_sizes(&self, _max_sequences: usize) -> Vec<usize> {
+        Vec::new()
+    }
+
     /// How many op calls have taken a slow general kernel, because their shapes do not suit the fast one.
     fn fallbacks(&self) -> usize {
         0

@@ -8,6 +8,7 @@ mod batch;
 mod cache;
 mod checked;
 mod cpu;
+mod cuda;
 mod drafts;
 mod experts;
 mod hidden_states;

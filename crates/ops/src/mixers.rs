@@ -61,9 +61,14 @@ impl Attention {
     /// It sees those less than `window` away from its own, on both sides, or if it is causal, only up to its own.
     /// Every form follows this definition.
     pub fn visible(&self, own: usize, len: usize) -> Range<usize> {
-        let window = self.window.unwrap_or(len);
-        (own + 1).saturating_sub(window)..if self.causal { own + 1 } else { len.min(own.saturating_add(window)) }
+        visible_entries(self.causal, self.window, own, len)
     }
+}
+
+/// [`Attention::visible`], from the two fields that decide it.
+pub(crate) fn visible_entries(causal: bool, window: Option<usize>, own: usize, len: usize) -> Range<usize> {
+    let window = window.unwrap_or(len);
+    (own + 1).saturating_sub(window)..if causal { own + 1 } else { len.min(own.saturating_add(window)) }
 }
 
 /// Multiplies a query by `1 + beta * ln(1 + floor(position[0] / period))`.

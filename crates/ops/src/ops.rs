@@ -152,6 +152,11 @@ impl Ops {
         self.backend.limit_memory(total, pool);
     }
 
+    /// The sizes of the decode batches to run at start, in this order, so that no later one has to be captured.
+    pub fn graph_batch_sizes(&self, max_sequences: usize) -> Vec<usize> {
+        self.backend.graph_batch_sizes(max_sequences)
+    }
+
     /// How many op calls have taken a slow general kernel, because their shapes do not suit the fast one.
     pub fn fallbacks(&self) -> usize {
         self.backend.fallbacks()
@@ -166,7 +171,7 @@ impl Ops {
 fn tuned_backend(device: Device, dtype: Dtype, threads: usize) -> Option<Rc<dyn Backend>> {
     match device {
         Device::Cpu => Some(Rc::new(crate::cpu::Cpu::new(threads))),
-        Device::Cuda => None,
+        Device::Cuda => Some(Rc::new(crate::cuda::Cuda::new(dtype)?)),
         Device::Metal => None,
     }
 }

@@ -12,6 +12,7 @@ mod runner;
 mod sampling;
 mod settings;
 mod single_sequence;
+mod warm_up;
 
 pub use memory::MemoryPlan;
 pub use pool::Demand;

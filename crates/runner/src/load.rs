@@ -1,12 +1,11 @@
 //! Bringing a runner up: the memory plan, the weights and the warm-up.
 
 use anyhow::{Context, Result};
-use tailrace_engine::{Runner, StepError};
 use tailrace_mlx::device::{self, Device};
 use tailrace_models::{Checkpoint, LoadOptions, load};
-use tailrace_types::{Action, ModelInfo, Plan, Sampling};
+use tailrace_types::ModelInfo;
 
-use crate::{MemoryPlan, ModelRunner, Settings, SingleSequence};
+use crate::{MemoryPlan, ModelRunner, Settings, warm_up::warm_up};
 
 impl ModelRunner {
     /// Plans memory, loads the weights and warms up. The runner belongs to the calling thread.
@@ -47,29 +46,4 @@ impl ModelRunner {
         warm_up(&mut runner, settings).context("the model failed its first steps")?;
         Ok(runner)
     }
-}
-
-/// Shows that the model runs at all. On a GPU it also has kernels compiled, so that no request waits for one.
-fn warm_up(runner: &mut ModelRunner, settings: &Settings) -> Result<(), StepError> {
-    if settings.device == Device::Cpu {
-        return SingleSequence::new(runner).step(&[0, 0]).map(drop);
-    }
-    let longest = runner.plan().longest_sequence().min(settings.prefill_chunk_size);
-    for length in [longest, 48, 24, 12, 4].into_iter().filter(|&length| length <= longest) {
-        SingleSequence::new(runner).step(&vec![0; length])?;
-    }
-    let mut sequence = SingleSequence::new(runner);
-    sequence.step(&[0; 4])?;
-    sequence.step(&[0])?;
-    sequence.trim(1, 1);
-    sequence.sampling = Sampling { temperature: 1.0, top_k: 2, top_p: 0.5, ..Sampling::default() };
-    sequence.logprobs = Some(1);
-    sequence.step(&[0])?;
-    let tile = runner.loaded().tower.as_ref().map(|tower| tower.blank_tile());
-    let actions = tile
-        .into_iter()
-        .flat_map(|tile| [Action::Encode { tile: tile.clone() }, Action::FreeEncoding { key: tile.key }]);
-    runner.submit(&Plan { actions: actions.collect(), chunks: Vec::new() })?;
-    runner.sample(&[])?;
-    runner.wait().map(drop)
 }

@@ -17,8 +17,14 @@ const BYTES_PER_VOCABULARY_ENTRY: usize = 500;
 /// past this many entries, up to this size.
 const ENTRIES_BEFORE_HEADROOM: usize = 2048;
 const HEADROOM_BYTES: usize = 64 * MIB;
-/// Room for CUDA's kernels and graphs, cuBLAS, and matrices dequantised for a long prompt.
-const GPU_WORKSPACE_BYTES: usize = 512 * MIB;
+/// Room for Metal's kernels, and for matrices dequantised for a long prompt.
+const METAL_WORKSPACE_BYTES: usize = 512 * MIB;
+/// What `nvidia-smi` counts beside arrays on an H200: the context and loaded kernels, then each layer of each size of
+/// decode graph. A card with fewer multiprocessors has a smaller context.
+const CUDA_CONTEXT_BYTES: usize = 640 * MIB;
+const CUDA_GRAPH_LAYER_BYTES: usize = 192 << 10;
+/// cuBLASLt's workspace, attention's partial results, and a matrix dequantised for a long prompt.
+const CUDA_WORKSPACE_BYTES: usize = 384 * MIB;
 /// A model is refused unless one sequence of this length fits beside it.
 const FEWEST_ENTRIES: usize = 256;
 /// Offloaded experts leave room for this many entries, or for this share of the limit if that is more.
@@ -95,7 +101,13 @@ impl MemoryPlan {
         let logits = max_sequences.max(LOGPROB_ROWS) * spec.vocab_size * Dtype::F32.size();
         let (program, pool) = match settings.device {
             Device::Cpu => (PROGRAM_BYTES + spec.vocab_size * BYTES_PER_VOCABULARY_ENTRY, activations.min(24 * MIB)),
-            Device::Cuda | Device::Metal => (GPU_WORKSPACE_BYTES, activations + logits),
+            Device::Metal => (METAL_WORKSPACE_BYTES, activations + logits),
+            Device::Cuda => {
+                let graph_layers = ops.graph_batch_sizes(max_sequences).len() * spec.layers.len();
+                // The decode graphs keep logits of their own, and sampling works on two more copies.
+                let kept = CUDA_WORKSPACE_BYTES + activations + 3 * logits;
+                (CUDA_CONTEXT_BYTES + graph_layers * CUDA_GRAPH_LAYER_BYTES, kept)
+            }
         };
         let kv_layers = spec.layers.iter().filter(|layer| matches!(layer, LayerCacheSpec::Kv { .. })).count();
         let mut plan = Self {
@@ -195,7 +207,9 @@ impl MemoryPlan {
 
 fn default_limit(device: Device) -> Result<usize> {
     if let Some(usable) = tailrace_mlx::catch(|| device.usable_memory())? {
-        return Ok(usable / 10 * 9);
+        // CUDA's context has been made by now, so it is no part of what is free.
+        let context = if device == Device::Cuda { CUDA_CONTEXT_BYTES } else { 0 };
+        return Ok((usable + context) / 10 * 9);
     }
     let system =
         System::new_with_specifics(RefreshKind::nothing().with_memory(MemoryRefreshKind::nothing().with_ram()));

@@ -19,8 +19,13 @@ macro_rules! embedded {
 const SOURCES: &[(&str, &str)] = embedded![
     "attention.cuh",
     "attention_decode.cu",
+    "attention_hopper.cu",
+    "attention_items.cuh",
+    "attention_merge.cu",
     "attention_plain.cu",
+    "attention_plan.cuh",
     "attention_prefill.cu",
+    "attention_rope.cu",
     "attention_tiles.cuh",
     "chunks.cuh",
     "common.cuh",
@@ -29,19 +34,26 @@ const SOURCES: &[(&str, &str)] = embedded![
     "epilogue.cuh",
     "finish.cu",
     "fused_linear.cu",
+    "hopper_inputs.cu",
+    "hopper_matmul.cu",
+    "kv_cache.cuh",
+    "kv_staging.cuh",
+    "logprobs.cu",
+    "matmul.cuh",
     "matrix.cu",
     "matrix.cuh",
     "norm.cu",
     "norm.cuh",
-    "matmul.cuh",
     "rope.cuh",
     "routing.cu",
     "sample.cu",
     "scan.cu",
-    "logprobs.cu",
+    "shift_keys.cu",
+    "softmax.cuh",
     "step.cuh",
     "tensor_cores.cuh",
-    "tiled_matmul.cu"
+    "tiled_matmul.cu",
+    "warpgroups.cuh"
 ];
 
 /// The machine code of a source file.

@@ -2,19 +2,22 @@
 
 use std::{
     cell::{Cell, RefCell},
-    collections::{HashMap, HashSet},
+    collections::{BTreeMap, HashSet},
 };
 
 use tailrace_mlx::{Array, Dtype};
 
 use super::{
+    attention::DevicePlan,
     blas::{Blas, WORKSPACE_BYTES},
+    block_tables::DeviceTables,
     download::PinnedBuffers,
     gpu::Gpu,
-    graph::{CudaGraph, Work},
+    graph::{Recording, Variant},
     kernels::{Kernels, Module},
     launch::Launch,
     memory::Allocator,
+    step::CapturedStep,
     table::Table,
 };
 use crate::HiddenStates;
@@ -24,10 +27,12 @@ pub(crate) struct Cuda {
     pub(super) dtype: Dtype,
     /// Of the step that is under way.
     pub(super) table: Cell<Table>,
+    pub(super) plans: RefCell<Vec<DevicePlan>>,
+    pub(super) block_tables: RefCell<DeviceTables>,
     /// While a step is recorded for a graph, its work goes here rather than to the stream.
-    pub(super) recording: RefCell<Option<Vec<Work>>>,
+    pub(super) recording: RefCell<Option<Recording>>,
     /// By batch size.
-    pub(super) graphs: RefCell<HashMap<usize, CudaGraph>>,
+    pub(super) captured_steps: RefCell<BTreeMap<usize, CapturedStep>>,
     pub(super) kernels: Kernels,
     /// The matrix formats whose kernels have been sent to the compiler.
     pub(super) formats: RefCell<HashSet<Module>>,
@@ -57,8 +62,10 @@ impl Cuda {
             gpu,
             dtype,
             table: Cell::default(),
+            plans: RefCell::default(),
+            block_tables: RefCell::default(),
             recording: RefCell::default(),
-            graphs: RefCell::default(),
+            captured_steps: RefCell::default(),
             kernels: Kernels::new(gpu, dtype),
             formats: RefCell::default(),
             fallbacks: Cell::new(0),
@@ -95,7 +102,7 @@ impl Cuda {
 
     pub(super) fn enqueue(&self, work: impl Fn() + 'static) {
         match &mut *self.recording.borrow_mut() {
-            Some(recording) => recording.push(Box::new(work)),
+            Some(recording) => recording.push((None, Box::new(work))),
             None => work(),
         }
     }
@@ -107,6 +114,17 @@ impl Cuda {
         let gpu = self.gpu;
         // SAFETY: the contract is the same.
         self.enqueue(move || unsafe { launch.start(&gpu) });
+    }
+
+    /// Adds launches to one variant of the step that is being recorded.
+    ///
+    /// # Safety
+    /// As for [`Self::launch`].
+    pub(super) unsafe fn record(&self, variant: Variant, launches: Vec<Launch>) {
+        let gpu = self.gpu;
+        // SAFETY: the contract is the same.
+        let work = move || launches.iter().for_each(|launch| unsafe { launch.start(&gpu) });
+        self.recording.borrow_mut().as_mut().expect("a step is being recorded").push((Some(variant), Box::new(work)));
     }
 
     /// Counts a call whose shape does not suit the tensor-core kernels, and logs each such shape once.

@@ -18,19 +18,21 @@ const SMALLEST_BUFFER_WORDS: usize = 1 << 14;
 pub struct PinnedBuffers(Rc<RefCell<Vec<PinnedBuffer>>>);
 
 impl PinnedBuffers {
-    /// The arrays are in this back end's memory, and have four-byte elements.
+    /// The arrays are in this back end's memory, and are whole words long.
     pub fn download(&self, arrays: &[Array], gpu: &Gpu) -> Box<dyn Download> {
-        let lengths: Vec<_> = arrays.iter().map(Array::size).collect();
-        let total = lengths.iter().sum();
-        let spare = self.0.borrow_mut().pop().filter(|buffer| buffer.capacity >= total);
-        let buffer = spare.unwrap_or_else(|| PinnedBuffer::new(total.max(SMALLEST_BUFFER_WORDS)));
+        let lengths: Vec<_> = arrays.iter().map(|array| array.bytes() / 4).collect();
+        let capacity = lengths.iter().sum::<usize>().next_power_of_two().max(SMALLEST_BUFFER_WORDS);
+        let mut spares = self.0.borrow_mut();
+        let fitting = (0..spares.len()).filter(|&at| spares[at].capacity >= capacity);
+        let spare = fitting.min_by_key(|&at| spares[at].capacity).map(|at| spares.swap_remove(at));
+        let buffer = spare.unwrap_or_else(|| PinnedBuffer::new(capacity));
         let mut target = buffer.words;
         // SAFETY: the buffer has room for them all, and is not freed before its event.
         unsafe {
             for array in arrays.iter().filter(|array| array.size() > 0) {
-                let status = sys::cuMemcpyDtoHAsync_v2(target.cast(), address(array), 4 * array.size(), gpu.stream);
+                let status = sys::cuMemcpyDtoHAsync_v2(target.cast(), address(array), array.bytes(), gpu.stream);
                 check(status.result(), "downloading");
-                target = target.add(array.size());
+                target = target.add(array.bytes() / 4);
             }
             check(result::event::record(buffer.filled, gpu.stream), "downloading");
         }
@@ -82,9 +84,10 @@ impl Download for Pending {
         // SAFETY: once the event has passed, the copies have written this many words.
         let mut words = unsafe {
             check(result::event::synchronize(self.buffer.filled), "running a step");
-            slice::from_raw_parts(self.buffer.words, self.lengths.iter().sum()).iter().copied()
+            slice::from_raw_parts(self.buffer.words, self.lengths.iter().sum())
         };
-        let arrays = self.lengths.iter().map(|&length| words.by_ref().take(length).collect()).collect();
+        let arrays =
+            self.lengths.iter().map(|&length| words.split_off(..length).unwrap_or_default().to_vec()).collect();
         self.spares.0.borrow_mut().push(self.buffer);
         arrays
     }

@@ -1,14 +1,16 @@
 //! Routing, and the routed experts.
 
+use std::slice;
+
 use bytemuck::{Pod, Zeroable};
 use tailrace_mlx::{Array, Dtype};
 
 use super::{
     device::{Cuda, routing_module},
     fused::Inputs,
+    hopper_matmul::{self, Grouping},
     layout::{Epilogue, Rows},
-    linear::by_part,
-    matmul::Operands,
+    matmul::{Operands, by_part},
     memory::{address, optional_address},
 };
 use crate::{Experts, Fused, HiddenStates, Router, Routing, Scoring, Waves};
@@ -96,35 +98,47 @@ impl Cuda {
             Epilogue::of(&Fused { activation: Some(*activation), gated: true, ..Fused::default() }, 0, &inner);
 
         // While few assignments share an expert, reading it once for each is quicker than grouping them.
+        let suits_hopper = self.suits_hopper(&gate_up.parts) && self.suits_hopper(slice::from_ref(down));
+        let most_fused = if suits_hopper { down.count() / 2 } else { down.count() };
         let fuses =
             gate_up.parts.len() == 1 && self.can_fuse(&gate_up.parts[0], x, 1) && self.can_fuse(down, &inner, 1);
-        if fuses && assignments <= down.count().max(top_k) {
+        if fuses && assignments <= most_fused.max(top_k) {
             self.fused_linear(&gate_up.parts[0], Inputs::Assignments { x, experts: indices, top_k }, activate);
             let store = Epilogue::of(&Fused { f32_output: true, ..Fused::default() }, 0, outputs);
             self.fused_linear(down, Inputs::Assignments { x: &inner, experts: indices, top_k: 1 }, store);
-        } else {
-            let suits = gate_up.parts.iter().all(|part| self.suits_tensor_cores(part, Rows::of(x)));
-            let on_tensor_cores = suits && self.suits_tensor_cores(down, Rows::of(&inner));
-            let tile_size = self.tile_size(on_tensor_cores, assignments / down.count());
-            let (order, tiles) = self.group(indices, down.count(), tile_size);
-            let grouped = |matrix, x, top_k: usize, out: &HiddenStates| {
-                let operands = Operands {
-                    tiles: address(&tiles),
-                    order: address(&order),
-                    top_k: top_k as u32,
-                    ..Operands::new(x, out)
-                };
-                self.matmul(matrix, operands, tile_size, tiles.dim(0), 1);
-            };
-            let matmul_out = self.output(assignments, gate_up.outputs(), Dtype::F32);
-            by_part(gate_up, &matmul_out).for_each(|(part, columns)| grouped(part, x, top_k, &columns));
-            self.finish_splits(&matmul_out, activate, &inner);
-            grouped(down, &inner, 1, outputs);
+            return;
         }
+        let suits = gate_up.parts.iter().all(|part| self.suits_tensor_cores(part, Rows::of(x)));
+        let on_tensor_cores = suits && self.suits_tensor_cores(down, Rows::of(&inner));
+        let per_expert = assignments / down.count();
+        if on_tensor_cores && suits_hopper {
+            // A tile that is not full costs little, and an expert's second tile unpacks its weights again.
+            let grouping = self.group(indices, down.count(), hopper_matmul::tile_size(2 * per_expert));
+            let inputs = self.arrange_assignments(x, top_k, &grouping, &gate_up.parts[0]);
+            self.hopper_linear(&inputs, gate_up, activate, &inner);
+            drop(inputs);
+            let inputs = self.arrange_assignments(&inner, 1, &grouping, down);
+            return self.hopper_matmul(&inputs, down, down.columns() / hopper_matmul::STEP, outputs);
+        }
+        let Grouping { order, tiles, tile_size } =
+            self.group(indices, down.count(), self.tile_size(on_tensor_cores, per_expert));
+        let grouped = |matrix, x, top_k: usize, out: &HiddenStates| {
+            let operands = Operands {
+                tiles: address(&tiles),
+                order: address(&order),
+                top_k: top_k as u32,
+                ..Operands::new(x, out)
+            };
+            self.matmul(matrix, operands, tile_size, tiles.dim(0), 1);
+        };
+        let matmul_out = self.output(assignments, gate_up.outputs(), Dtype::F32);
+        by_part(gate_up, &matmul_out).for_each(|(part, columns)| grouped(part, x, top_k, &columns));
+        self.finish_splits(&matmul_out, activate, &inner);
+        grouped(down, &inner, 1, outputs);
     }
 
-    /// The assignments in order of expert, and as many tiles as they could need.
-    fn group(&self, indices: &Array, experts: usize, tile_size: usize) -> (Array, Array) {
+    /// With as many tiles as the assignments could need.
+    fn group(&self, indices: &Array, experts: usize, tile_size: usize) -> Grouping {
         let assignments = indices.size();
         let tile_count = (assignments / tile_size + experts).min(assignments);
         let order = self.scratch(&[assignments], Dtype::I32);
@@ -135,6 +149,6 @@ impl Cuda {
         let launch = launch.with(address(&order)).with(address(&tiles)).with_int(tile_count);
         // SAFETY: `order` has a place for each assignment, and `tiles` has `tile_count` rows.
         unsafe { self.launch(launch) };
-        (order, tiles)
+        Grouping { order, tiles, tile_size }
     }
 }

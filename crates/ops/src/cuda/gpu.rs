@@ -53,6 +53,11 @@ impl Gpu {
         }
     }
 
+    /// Only this generation has `wgmma`.
+    pub fn is_hopper(&self) -> bool {
+        self.capability == 90
+    }
+
     /// Waits for the stream.
     pub fn synchronize(&self) -> Result<(), DriverError> {
         // SAFETY: the stream lives as long as this thread.

@@ -57,8 +57,9 @@ impl Kernels {
             return;
         }
         let dtype = ("DTYPE", [Dtype::F32, Dtype::F16].iter().take_while(|&&it| it != self.dtype).count());
+        let suffix = if self.gpu.is_hopper() { "a" } else { "" };
         let mut options =
-            vec![format!("-arch=sm_{}", self.gpu.capability), "-std=c++17".into(), "-default-device".into()];
+            vec![format!("-arch=sm_{}{suffix}", self.gpu.capability), "-std=c++17".into(), "-default-device".into()];
         options.extend(module.constants.iter().chain([&dtype]).map(|(name, value)| format!("-D{name}={value}")));
         let file = module.file;
         let compiling = std::thread::spawn(move || compiler::cubin(file, &options));

@@ -44,10 +44,7 @@ pub struct Matrix {
 
 impl Matrix {
     pub fn of(matrix: &crate::Matrix) -> Self {
-        let [words, scales, biases] = match &matrix.storage {
-            Storage::Dense(array) => [address(array), 0, 0],
-            Storage::Quantized(quantized) => quantized.arrays().map(address),
-        };
+        let [words, scales, biases] = entries(&matrix.storage);
         Self { words, scales, biases, rows: matrix.rows() as u32, columns: matrix.columns() as u32 }
     }
 
@@ -56,9 +53,24 @@ impl Matrix {
     }
 }
 
+/// The addresses of floats or levels, of scales and of biases.
+pub type Entries = [u64; 3];
+
+pub fn entries(storage: &Storage) -> Entries {
+    match storage {
+        Storage::Dense(array) => [address(array), 0, 0],
+        Storage::Quantized(quantized) => quantized.arrays().map(address),
+    }
+}
+
+/// Zero for floats.
+pub fn stored_bits(storage: &Storage) -> usize {
+    if let Storage::Quantized(quantized) = storage { quantized.bits } else { 0 }
+}
+
 /// Zero for a dense matrix.
 pub fn bits(matrix: &crate::Matrix) -> usize {
-    if let Storage::Quantized(quantized) = &matrix.storage { quantized.bits } else { 0 }
+    stored_bits(&matrix.storage)
 }
 
 /// A source file, compiled for the matrix's format.
@@ -127,6 +139,20 @@ pub struct Epilogue {
 impl Epilogue {
     pub fn is_gated(&self) -> bool {
         self.gated != 0
+    }
+
+    /// Whether it only stores the results in f32.
+    pub fn is_bare_f32(&self) -> bool {
+        self.adds_nothing() && (self.activation, self.gated, self.f32_output) == (0, 0, 1)
+    }
+
+    /// Whether it only stores `silu(gate) * up`, in the model's precision.
+    pub fn is_bare_swiglu(&self) -> bool {
+        self.adds_nothing() && (self.activation, self.gated, self.f32_output) == (1, 1, 0)
+    }
+
+    fn adds_nothing(&self) -> bool {
+        self.bias | self.gate | self.residual.data == 0 && self.scale == 1.0
     }
 
     /// `out` is a whole array, and the inputs in `fused` are in this back end's memory.

@@ -10,22 +10,14 @@ use super::{
     kernels::Module,
     launch::Launch,
     layout::{Epilogue, Rows, bits},
-    matmul::Operands,
+    matmul::{Operands, by_part},
     memory::{address, optional_address},
 };
 use crate::{AroundNorm, Fused, HiddenStates, Linear, Matrix};
 
 /// Beyond this many tokens, it is faster to dequantise the whole matrix and call cuBLASLt.
 const MOST_TILED: usize = 128;
-
-/// The columns of `matmul_out` that each part of the layer writes.
-pub fn by_part<'a>(linear: &'a Linear, matmul_out: &HiddenStates) -> impl Iterator<Item = (&'a Matrix, HiddenStates)> {
-    linear.parts.iter().scan(matmul_out.clone(), |rest, part| {
-        let columns;
-        [columns, *rest] = rest.split([part.rows(), rest.width() - part.rows()]);
-        Some((part, columns))
-    })
-}
+const MOST_ON_HOPPER: usize = 384;
 
 impl Cuda {
     pub(super) fn run_linear(&self, x: &HiddenStates, linear: &Linear, fused: Fused<'_>) -> HiddenStates {
@@ -41,9 +33,14 @@ impl Cuda {
         linear.parts.iter().for_each(|part| self.prepare_matmuls(part));
         let epilogue = Epilogue::of(&fused, optional_address(&linear.bias), &out);
         let fuses = linear.parts.len() == 1 && self.can_fuse(&linear.parts[0], &x, tokens);
-        // The fused norm multiplies by its weights before it divides by the RMS, which could overflow f16.
+        let on_hopper = !fuses
+            && tokens <= MOST_ON_HOPPER
+            && self.suits_hopper(&linear.parts)
+            && linear.parts.iter().all(|part| self.suits_tensor_cores(part, Rows::of(&x)));
+        // `fused_linear` multiplies by the norm's weights before it divides by the RMS, which could overflow f16.
+        let takes_norm = on_hopper || fuses && self.dtype == Dtype::Bf16;
         let fused_norm = fused.norm.filter(|norm| {
-            fuses && !norm.centered && self.dtype == Dtype::Bf16 && address(&norm.weight).is_multiple_of(16)
+            takes_norm && !norm.centered && norm.bias.is_none() && address(&norm.weight).is_multiple_of(16)
         });
         if let (Some(norm), None) = (fused.norm, fused_norm) {
             x = self.run_norm(&x, norm, AroundNorm::default());
@@ -58,6 +55,8 @@ impl Cuda {
         };
         if fuses {
             self.fused_linear(&linear.parts[0], Inputs::HiddenStates(&x, fused_norm), epilogue);
+        } else if on_hopper {
+            self.hopper_linear(&self.arrange_tokens(&x, fused_norm, &linear.parts[0]), linear, epilogue, &out);
         } else if tokens <= most_tiled {
             self.linear_in_tiles(&x, linear, on_tensor_cores, epilogue, &out);
         } else {

@@ -10,7 +10,7 @@ use super::{
     layout::{self, Rows, bits, for_format},
     memory::address,
 };
-use crate::{HiddenStates, Matrix};
+use crate::{HiddenStates, Linear, Matrix};
 
 /// The tokens in a block of `tiled_matmul`.
 const TILE_SIZES: [usize; 3] = [16, 32, 64];
@@ -56,6 +56,15 @@ impl Operands {
 #[repr(C)]
 struct Matmul(layout::Matrix, Operands);
 
+/// The columns of `matmul_out` that each part of the layer writes.
+pub fn by_part<'a>(linear: &'a Linear, matmul_out: &HiddenStates) -> impl Iterator<Item = (&'a Matrix, HiddenStates)> {
+    linear.parts.iter().scan(matmul_out.clone(), |rest, part| {
+        let columns;
+        [columns, *rest] = rest.split([part.rows(), rest.width() - part.rows()]);
+        Some((part, columns))
+    })
+}
+
 impl Cuda {
     /// Whether the tensor-core kernels can read both operands. If not, a 16-bit model notes a fallback.
     pub(super) fn suits_tensor_cores(&self, matrix: &Matrix, x: Rows) -> bool {
@@ -88,6 +97,7 @@ impl Cuda {
             for size in TILE_SIZES.into_iter().filter(|_| self.dtype != Dtype::F32) {
                 self.kernels.prepare(&tiled_module(matrix, size));
             }
+            self.prepare_hopper_matmuls(matrix);
         }
     }
 

@@ -2,7 +2,7 @@
 
 use std::{
     cell::{Cell, RefCell},
-    collections::{HashMap, HashSet},
+    collections::{BTreeMap, HashSet},
     ptr,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
 };
@@ -16,6 +16,7 @@ use tailrace_mlx::{Array, Dtype, cuda, device, raise};
 use super::gpu::{Gpu, check};
 
 const OUT_OF_MEMORY: DriverError = DriverError(sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY);
+const MOST_STOCK_CACHE_BYTES: usize = 32 << 20;
 
 /// What a step that is being recorded has touched.
 #[derive(Default)]
@@ -98,8 +99,8 @@ impl Drop for Block {
 }
 
 /// The blocks that recorded steps use, by size. They never go back to the pool, because a replay writes to them.
-/// Only one step runs at a time, so all the recordings share them.
-type Reserve = Arc<Mutex<HashMap<usize, Vec<Block>>>>;
+/// Only one step runs at a time, so all the recordings share them, and those after the largest need few more.
+type Reserve = Arc<Mutex<BTreeMap<usize, Vec<Block>>>>;
 
 struct Lease(Option<Block>, Reserve);
 
@@ -163,18 +164,19 @@ impl Allocator {
 
     /// An array for a step that is being recorded.
     pub fn reserved_array(&self, shape: &[usize], dtype: Dtype) -> Array {
-        let bytes = byte_count(shape, dtype).next_power_of_two();
-        let spare = locked(&self.reserve).get_mut(&bytes).and_then(Vec::pop);
+        let bytes = byte_count(shape, dtype);
+        let spare = locked(&self.reserve).range_mut(bytes..).find_map(|(_, blocks)| blocks.pop());
         let block = spare.unwrap_or_else(|| self.block(bytes));
         ADDRESSED.with_borrow_mut(|addressed| addressed.as_mut().map(|it| it.reserved.insert(block.address)));
         // SAFETY: the block is large enough, and the lease keeps it.
         unsafe { cuda::lend(block.address, shape, dtype, Lease(Some(block), self.reserve.clone())) }
     }
 
-    /// A lasting view of a recorded step's result, which leaves other recordings free to use the same block.
-    pub fn shared_view(&self, array: &Array) -> Array {
+    /// A lasting view of the first rows of a recorded step's result, which leaves other recordings free to use the same block.
+    pub fn shared_view(&self, array: &Array, rows: usize) -> Array {
+        assert!(rows <= array.dim(0), "{array:?} has fewer than {rows} rows");
         // SAFETY: the reserve keeps its blocks, and the clone keeps the reserve.
-        unsafe { cuda::lend(address(array), &array.shape(), array.dtype(), self.reserve.clone()) }
+        unsafe { cuda::lend(address(array), &[rows, array.dim(1)], array.dtype(), self.reserve.clone()) }
     }
 
     /// With MLX's own.
@@ -189,7 +191,7 @@ impl Allocator {
     pub fn limit(&self, total: usize, pool: usize) {
         self.limit.set(total);
         // Stock ops are rare once the model is loaded, so what they leave behind would only crowd this pool.
-        device::limit_memory(total, pool / 8);
+        device::limit_memory(total, (pool / 8).min(MOST_STOCK_CACHE_BYTES));
         device::clear_pool();
         self.trim();
     }

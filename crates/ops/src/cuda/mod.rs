@@ -1,12 +1,13 @@
 //! The ops as CUDA kernels of our own, from `cpp/cuda`.
 //!
 //! They launch straight onto MLX's stream, with no graph node in between, and their results are MLX arrays over this
-//! back end's memory. A decode step is captured once for each batch size and then replayed as one CUDA graph.
+//! back end's memory. A decode step is captured once for a bucket of batch sizes and then replayed as one CUDA graph.
 
 #![allow(unsafe_code)]
 
 mod attention;
 mod blas;
+mod block_tables;
 mod compiler;
 mod device;
 mod download;
@@ -14,7 +15,9 @@ mod experts;
 mod fused;
 mod gpu;
 mod graph;
+mod hopper_matmul;
 mod kernels;
+mod kv_rows;
 mod launch;
 mod layout;
 mod libraries;
@@ -34,8 +37,8 @@ pub(crate) use device::Cuda;
 use tailrace_mlx::{Array, Dtype, device::Memory};
 
 use crate::{
-    AroundNorm, Attention, Batch, Conv, Download, Experts, Fused, GatedDelta, HiddenStates, KvCopy, Linear, Matrix,
-    Norm, Projections, Router, Routing, SamplingParams, Ssm, Waves, backend::Backend,
+    AroundNorm, Attention, Batch, Conv, Download, Experts, Fused, GatedDelta, HiddenStates, Linear, Matrix, Norm,
+    Projections, Rope, Router, Routing, SamplingParams, Ssm, Storage, Waves, backend::Backend,
 };
 
 impl Backend for Cuda {
@@ -49,6 +52,10 @@ impl Backend for Cuda {
 
     fn zeros(&self, shape: &[usize], dtype: Dtype) -> Array {
         self.zeroed(shape, dtype)
+    }
+
+    fn reserve(&self, shape: &[usize], dtype: Dtype) -> Array {
+        self.allocator.array(shape, dtype)
     }
 
     fn adopt(&self, array: &Array) -> Array {
@@ -99,8 +106,8 @@ impl Backend for Cuda {
         self.run_attend(inputs, attention, batch, layer)
     }
 
-    fn conv(&self, x: &HiddenStates, conv: &Conv, _: &mut Batch<'_>, layer: usize) -> HiddenStates {
-        self.run_conv(x, conv, layer)
+    fn conv(&self, x: &HiddenStates, conv: &Conv, batch: &mut Batch<'_>, layer: usize) -> HiddenStates {
+        self.run_conv(x, conv, batch, layer)
     }
 
     fn ssm(
@@ -149,8 +156,16 @@ impl Backend for Cuda {
         self.run_logprobs(logits, targets, top)
     }
 
-    fn copy_kv(&self, source: &Array, kv_copy: &KvCopy<'_>) -> Array {
-        self.run_copy_kv(source, kv_copy)
+    fn read_rows(&self, arrays: &[&Array], runs: &[Range<usize>]) -> Vec<Array> {
+        self.run_read_rows(arrays, runs)
+    }
+
+    fn write_rows(&self, arrays: &mut [&mut Array], runs: &[Range<usize>], sources: &[Array]) {
+        self.copy_rows(&arrays.iter().map(|array| &**array).collect::<Vec<_>>(), runs, sources, true);
+    }
+
+    fn shift_keys(&self, keys: Storage, rope: &Rope, shift: i32) -> Storage {
+        self.run_shift_keys(keys, rope, shift)
     }
 
     fn memory(&self) -> Memory {
@@ -159,6 +174,11 @@ impl Backend for Cuda {
 
     fn limit_memory(&self, total: usize, pool: usize) {
         self.allocator.limit(total, pool);
+    }
+
+    fn graph_batch_sizes(&self, max_sequences: usize) -> Vec<usize> {
+        let largest = max_sequences.min(step::MAX_GRAPH_BATCH_SIZE);
+        (1..=largest).rev().filter(|&size| size == largest || size == step::bucket(size)).collect()
     }
 
     fn fallbacks(&self) -> usize {

@@ -8,7 +8,7 @@ use super::{
     layout::Rows,
     memory::{address, optional_address},
 };
-use crate::{Batch, Conv, GatedDelta, HiddenStates, Ssm};
+use crate::{Batch, Conv, GatedDelta, HiddenStates, Ssm, cache::States};
 
 /// `Scan` in `cpp/cuda/scan.cu`.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -17,6 +17,7 @@ struct Scan {
     /// Values, keys, queries, steps and betas.
     inputs: [Rows; 5],
     out: Rows,
+    matrices: u64,
     /// Rate, step bias and skip.
     by_head: [u64; 3],
     rows: u32,
@@ -24,15 +25,24 @@ struct Scan {
     dt_limit: [f32; 2],
 }
 
+/// The addresses of the convolution's inputs and of the matrices, for all slots.
+fn states(batch: &mut Batch<'_>, layer: usize) -> [u64; 2] {
+    batch.cache.recurrent(layer).map(|states| match states {
+        States::Table(table) => address(table),
+        States::Stacks(_) => panic!("the KV cache belongs to the portable form"),
+    })
+}
+
 impl Cuda {
-    pub(super) fn run_conv(&self, x: &HiddenStates, conv: &Conv, layer: usize) -> HiddenStates {
+    pub(super) fn run_conv(&self, x: &HiddenStates, conv: &Conv, batch: &mut Batch<'_>, layer: usize) -> HiddenStates {
         let x = self.own_tokens(x);
         let table = self.table.get();
+        let [histories, _] = states(batch, layer);
         let out = self.output(x.count(), x.width(), self.dtype);
         let kernel = self.kernels.get(&Module::new("conv.cu").with("TAPS", conv.taps()), c"convolve");
         let launch = kernel.over([x.width().div_ceil(128), table.spans, 1], 128).with(Rows::of(&x));
         let launch = launch.with(address(&conv.weight)).with(optional_address(&conv.bias)).with_int(x.width());
-        let launch = launch.with(table.at_layer(layer)).with(Rows::of(&out));
+        let launch = launch.with(histories).with(table.step()).with(Rows::of(&out));
         // SAFETY: `Ops::conv` has checked the input and each recurrent state against the taps and channels.
         unsafe { self.launch(launch) };
         out
@@ -43,7 +53,7 @@ impl Cuda {
         xbc: &HiddenStates,
         dt: &HiddenStates,
         ssm: &Ssm,
-        batch: &Batch<'_>,
+        batch: &mut Batch<'_>,
         layer: usize,
     ) -> HiddenStates {
         let shared = ssm.groups * ssm.state_dim;
@@ -53,12 +63,13 @@ impl Cuda {
         let scan = Scan {
             inputs: [&x, &b, &c, &dt, &dt].map(Rows::of),
             out: Rows::of(&out),
+            matrices: states(batch, layer)[1],
             by_head: [&ssm.rate, &ssm.dt_bias, &ssm.skip].map(address),
             rows: ssm.head_dim as u32,
             heads_per_key: (ssm.heads / ssm.groups) as u32,
             dt_limit: ssm.dt_limit.into(),
         };
-        self.scan(scan, false, ssm.heads, ssm.state_dim, batch, layer);
+        self.scan(scan, false, ssm.heads, ssm.state_dim, batch);
         out
     }
 
@@ -67,7 +78,7 @@ impl Cuda {
         qkv: &HiddenStates,
         dt_beta: &HiddenStates,
         delta: &GatedDelta,
-        batch: &Batch<'_>,
+        batch: &mut Batch<'_>,
         layer: usize,
     ) -> HiddenStates {
         let GatedDelta { key_heads, value_heads, key_dim, value_dim, .. } = *delta;
@@ -78,21 +89,22 @@ impl Cuda {
         let scan = Scan {
             inputs: [&values, &keys, &queries, &steps, &betas].map(Rows::of),
             out: Rows::of(&out),
+            matrices: states(batch, layer)[1],
             by_head: [address(&delta.rate), address(&delta.dt_bias), 0],
             rows: value_dim as u32,
             heads_per_key: (value_heads / key_heads) as u32,
             dt_limit: [0.0, f32::INFINITY],
         };
-        self.scan(scan, true, value_heads, key_dim, batch, layer);
+        self.scan(scan, true, value_heads, key_dim, batch);
         out
     }
 
-    fn scan(&self, scan: Scan, is_delta: bool, heads: usize, columns: usize, batch: &Batch<'_>, layer: usize) {
+    fn scan(&self, scan: Scan, is_delta: bool, heads: usize, columns: usize, batch: &Batch<'_>) {
         let module = Module::new("scan.cu").with("DELTA", is_delta.into()).with("COLUMNS", columns);
         let name =
             if batch.sequences.iter().all(|sequence| sequence.rows.len() <= 4) { c"scan_few" } else { c"scan_many" };
         let grid = [(scan.rows as usize).div_ceil(16), heads, batch.sequences.len()];
-        let launch = self.kernels.get(&module, name).over(grid, 128).with(scan).with(self.table.get().at_layer(layer));
+        let launch = self.kernels.get(&module, name).over(grid, 128).with(scan).with(self.table.get().step());
         // SAFETY: `Ops` has checked the inputs and each recurrent state against the heads and their sizes.
         unsafe { self.launch(launch) };
     }

@@ -1,14 +1,11 @@
-//! The ops that work row by row: embeddings, norms and copies.
-
-use tailrace_mlx::Array;
+//! The ops that work row by row: embeddings, norms and selections.
 
 use super::{
     device::Cuda,
     kernels::Module,
     layout::{self, Rows, for_format},
-    memory::address,
 };
-use crate::{AroundNorm, Batch, HiddenStates, KvCopy, Matrix, Norm};
+use crate::{AroundNorm, Batch, HiddenStates, Matrix, Norm};
 
 /// The length of `RowList` in `cpp/cuda/copies.cu`.
 const LISTED_ROWS: usize = 256;
@@ -22,7 +19,7 @@ impl Cuda {
             .get(&for_format("matrix.cu", table), c"embed")
             .over([out.count(), out.width().div_ceil(256), 1], 256);
         let launch =
-            launch.with(layout::Matrix::of(table)).with(self.table.get().at_layer(0)).with(scale).with(Rows::of(&out));
+            launch.with(layout::Matrix::of(table)).with(self.table.get().step()).with(scale).with(Rows::of(&out));
         // SAFETY: `out` has a row for each token of the step, and the kernel clamps each id to the table.
         unsafe { self.launch(launch) };
         out
@@ -67,32 +64,5 @@ impl Cuda {
         // SAFETY: `Ops::norm` has checked that every input has the shape of `out`, and that the spans fit it.
         unsafe { self.launch(launch) };
         out
-    }
-
-    pub(super) fn run_copy_kv(&self, source: &Array, kv_copy: &KvCopy<'_>) -> Array {
-        let source = self.own(source);
-        let module = Module::new("copies.cu");
-        let heads = source.dim(1);
-        let width = source.dim(3);
-        let target = self.allocator.array(&[1, heads, kv_copy.capacity, width], source.dtype());
-        let entry_bytes = width * source.dtype().size();
-        let entry = |array, index: usize| address(array) + (index * entry_bytes) as u64;
-        for (entries, first) in [(0..kv_copy.head, 0), (kv_copy.tail.clone(), kv_copy.head)] {
-            let bytes = entries.len() * entry_bytes;
-            let launch = self.kernels.get(&module, c"copy_heads").over([bytes.div_ceil(8192), heads, 1], 256);
-            let launch = launch.with(entry(&source, entries.start)).with(source.dim(2) * entry_bytes);
-            let launch = launch.with(entry(&target, first)).with(kv_copy.capacity * entry_bytes).with(bytes);
-            // SAFETY: `Ops::copy_kv` has checked that the entries lie inside both arrays.
-            unsafe { self.launch(launch) };
-        }
-        if let Some((rope, shift)) = kv_copy.rope_shift {
-            assert_eq!(source.dtype(), self.dtype, "only entries in the model's precision can be rotated");
-            let launch = self.kernels.get(&module, c"shift_keys").over([kv_copy.tail.len(), heads, 1], 64);
-            let launch = launch.with(entry(&target, kv_copy.head)).with(kv_copy.capacity * width).with_int(width);
-            let launch = launch.with(layout::Rope::of(rope)).with(shift);
-            // SAFETY: as above, and that the rotation fits an entry.
-            unsafe { self.launch(launch) };
-        }
-        target
     }
 }

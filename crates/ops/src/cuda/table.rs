@@ -20,16 +20,17 @@ struct Token {
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-struct Slot {
-    first: u64,
-    second: u64,
-    capacity: u32,
+struct Sequence {
+    tables: [u64; 2],
     kv_len: u32,
     row: u32,
     count: u32,
+    slot: u32,
+    has_drafts: u32,
+    padding: u32,
 }
 
-/// The addresses of the tokens, of one layer's slots and of the spans.
+/// The addresses of the tokens, the sequences and the spans.
 pub type Step = [u64; 3];
 
 #[derive(Clone, Copy, Default)]
@@ -41,49 +42,61 @@ pub struct Table {
 }
 
 impl Table {
-    pub fn of(batch: &Batch<'_>, array: &Array) -> Self {
+    /// Its sizes, before it has a place.
+    pub fn of(batch: &Batch<'_>) -> Self {
         let spans = batch.sequences.iter().map(|sequence| sequence.rows.len().div_ceil(SPAN_TOKENS)).sum();
-        Self { start: address(array), tokens: batch.token_count(), sequences: batch.sequences.len(), spans }
+        Self { start: 0, tokens: batch.token_count(), sequences: batch.sequences.len(), spans }
     }
 
-    pub fn at_layer(&self, layer: usize) -> Step {
+    pub fn at(self, array: &Array) -> Self {
+        Self { start: address(array), ..self }
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.spans_offset() + self.spans * size_of::<[u32; 2]>()
+    }
+
+    pub fn step(&self) -> Step {
         assert!(self.start != 0, "an op that takes a batch must be called inside `step`");
-        let spans = self.tokens * size_of::<Token>();
-        let slots = spans + self.spans * size_of::<[u32; 2]>() + layer * self.sequences * size_of::<Slot>();
-        [0, slots, spans].map(|offset| self.start + offset as u64)
+        [0, self.tokens * size_of::<Token>(), self.spans_offset()].map(|offset| self.start + offset as u64)
+    }
+
+    fn spans_offset(&self) -> usize {
+        self.tokens * size_of::<Token>() + self.sequences * size_of::<Sequence>()
     }
 }
 
-/// The table's bytes. Every array of the batch must be in this back end's memory.
-pub fn describe(batch: &Batch<'_>) -> Vec<u8> {
-    let mut bytes = Vec::new();
+/// The table's bytes. `block_tables` are the sequences' addresses on the device. After them come `padding` sequences
+/// that each have a row but no token.
+pub fn describe(batch: &Batch<'_>, block_tables: &[[u64; 2]], padding: usize) -> Vec<u8> {
+    let mut tokens = Vec::new();
+    let mut sequences = Vec::new();
     let mut spans = Vec::new();
-    for (index, sequence) in batch.sequences.iter().enumerate() {
+    let last_sampled = batch.last_sampled.as_ref().map(|array| (address(array), array.size()));
+    for ((sequence, &tables), index) in batch.sequences.iter().zip(block_tables).zip(0..) {
         for row in sequence.rows.clone() {
-            let (sampled, id) = match (batch.tokens.get(row), &batch.last_sampled) {
+            let (sampled, id) = match (batch.tokens.get(row), last_sampled) {
                 (Some(&crate::Token::Id(id)), _) => (0, id),
-                (Some(&crate::Token::Sampled(at)), Some(sampled)) if at < sampled.size() => {
-                    (address(sampled) + 4 * at as u64, 0)
-                }
+                (Some(&crate::Token::Sampled(at)), Some((first, count))) if at < count => (first + 4 * at as u64, 0),
                 _ => (0, 0),
             };
-            let token = Token { sampled, id, sequence: index as u32, position: batch.positions[row], padding: 0 };
-            bytes.extend_from_slice(bytemuck::bytes_of(&token));
+            tokens.push(Token { sampled, id, sequence: index, position: batch.positions[row], padding: 0 });
         }
-        spans.extend((0..sequence.rows.len()).step_by(SPAN_TOKENS).map(|offset| [index as u32, offset as u32]));
+        sequences.push(Sequence {
+            tables,
+            kv_len: sequence.kv_len as u32,
+            row: sequence.rows.start as u32,
+            count: sequence.rows.len() as u32,
+            slot: sequence.recurrent.unwrap_or(0),
+            has_drafts: sequence.has_drafts.into(),
+            padding: 0,
+        });
+        spans.extend((0..sequence.rows.len() as u32).step_by(SPAN_TOKENS).map(|offset| [index, offset]));
     }
-    bytes.extend_from_slice(bytemuck::cast_slice(&spans));
-
-    let layers = batch.sequences.iter().map(|sequence| sequence.layers.len()).min().unwrap_or(0);
-    for layer in 0..layers {
-        for sequence in &batch.sequences {
-            let (first, second) = sequence.layers[layer].arrays();
-            let [capacity, kv_len, row, count] =
-                [first.dim(2), sequence.kv_len, sequence.rows.start, sequence.rows.len()];
-            let [capacity, kv_len, row, count] = [capacity, kv_len, row, count].map(|value| value as u32);
-            let slot = Slot { first: address(first), second: second.map_or(0, address), capacity, kv_len, row, count };
-            bytes.extend_from_slice(bytemuck::bytes_of(&slot));
-        }
+    for index in (sequences.len() as u32..).take(padding) {
+        sequences.push(Sequence { row: tokens.len() as u32, ..Sequence::zeroed() });
+        tokens.push(Token { sequence: index, ..Token::zeroed() });
+        spans.push([index, 0]);
     }
-    bytes
+    [bytemuck::cast_slice::<_, u8>(&tokens), bytemuck::cast_slice(&sequences), bytemuck::cast_slice(&spans)].concat()
 }

@@ -19,6 +19,9 @@ impl Cuda {
 
     pub(super) fn write(&self, array: &Array, offset: usize, bytes: &[u8]) {
         assert!(offset + bytes.len() <= array.bytes(), "cannot write past the end of {array:?}");
+        if bytes.is_empty() {
+            return;
+        }
         let target = address(array) + offset as u64;
         // SAFETY: the bytes fit, and the driver has its own copy of pageable memory by the time it returns.
         check(unsafe { result::memcpy_htod_async(target, bytes, self.gpu.stream) }, "uploading");

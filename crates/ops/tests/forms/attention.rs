@@ -102,6 +102,12 @@ fn attention_of_every_kind() {
                 norm_after_rope: true,
                 ..with_head_norms(make, plain(make, 2, 1, 64))
             });
+            check(comparison, "rotated in the middle, normed by head", batch, true, |make| Attention {
+                rope: Some(rope(make, 16, 8, false, 1.2)),
+                query_norm: Some(make.norm(false, 64, 192)),
+                query_scaling: Some(QueryScaling { beta: 0.3, period: 32 }),
+                ..plain(make, 3, 1, 64)
+            });
             check(comparison, "clipped, a norm for each head", batch, false, |make| Attention {
                 clip: Some(1.0),
                 query_norm: Some(make.norm(true, 16, 64)),
@@ -145,6 +151,21 @@ fn attention_over_shared_and_consecutive_blocks() {
                 ..plain(make, 2, 1, 64)
             });
             check_in(comparison, "latent", lengths, pool, false, latent);
+        }
+    });
+}
+
+/// Long enough for CUDA to read the prefixes once: two groups, the first with a longer prefix inside it.
+#[test]
+fn cascade_attention_joins_decodes_drafts_and_chunks() {
+    let first = [(4500, 1), (4490, 3), (2300, 1), (2250, 70), (2240, 1)];
+    let second = [(20, 1), (2400, 1), (2300, 8), (2241, 1)];
+    let lengths = [&first[..], &second].concat();
+    compare(&[Dtype::Bf16], |comparison| {
+        for format in [KvFormat::Float, KvFormat::Affine8] {
+            let pool = (Layout::Shared(35), format);
+            check_in(comparison, "gated", &lengths, pool, true, |make| with_head_norms(make, plain(make, 3, 1, 64)));
+            check_in(comparison, "narrow", &lengths, pool, false, |make| plain(make, 4, 2, 24));
         }
     });
 }
@@ -224,6 +245,21 @@ fn attention_at_real_shapes() {
                 let name = format!("{heads}/{kv_heads} heads of {dim}");
                 check(comparison, &name, batch, false, |make| with_head_norms(make, plain(make, heads, kv_heads, dim)));
             }
+        }
+        for format in [KvFormat::Float, KvFormat::Affine8] {
+            let mut lengths = vec![(1100, 1); 40];
+            lengths.extend([(1030, 200), (1200, 2), (1024, 8)]);
+            for (heads, kv_heads, dim) in [(8, 2, 128), (8, 1, 256), (130, 1, 64)] {
+                let name = format!("{heads}/{kv_heads} heads of {dim}");
+                let pool = (Layout::Shared(16), format);
+                check_in(comparison, &name, &lengths, pool, false, |make| plain(make, heads, kv_heads, dim));
+            }
+            check_in(comparison, "latent", &lengths, (Layout::Shared(16), format), false, |make| Attention {
+                latent: true,
+                value_dim: 512,
+                rope: Some(rope(make, 32, 512, true, 1.0)),
+                ..plain(make, 16, 1, 576)
+            });
         }
         check(comparison, "tower", &[(0, 1024)], false, |make| Attention { causal: false, ..plain(make, 12, 12, 64) });
         check(comparison, "latent", &[(500, 1), (100, 40)], false, |make| Attention {

@@ -45,6 +45,8 @@ fn matmuls_in_every_format() {
             layer_matmuls(comparison, count, [64, 96], Some((4, 32)));
             layer_matmuls(comparison, count, [32, 960], Some((4, 64)));
         }
+        // Several blocks of rows and of tokens, and columns that do not split evenly.
+        layer_matmuls(comparison, 135, [200, 640], Some((4, 64)));
     });
 }
 
@@ -52,8 +54,9 @@ fn matmuls_in_every_format() {
 #[ignore = "slow on a CPU"]
 fn matmuls_at_real_shapes() {
     compare(&[Dtype::Bf16], |comparison| {
-        for shape in [[1600, 960], [960, 2560], [4096, 1024], [4096, 4096], [1024, 12288]] {
-            for (count, format) in [1, 8, 32, 130].into_iter().flat_map(|count| [(count, None), (count, Some((4, 64)))])
+        for shape in [[1600, 960], [960, 2560], [4096, 1024], [4096, 4096], [24576, 1024], [1024, 12288]] {
+            for (count, format) in
+                [1, 8, 32, 64, 130, 400].into_iter().flat_map(|count| [(count, None), (count, Some((4, 64)))])
             {
                 layer_matmuls(comparison, count, shape, format);
             }

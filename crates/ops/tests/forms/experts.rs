@@ -99,6 +99,12 @@ fn experts_in_every_format() {
                 check(comparison, count, [5, 2, 64, 128], parts, in_waves);
             }
         }
+        // Whole steps of Hopper's kernel in both projections.
+        for (count, parts, in_waves) in
+            [(7, layouts[1], false), (140, layouts[1], true), (40, &[Some((8, 32)); 2], false)]
+        {
+            check(comparison, count, [3, 2, 128, 128], parts, in_waves);
+        }
     });
 }
 
@@ -106,7 +112,7 @@ fn experts_in_every_format() {
 #[ignore = "slow on a CPU"]
 fn experts_at_real_shapes() {
     compare(&[Dtype::Bf16], |comparison| {
-        for (count, format) in [1, 8, 100].into_iter().flat_map(|count| [(count, None), (count, Some((4, 64)))]) {
+        for (count, format) in [(1, None), (100, None), (1, Some((4, 64))), (8, Some((4, 64))), (270, Some((4, 64)))] {
             check(comparison, count, [16, 8, 768, 2048], &[format], false);
             check(comparison, count, [16, 6, 512, 1536], &[format], false);
         }

@@ -3,12 +3,13 @@
 use std::cell::Cell;
 
 use tailrace_mlx::{Dtype, Error, catch, device::Device};
-use tailrace_ops::{Batch, BatchSequence, HiddenStates, KvCache, KvFormat, LayerCacheSpec, Ops, Token};
+use tailrace_ops::{Batch, BatchSequence, HiddenStates, KvCache, KvFormat, LayerCacheSpec, Ops, Projections, Token};
 use tailrace_types::{BlockId, PoolSize};
 
 use crate::{
-    harness::{Maker, read, tuned},
-    pool::tables,
+    attention::plain,
+    harness::{Maker, compare, read, text_position, tuned},
+    pool::{Layout, Pool, tables},
 };
 
 fn cache(ops: &Ops) -> KvCache {
@@ -62,6 +63,37 @@ fn a_graph_keeps_its_weights_alive_and_refuses_blocks_outside_the_pool() {
     // These would take over the table's memory if it had been freed.
     let _others = [(); 8].map(|()| ops.zeros(&[40, 32], Dtype::F32));
     assert_eq!(decode(ops, &mut cache, 0, |_| unreachable!("the graph is replayed")).unwrap(), expected);
+}
+
+/// The first ten sequences share a prefix, and the other nine share nothing.
+#[test]
+fn one_capture_serves_a_smaller_batch_with_or_without_a_shared_prefix() {
+    let lengths: Vec<_> = (0..19).map(|index| (if index < 10 { 600 } else { 0 } + 3 * index, 1)).collect();
+    compare(&[Dtype::F32, Dtype::Bf16], |comparison| {
+        comparison.case("decodes", |make| {
+            let spec = plain(make, 4, 2, 64);
+            let table = make.matrix(&[40, 512], None);
+            let (mut pool, sequences) = Pool::with_history(make, &spec, KvFormat::Float, &lengths, Layout::Shared(9));
+            let calls = Cell::new(0);
+            let forward = |batch: &mut Batch<'_>| {
+                calls.update(|calls| calls + 1);
+                let [queries, keys, values] = make.ops.embed(&table, 10.0, batch).split([256, 128, 128]);
+                let inputs = Projections { queries: &queries, keys: &keys, values: Some(&values), gate: None };
+                make.ops.attend(inputs, &spec, batch, 0)
+            };
+            let outputs = [0..10, 10..19, 1..10].map(|chosen| {
+                let mut batch = Batch { allow_cuda_graph: true, ..Batch::new(&mut pool.cache) };
+                for (row, sequence) in sequences[chosen].iter().enumerate() {
+                    batch.sequences.push(BatchSequence { rows: row..row + 1, ..sequence.clone() });
+                    batch.tokens.push(Token::Id(row as u32));
+                    batch.positions.push(text_position(sequence.kv_len));
+                }
+                read(&make.ops.step(&mut batch, forward))
+            });
+            assert_eq!(calls.get(), if make.ops.graph_batch_sizes(10).is_empty() { 3 } else { 1 });
+            outputs.into()
+        });
+    });
 }
 
 #[test]

@@ -1,0 +1,52 @@
+// Joins each token's partial results by log-sum-exp.
+#include "attention_plan.cuh"
+
+// Block x is a token. A warp takes 32 * WIDTH dimensions of one head, and loads BATCH partial results at a time.
+template <int WIDTH, int BATCH>
+INLINE void merge_partials(const Attention& attention, const Step& step, const Plan& plan) {
+  constexpr int RUNS = ceil_div(VALUE_DIM, 32 * WIDTH);
+  struct alignas(4 * WIDTH) Sums {
+    float of[WIDTH];
+  };
+  int row = blockIdx.x, job = blockIdx.y * 4 + warp_index(), head = job / RUNS;
+  int dimension = (job % RUNS * 32 + lane_index()) * WIDTH;
+  TokenPlan own_plan = plan.of(row);
+  Sequence sequence = step.sequences[plan.tokens ? step.tokens[row].sequence : row];
+  int count = own_plan.item_partials;
+  if (sequence.count == 1 && plan.decode_splits + count > 1) {
+    int2 visible = attention.visible(sequence, 0);
+    Splits splits = plan.splits_of(own_plan, visible);
+    count += ceil_div(visible.y - splits.begin, splits.length);
+  }
+  await_inputs();
+  if (count == 0 || head >= attention.heads) return;
+
+  float top = -LARGEST, total = 0, y[WIDTH] = {};
+  int stride = attention.heads * PARTIAL_SIZE;
+  for (int first = 0; first < count; first += BATCH) {
+    const float* partial = plan.partial(attention, own_plan.first_partial + first, head);
+    int present = min(BATCH, count - first);
+    // Each lane weighs one partial result.
+    float2 own = {-INFINITY, 0};
+    if (lane_index() < present) own = *reinterpret_cast<const float2*>(partial + lane_index() * stride + VALUE_DIM);
+    Sums sums[BATCH];
+    UNROLL for (int i = 0; i < BATCH; i++) {
+      sums[i] = i < present && dimension < VALUE_DIM ? *reinterpret_cast<const Sums*>(partial + i * stride + dimension) : Sums{};
+    }
+    float new_top = fmaxf(top, across_lanes(own.x, Max()));
+    float fade = power_of_two(top - new_top), weight = power_of_two(own.x - new_top);
+    top = new_top;
+    total = total * fade + across_lanes(weight * own.y, Sum());
+    UNROLL for (int j = 0; j < WIDTH; j++) y[j] *= fade;
+    UNROLL for (int i = 0; i < BATCH; i++) {
+      float factor = __shfl_sync(ALL_LANES, weight, i);
+      UNROLL for (int j = 0; j < WIDTH; j++) y[j] += sums[i].of[j] * factor;
+    }
+  }
+  if (dimension >= VALUE_DIM) return;
+  UNROLL for (int j = 0; j < WIDTH; j++) attention.store(row, head, dimension + j, __fdividef(y[j], total));
+}
+
+// For a few tokens with many parts each, and for many tokens with a few.
+KERNEL(128) merge_few_tokens(Attention attention, Step step, Plan plan) { merge_partials<1, 32>(attention, step, plan); }
+KERNEL(128) merge_many_tokens(Attention attention, Step step, Plan plan) { merge_partials<4, 10>(attention, step, plan); }

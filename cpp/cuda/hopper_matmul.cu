@@ -1,0 +1,267 @@
+// The matmul of quantised weights with tens or hundreds of tokens, or with experts, on Hopper.
+//
+// Each block stays on its multiprocessor and takes one job after another: ROWS rows, up to TOKENS tokens, and some steps
+// of 128 columns. One warpgroup streams weights and inputs into shared memory, running ahead into the next job. Three more
+// unpack 64 rows each in registers, as the first operand of `wgmma`.
+#include "chunks.cuh"
+#include "matmul.cuh"
+#include "warpgroups.cuh"
+
+// Each job reads all the inputs of its columns, so fewer rows would make the L2 cache the limit.
+constexpr int ROWS = 192, CONSUMER_WARPS = ROWS / 16;
+// One warp of the producer moves inputs, and these threads weights.
+constexpr int WEIGHT_THREADS = 96;
+// The widest tile needs all the registers, and takes some of the producer's. The others declare a larger block than they
+// have, which leaves registers free, so that their weights start to arrive while the kernel before is still running.
+constexpr bool MOVES_REGISTERS = TOKENS == 128;
+constexpr int DECLARED_THREADS = MOVES_REGISTERS ? 512 : 640, PRODUCER_REGISTERS = 56, CONSUMER_REGISTERS = 152;
+constexpr int INPUT_BYTES = TOKENS * STEP * sizeof(Real), ROW_BYTES = STEP * BITS / 8, STAGE_BYTES = INPUT_BYTES + ROWS * ROW_BYTES;
+// Scales and biases come 32 bytes of a row at a time, into one of two buffers. Four more bytes spread rows over the banks.
+constexpr int STEP_GROUPS = STEP / GROUP, AFFINE_STEPS = 16 / STEP_GROUPS, AFFINE_PITCH = 18;
+
+struct Affines {
+  Real scales[ROWS][AFFINE_PITCH], biases[ROWS][AFFINE_PITCH];
+};
+
+struct HopperMatmul {
+  Matrix matrix;
+  // From hopper_inputs.cu.
+  const u8* arranged;
+  // f32 [splits, tokens, out_stride]. With `swiglu` it is silu(gate) * up instead, in the model's precision.
+  void* out;
+  // Null without experts. With them there is an output row for each assignment.
+  const ExpertTile* tiles;
+  const int* order;
+  int tokens, out_stride, tile_count, splits, split_steps, swiglu;
+};
+
+struct Job {
+  ExpertTile tile;
+  int tile_index, row_block, split, begin, steps;
+};
+
+template <typename Visit>
+INLINE void each_job(const HopperMatmul& matmul, Visit visit) {
+  int row_blocks = ceil_div(matmul.matrix.rows, ROWS);
+  _Pragma("unroll 1") for (int index = blockIdx.x; index < row_blocks * matmul.splits * matmul.tile_count; index += gridDim.x) {
+    int tile_index = index / row_blocks / matmul.splits, split = index / row_blocks % matmul.splits;
+    ExpertTile tile = {0, tile_index * TOKENS, min(TOKENS, matmul.tokens - tile_index * TOKENS)};
+    if (matmul.tiles) tile = matmul.tiles[tile_index];
+    // The same in every lane. Saying so keeps the loops' counters in uniform registers.
+    tile.count = __shfl_sync(ALL_LANES, tile.count, 0);
+    // Empty tiles come last.
+    if (tile.count == 0) return;
+    int begin = split * matmul.split_steps;
+    visit(Job{tile, tile_index, index % row_blocks, split, begin, min(matmul.split_steps, matmul.matrix.columns / STEP - begin)});
+  }
+}
+
+// With `swiglu`, a warp has 8 rows of the gate over the 8 matching rows of the up projection.
+INLINE int matrix_row(const HopperMatmul& matmul, const Job& job, int row) {
+  int width = matmul.matrix.rows / 2;
+  if (!matmul.swiglu) return min(job.row_block * ROWS + row, matmul.matrix.rows - 1);
+  return min(job.row_block * (ROWS / 2) + row / 16 * 8 + row % 8, width - 1) + (row & 8 ? width : 0);
+}
+
+// A place in the ring of stages. Every thread passes through the same ones.
+struct Cursor {
+  int stage = 0, round = 0;
+
+  INLINE void advance() {
+    if (++stage == STAGES) stage = 0, round++;
+  }
+};
+
+struct Shared {
+  u8* stages;
+  Barrier* filled;
+  Barrier* emptied;
+
+  INLINE u8* inputs(Cursor at) const { return stages + at.stage * STAGE_BYTES; }
+  INLINE u8* weights(Cursor at) const { return inputs(at) + INPUT_BYTES; }
+  INLINE Affines& affines(int load) const { return reinterpret_cast<Affines*>(stages + STAGES * STAGE_BYTES)[load % 2]; }
+};
+
+INLINE void produce_inputs(const HopperMatmul& matmul, const Shared& shared) {
+  await_inputs();
+  Cursor at;
+  each_job(matmul, [&](const Job& job) {
+    const u8* source = matmul.arranged + (i64(job.tile_index) * (matmul.matrix.columns / STEP) + job.begin) * INPUT_BYTES;
+    int bytes = job.tile.count * PANEL_ROW_BYTES;
+    _Pragma("unroll 1") for (int step = 0; step < job.steps; step++, at.advance()) {
+      shared.emptied[at.stage].await(at.round - 1);
+      if (lane_index() == 0) {
+        Barrier& filled = shared.filled[at.stage];
+        filled.arrive_expecting(2 * bytes);
+        UNROLL for (int panel = 0; panel < INPUT_BYTES; panel += INPUT_BYTES / 2) {
+          filled.start_bulk_copy(shared.inputs(at) + panel, source + step * INPUT_BYTES + panel, bytes);
+        }
+      }
+      __syncwarp();
+    }
+  });
+}
+
+INLINE void start_affine_copies(const HopperMatmul& matmul, const Job& job, int step, int thread, Affines& affines) {
+  int row_groups = matmul.matrix.columns / GROUP, group = thread % 8 * 2;
+  if (group >= (job.steps - step) * STEP_GROUPS) return;
+  i64 first = i64(job.tile.expert) * matmul.matrix.rows * row_groups + (job.begin + step) * STEP_GROUPS + group;
+  _Pragma("unroll 1") for (int row = thread / 8; row < ROWS; row += WEIGHT_THREADS / 8) {
+    i64 source = first + i64(matrix_row(matmul, job, row)) * row_groups;
+    start_word_copy(&affines.scales[row][group], matmul.matrix.scales + source);
+    start_word_copy(&affines.biases[row][group], matmul.matrix.biases + source);
+  }
+}
+
+INLINE void produce_weights(const HopperMatmul& matmul, const Shared& shared, int thread) {
+  constexpr int TURNS = ROWS * BITS / WEIGHT_THREADS;
+  if (matmul.tiles) await_inputs();
+  Cursor at, previous;
+  // The last step that reads the older buffer of affines.
+  Cursor older_end;
+  int affine_loads = 0;
+  each_job(matmul, [&](const Job& job) {
+    // In units of 16 bytes, of which a row has BITS in each step.
+    const uint4* first = reinterpret_cast<const uint4*>(row_words(matmul.matrix, i64(job.tile.expert) * matmul.matrix.rows));
+    u32 offsets[TURNS];
+    UNROLL for (int turn = 0; turn < TURNS; turn++) {
+      u32 unit = turn * WEIGHT_THREADS + thread;
+      offsets[turn] = (matrix_row(matmul, job, unit / BITS) * (matmul.matrix.columns / STEP) + job.begin) * BITS + unit % BITS;
+    }
+    _Pragma("unroll 1") for (int step = 0; step < job.steps; step++, previous = at, at.advance()) {
+      shared.emptied[at.stage].await(at.round - 1);
+      uint4* target = reinterpret_cast<uint4*>(shared.weights(at)) + thread;
+      UNROLL for (int turn = 0; turn < TURNS; turn++) start_streaming_copy(target + turn * WEIGHT_THREADS, first + step * BITS + offsets[turn]);
+      if (step % AFFINE_STEPS == 0) {
+        // The wait above covers a step that is a whole round behind.
+        bool is_recent = (at.round - older_end.round) * STAGES + at.stage - older_end.stage < STAGES;
+        if (affine_loads >= 2 && is_recent) shared.emptied[older_end.stage].await(older_end.round);
+        older_end = previous;
+        start_affine_copies(matmul, job, step, thread, shared.affines(affine_loads++));
+      }
+      shared.filled[at.stage].arrive_after_copies();
+    }
+  });
+  await_inputs();
+  asm volatile("cp.async.wait_all;" ::: "memory");
+}
+
+// As predicated instructions. The compiler would put a branch around each, with the work that leads to it.
+INLINE void store_if(bool wanted, float* target, float value) {
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.f32 [%1], %2;}" ::"r"(u32(wanted)), "l"(target), "f"(value));
+}
+
+INLINE void store_if(bool wanted, Real* target, Real value) {
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.b16 [%1], %2;}" ::"r"(u32(wanted)), "l"(target), "h"(value.bits));
+}
+
+struct Consumer {
+  const HopperMatmul& matmul;
+  const Shared& shared;
+  // The upper of this lane's two.
+  int row;
+  Cursor at;
+  int affine_loads = 0;
+
+  INLINE void unpack_step(uint4 (&operands)[8], const Affines& affines, int step) const {
+    struct alignas(BITS % 4 ? 4 : 16) StagedChunk : Chunk {};
+    int group = step % AFFINE_STEPS * STEP_GROUPS + place_in_quad() / (GROUP / 32);
+    Chunk chunks[2];
+    u32 pairs[2];
+    UNROLL for (int half = 0; half < 2; half++) {
+      chunks[half] = StagedChunk(reinterpret_cast<const StagedChunk*>(shared.weights(at))[4 * (row + 8 * half) + place_in_quad()]);
+      pairs[half] = affines.scales[row + 8 * half][group].bits | u32(affines.biases[row + 8 * half][group].bits) << 16;
+    }
+    UNROLL for (int octet = 0; octet < 4; octet++) {
+      uint4 upper = unpack(chunks[0], octet, pairs[0]), lower = unpack(chunks[1], octet, pairs[1]);
+      operands[2 * octet] = {upper.x, lower.x, upper.y, lower.y};
+      operands[2 * octet + 1] = {upper.z, lower.z, upper.w, lower.w};
+    }
+  }
+
+  // Multiplies by the tile's first N tokens, of which those past its count hold anything and are dropped.
+  template <int N>
+  INLINE void run(const Job& job) {
+    float sums[N / 8][4] = {};
+    _Pragma("unroll 1") for (int step = 0; step < job.steps; step++, at.advance()) {
+      affine_loads += step % AFFINE_STEPS == 0;
+      shared.filled[at.stage].await(at.round);
+      uint4 operands[8];
+      unpack_step(operands, shared.affines(affine_loads - 1), step);
+      u64 inputs = describe_panels<TOKENS>(shared.inputs(at));
+      pin(operands);
+      pin(sums);
+      open_mma_group();
+      UNROLL for (int i = 0; i < 8; i++) start_mma<N, 0>(sums, operands[i], inputs + column_step<TOKENS>(i));
+      close_mma_group();
+      await_mma_groups<0>();
+      pin(sums);
+      if (lane_index() == 0) shared.emptied[at.stage].arrive();
+    }
+    store(job, sums);
+  }
+
+  template <int OCTETS>
+  INLINE void store(const Job& job, const float (&sums)[OCTETS][4]) const {
+    int column = matmul.swiglu ? job.row_block * (ROWS / 2) + row / 16 * 8 + row % 8 : job.row_block * ROWS + row;
+    int width = matmul.swiglu ? matmul.matrix.rows / 2 : matmul.matrix.rows;
+    // This lane's tokens, counted from its first, and how many of the tile's are left from there.
+    auto token = [](int i) { return i / 2 * 8 + i % 2; };
+    int first = job.tile.first + 2 * place_in_quad(), count = column < width ? job.tile.count - 2 * place_in_quad() : 0;
+    u32 out_rows[2 * OCTETS];
+    UNROLL for (int i = 0; i < 2 * OCTETS; i++) out_rows[i] = first + token(i);
+    if (matmul.order) {
+      UNROLL for (u32& out_row : out_rows) out_row = matmul.order[min(out_row, job.tile.first + job.tile.count - 1)];
+    }
+    if (matmul.swiglu) {
+      Real* out = static_cast<Real*>(matmul.out) + column;
+      UNROLL for (int i = 0; i < 2 * OCTETS; i++) {
+        Real y = narrow(silu(sums[i / 2][i % 2]) * sums[i / 2][2 + i % 2]);
+        store_if(token(i) < count, out + u64(out_rows[i]) * u32(matmul.out_stride), y);
+      }
+    } else {
+      float* out = static_cast<float*>(matmul.out) + i64(job.split) * matmul.tokens * matmul.out_stride + column;
+      int lower_count = column + 8 < width ? count : 0;
+      UNROLL for (int i = 0; i < 2 * OCTETS; i++) {
+        float* upper = out + u64(out_rows[i]) * u32(matmul.out_stride);
+        store_if(token(i) < count, upper, sums[i / 2][i % 2]);
+        store_if(token(i) < lower_count, upper + 8, sums[i / 2][2 + i % 2]);
+      }
+    }
+  }
+
+  // With the narrowest instruction that has room for the tile.
+  template <int N = TOKENS>
+  INLINE void run_narrowest(const Job& job) {
+    if constexpr (N > 16) {
+      if (job.tile.count <= N / 2) return run_narrowest<N / 2>(job);
+    }
+    run<N>(job);
+  }
+};
+
+extern "C" __global__ __launch_bounds__(DECLARED_THREADS, 1) void hopper_matmul(const __grid_constant__ HopperMatmul matmul) {
+  extern __shared__ uint4 memory[];
+  __shared__ Barrier filled[STAGES], emptied[STAGES];
+  if (threadIdx.x < STAGES) {
+    filled[threadIdx.x].init(WEIGHT_THREADS + 1);
+    emptied[threadIdx.x].init(CONSUMER_WARPS);
+    fence_shared_writes();
+  }
+  __syncthreads();
+  Shared shared{first_panel(memory), filled, emptied};
+  int warp = __shfl_sync(ALL_LANES, warp_index(), 0);
+  if (warp >= CONSUMER_WARPS) {
+    if constexpr (MOVES_REGISTERS) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(PRODUCER_REGISTERS));
+    if (warp == CONSUMER_WARPS) {
+      produce_inputs(matmul, shared);
+    } else {
+      produce_weights(matmul, shared, threadIdx.x % 128 - 32);
+    }
+  } else {
+    if constexpr (MOVES_REGISTERS) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(CONSUMER_REGISTERS));
+    await_inputs();
+    Consumer consumer{matmul, shared, 16 * warp + quad_index()};
+    each_job(matmul, [&](const Job& job) { consumer.run_narrowest(job); });
+  }
+}

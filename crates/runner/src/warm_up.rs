@@ -1,0 +1,66 @@
+//! The steps that a runner takes before its first request.
+
+use std::sync::Arc;
+
+use tailrace_engine::{Runner, SampleRow, StepError};
+use tailrace_mlx::device::Device;
+use tailrace_types::{Action, BlockTables, Chunk, Input, Plan, Sampling};
+
+use crate::{ModelRunner, Settings, SingleSequence};
+
+/// Shows that the model runs at all. On a GPU it also has kernels compiled and graphs captured, so that no request
+/// waits for one.
+pub(crate) fn warm_up(runner: &mut ModelRunner, settings: &Settings) -> Result<(), StepError> {
+    if settings.device == Device::Cpu {
+        return SingleSequence::new(runner).step(&[0, 0]).map(drop);
+    }
+    capture_graphs(runner)?;
+    let longest = runner.plan().longest_sequence().min(settings.prefill_chunk_size);
+    for length in [longest, 300, 100, 48, 24, 12, 4].into_iter().filter(|&length| length <= longest) {
+        SingleSequence::new(runner).step(&vec![0; length])?;
+    }
+    let mut sequence = SingleSequence::new(runner);
+    sequence.step(&[0; 4])?;
+    sequence.step(&[0])?;
+    sequence.trim(1, 1);
+    sequence.sampling = Sampling { temperature: 1.0, top_k: 2, top_p: 0.5, ..Sampling::default() };
+    sequence.logprobs = Some(1);
+    sequence.step(&[0])?;
+    let tile = runner.loaded().tower.as_ref().map(|tower| tower.blank_tile());
+    let actions = tile
+        .into_iter()
+        .flat_map(|tile| [Action::Encode { tile: tile.clone() }, Action::FreeEncoding { key: tile.key }]);
+    runner.submit(&Plan { actions: actions.collect(), chunks: Vec::new() })?;
+    runner.sample(&[])?;
+    runner.wait().map(drop)
+}
+
+/// Decodes a first token for each size of batch that has a CUDA graph. What the tokens are does not matter.
+fn capture_graphs(runner: &mut ModelRunner) -> Result<(), StepError> {
+    // Steps that load experts are never captured.
+    if runner.loaded().offload.is_some() {
+        return Ok(());
+    }
+    let has_slots = !runner.info().kv_cache.can_rewind();
+    let most = runner.info().max_sequences.min(runner.plan().streams(1));
+    for size in runner.ops().graph_batch_sizes(most) {
+        let chunk = |index: u32| Chunk {
+            sequence: index.into(),
+            tables: BlockTables { full: Arc::new(vec![index]), sliding: Arc::new(vec![index]) },
+            recurrent: has_slots.then_some(index),
+            prompt: Arc::default(),
+            start: 0,
+            trimmed: 0..0,
+            input: Input::Tokens(vec![0]),
+            drafts: Vec::new(),
+            sample: true,
+            prompt_logprobs: None,
+        };
+        runner.submit(&Plan { actions: Vec::new(), chunks: (0..size as u32).map(chunk).collect() })?;
+        let greedy = Sampling::default();
+        let row = SampleRow { sampling: &greedy, prompt: &[], generated: &[], allowed: None, logprobs: None };
+        runner.sample(&vec![row; size])?;
+        runner.wait()?;
+    }
+    Ok(())
+}
