@@ -10,7 +10,7 @@ use std::{
 
 use serde::Deserialize;
 use serde_json::Value;
-use tailrace_engine::{Config, Engine, EventStream, Runner};
+use tailrace_engine::{Config, DiskCache, Engine, EventStream, Runner};
 use tailrace_mlx::{Dtype, device::Device};
 use tailrace_models::{Checkpoint, LoadOptions};
 use tailrace_ops::Form;
@@ -134,10 +134,32 @@ impl Running {
         Self::with(folder, config(&settings), settings, |runner| runner)
     }
 
-    pub fn with(folder: &Path, config: Config, settings: Settings, change: fn(ModelRunner) -> ModelRunner) -> Self {
+    pub fn with(
+        folder: &Path,
+        config: Config,
+        settings: Settings,
+        change: impl FnOnce(ModelRunner) -> ModelRunner + Send + 'static,
+    ) -> Self {
+        Self::start(folder, config, None, settings, change)
+    }
+
+    /// With the prefix cache on, and kept in `disk`.
+    pub fn on_disk(folder: &Path, settings: Settings, disk: &Path) -> Self {
+        let config = Config { prefix_cache_bytes: Some(1 << 28), ..config(&settings) };
+        let disk = DiskCache::open(disk, 1 << 30, b"a fixture").unwrap();
+        Self::start(folder, config, Some(disk), settings, |runner| runner)
+    }
+
+    fn start(
+        folder: &Path,
+        config: Config,
+        disk: Option<DiskCache>,
+        settings: Settings,
+        change: impl FnOnce(ModelRunner) -> ModelRunner + Send + 'static,
+    ) -> Self {
         let checkpoint = Checkpoint::open(folder).unwrap();
         let settings = Settings { max_kv_size: config.max_kv_size, ..settings };
-        let engine = Engine::start(config, move || {
+        let engine = Engine::start_with_disk(config, disk, move || {
             let runner = ModelRunner::load(&checkpoint, &settings).map_err(|error| format!("{error:#}"))?;
             // A silent fall-back would leave the tuned form untested.
             assert!(runner.ops().form() == settings.form || settings.device == Device::Metal);

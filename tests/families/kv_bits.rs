@@ -1,41 +1,46 @@
-//! The 8-bit KV cache, against the references and against itself.
+//! The 8-bit KV cache, against the references and against the cache in f32.
+
+use std::path::Path;
 
 use tailrace_engine::Config;
 use tailrace_mlx::Dtype;
-use tailrace_runner::Settings;
+use tailrace_models::Checkpoint;
+use tailrace_ops::RouterTap;
+use tailrace_runner::{MemoryPlan, Settings};
 use tailrace_types::Prompt;
 
-use crate::harness::{Reply, Running, config, each_fixture, plan, portable, request, settings};
+use crate::harness::{Fixture, Running, assert_close, assert_top, config, each_fixture, portable, request, settings};
 
-/// In log-probability, by the median, since a changed code may flip a router on a few tokens.
-const MAX_MEDIAN_ERROR: f32 = 0.05;
+/// In log-probability, for every token.
+const MAX_ERROR: f32 = 0.3;
 
 fn eight_bits(settings: Settings) -> Settings {
     Settings { kv_bits: Some(8), ..settings }
 }
 
-fn median(mut errors: Vec<f32>) -> f32 {
-    assert!(errors.iter().all(|error| error.is_finite()));
-    errors.sort_by(f32::total_cmp);
-    errors[errors.len() / 2]
-}
-
-/// How far the likeliest first tokens of one reply are from their logprobs in the other.
-fn differences(reply: &Reply, expected: &Reply) -> Vec<f32> {
-    let found = |token| reply.top(0).iter().find(|it| it.0 == token).map_or(f32::MIN, |it| it.1);
-    expected.top(0)[..5].iter().map(|&(token, logprob)| (found(token) - logprob).abs()).collect()
+/// A changed code may tip a router's near-tie, so the run in f32 records its routes and the others follow them.
+fn tapped(fixture: &Fixture, config: Config, settings: Settings, tap: &RouterTap) -> Running {
+    let tap = tap.clone();
+    Running::with(&fixture.folder, config, settings, move |runner| {
+        runner.ops().tap_routers(tap);
+        runner
+    })
 }
 
 #[test]
 fn eight_bits_stay_near_the_reference() {
     each_fixture(|fixture| {
-        for (settings, count) in [(settings(), 600), (portable(), 70)] {
-            let form = settings.form;
-            let reply = Running::new(&fixture.folder, eight_bits(settings)).prompt_logprobs(fixture.tokens(count));
-            let errors =
-                reply.prompt_logprobs.iter().zip(&fixture.reference.logprobs).map(|(got, wanted)| (got - wanted).abs());
-            let error = median(errors.collect());
-            assert!(error < MAX_MEDIAN_ERROR, "{form:?} is off by {error}");
+        let tap = RouterTap::default();
+        let logprobs = |settings: Settings, count| {
+            tapped(fixture, config(&settings), settings, &tap).prompt_logprobs(fixture.tokens(count)).prompt_logprobs
+        };
+        logprobs(settings(), 200);
+        tap.pin();
+        for (settings, count) in [(settings(), 200), (portable(), 70)] {
+            let what = format!("{:?}", settings.form);
+            let quantised = logprobs(eight_bits(settings), count);
+            let worst = assert_close(&quantised, &fixture.reference.logprobs[..count - 1], MAX_ERROR, &what);
+            assert!(worst > 1e-3, "{what} did not quantise");
         }
     });
 }
@@ -43,25 +48,25 @@ fn eight_bits_stay_near_the_reference() {
 #[test]
 fn eight_bits_work_in_batches_trimmed_and_cached() {
     each_fixture(|fixture| {
-        for (settings, lengths) in [(settings(), [30, 100, 300]), (portable(), [9, 30, 80])] {
-            let form = settings.form;
-            let prompt = |length| Prompt { boundaries: vec![length - 1], ..fixture.tokens(length).into() };
-            let requests = || lengths.map(|length| request(prompt(length), 2)).into();
-            let start = |settings: Settings| {
-                let config = Config { max_kv_size: Some(64), prefix_cache_bytes: Some(1 << 28), ..config(&settings) };
-                Running::with(&fixture.folder, config, settings, |runner| runner)
-            };
-            let exact = start(crate::harness::settings()).ask_all(requests());
+        let tap = RouterTap::default();
+        let start = |settings: Settings| {
+            let config = Config { max_kv_size: Some(72), prefix_cache_bytes: Some(1 << 28), ..config(&settings) };
+            tapped(fixture, config, settings, &tap)
+        };
+        let prompt = |length| Prompt { boundaries: vec![length - 1], ..fixture.tokens(length).into() };
+        let requests = || [9, 67, 85].map(|length| request(prompt(length), 1)).into();
+        let exact: Vec<_> = start(settings()).ask_all(requests()).into_iter().map(Result::unwrap).collect();
+        assert!(exact[2].usage.trimmed_tokens > 0);
+        tap.pin();
+        for settings in [settings(), portable()] {
+            let what = format!("{:?}", settings.form);
             let engine = start(eight_bits(settings));
             for is_cached in [false, true] {
-                let mut errors = Vec::new();
                 for (reply, exact) in engine.ask_all(requests()).into_iter().zip(&exact) {
                     let reply = reply.unwrap();
-                    assert!(!is_cached || reply.usage.trimmed_tokens > 0 || reply.usage.cached_tokens > 0);
-                    errors.extend(differences(&reply, exact.as_ref().unwrap()));
+                    assert!(!is_cached || reply.usage.cached_tokens > 0, "{what}: {:?}", reply.usage);
+                    assert_top(reply.top(0), &exact.top(0)[..5], MAX_ERROR, &format!("{what}: {:?}", reply.usage));
                 }
-                let error = median(errors);
-                assert!(error < MAX_MEDIAN_ERROR, "{form:?}, cached {is_cached}: off by {error}");
             }
         }
     });
@@ -69,9 +74,9 @@ fn eight_bits_work_in_batches_trimmed_and_cached() {
 
 #[test]
 fn eight_bits_hold_nearly_twice_the_tokens_of_sixteen() {
-    let folder = std::path::Path::new("tests/bench/shapes/qwen3-0.6b");
+    let checkpoint = Checkpoint::random(Path::new("tests/bench/shapes/qwen3-0.6b")).unwrap();
     let bf16 = Settings { dtype: Some(Dtype::Bf16), memory_limit: Some(4 << 30), ..settings() };
-    let [floats, codes] =
-        [bf16.clone(), eight_bits(bf16)].map(|settings| plan(folder, &settings).pool_size().full_blocks);
+    let blocks = |settings| MemoryPlan::new(&checkpoint, &settings).unwrap().pool_size().full_blocks;
+    let [floats, codes] = [bf16.clone(), eight_bits(bf16)].map(blocks);
     assert!(floats > 100 && codes as f64 > 1.85 * floats as f64, "{codes} blocks against {floats}");
 }

@@ -200,6 +200,24 @@ fn the_planned_kv_cache_is_exact() {
 }
 
 #[test]
+fn the_number_of_sequences_follows_from_memory_only_on_a_gpu_with_its_own() {
+    let sequences =
+        |max_sequences| plan(&fixture("llama").folder, &Settings { max_sequences, ..settings() }).demand.max_sequences;
+    assert_eq!(sequences(None), if settings().device == tailrace_mlx::device::Device::Cuda { 256 } else { 32 });
+    assert_eq!(sequences(Some(5)), 5);
+}
+
+#[test]
+fn the_limit_that_a_plan_names_is_just_enough() {
+    for name in ["llama", "gemma3_text", "granitemoehybrid-dense", "qwen3_5"] {
+        let folder = fixture(name).folder;
+        let streams = |limit| plan(&folder, &Settings { memory_limit: Some(limit), ..settings() }).streams(2000);
+        let limit = plan(&folder, &settings()).limit_for(12, 2000).unwrap();
+        assert!(streams(limit) >= 12 && streams(limit - (1 << 20)) < 12, "{name} in {limit} bytes");
+    }
+}
+
+#[test]
 fn a_model_that_cannot_fit_is_refused_with_remedies() {
     let settings = Settings { memory_limit: Some(1 << 20), ..settings() };
     let error = ModelRunner::load(&Checkpoint::open(&fixture("idefics3").folder).unwrap(), &settings)

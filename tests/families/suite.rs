@@ -1,9 +1,10 @@
-//! What every family gets from the shared layers: chunking, batching, trimming and the prefix cache.
+//! What every family gets from the shared layers: chunking, batching, trimming, the prefix cache and the disk cache.
 
 use serde_json::json;
 use tailrace_engine::Config;
 use tailrace_runner::Settings;
-use tailrace_types::{Prompt, Request, Sampling};
+use tailrace_types::{BLOCK_SIZE, Prompt, Request, Sampling};
+use tempfile::TempDir;
 
 use crate::harness::{
     Fixture, Reply, Running, TOLERANCE, assert_close, assert_top, chunked, config, each_fixture, fixture, plan,
@@ -73,6 +74,49 @@ fn a_cache_hit_equals_a_cold_run() {
             let followed = warm.ask(request(next_turn.clone(), 3));
             assert!(followed.usage.cached_tokens >= length, "{:?}", followed.usage);
             followed.assert_like(&cold.ask(request(next_turn, 3)), &format!("the turn after {length} tokens"));
+        }
+    });
+}
+
+#[test]
+fn a_prefix_restored_from_disk_matches_the_reference() {
+    each_fixture(|fixture| {
+        let disk = TempDir::new().unwrap();
+        let mut cases = cases(fixture);
+        cases.retain(|(prompt, _)| prompt.tokens.len() > BLOCK_SIZE);
+        cases.iter_mut().for_each(|(prompt, _)| prompt.boundaries = vec![prompt.tokens.len() - 1]);
+        let requests = || cases.iter().map(|(prompt, _)| request(prompt.clone(), 3));
+        let writer = Running::on_disk(&fixture.folder, settings(), disk.path());
+        let cold: Vec<Reply> = requests().map(|request| writer.ask(request)).collect();
+        drop(writer);
+        for settings in [settings(), portable()] {
+            let what = format!("restored in the {:?} form", settings.form);
+            let replies = Running::on_disk(&fixture.folder, settings, disk.path()).ask_all(requests().collect());
+            for ((reply, cold), (prompt, expected)) in replies.into_iter().zip(&cold).zip(&cases) {
+                let reply = reply.unwrap();
+                assert!(reply.usage.cached_tokens + BLOCK_SIZE >= prompt.tokens.len(), "{what}: {:?}", reply.usage);
+                assert_top(reply.top(0), expected, TOLERANCE, &what);
+                reply.assert_like(cold, &what);
+            }
+        }
+    });
+}
+
+/// Their tables hold the same blocks, which a step reads once for all of them.
+#[test]
+fn streams_on_a_shared_prefix_each_equal_their_run_alone() {
+    each_fixture(|fixture| {
+        let cold = Running::new(&fixture.folder, settings());
+        let warm = with_config(fixture, settings(), |config| Config { prefix_cache_bytes: Some(1 << 28), ..config });
+        let numbered = |index: u32| {
+            let tokens = [fixture.tokens(300), (0..=7 * index).map(|at| 10 + index + at).collect()].concat();
+            request(Prompt { boundaries: vec![300], ..tokens.into() }, 4)
+        };
+        warm.ask(numbered(5));
+        for (index, reply) in (0..).zip(warm.ask_all((0..4).map(numbered).collect())) {
+            let reply = reply.unwrap();
+            assert_eq!(reply.usage.cached_tokens, 300);
+            reply.assert_like(&cold.ask(numbered(index)), &format!("stream {index}"));
         }
     });
 }

@@ -10,6 +10,8 @@ use tailrace_types::{PoolSize, recent_tile_bytes};
 use crate::{Demand, Settings, forward::LOGPROB_ROWS};
 
 const MIB: usize = 1 << 20;
+/// More memory than any machine has.
+const HIGHEST_LIMIT: usize = 1 << 50;
 /// The program and its threads, then its tables for each token of the vocabulary. They count only on a CPU.
 const PROGRAM_BYTES: usize = 40 * MIB;
 const BYTES_PER_VOCABULARY_ENTRY: usize = 500;
@@ -163,12 +165,30 @@ impl MemoryPlan {
         self.demand.streams(&self.pool_size(), tokens)
     }
 
+    /// About the lowest limit under which these sequences fit, with the same expert slots and `max_sequences`. It is more
+    /// than [`Self::total`], since the budget also keeps headroom, snapshots and room for images.
+    pub fn limit_for(&self, streams: usize, tokens: usize) -> Option<usize> {
+        let mut plan = self.clone();
+        let mut fits = |mebibytes: usize| {
+            plan.limit = mebibytes * MIB;
+            plan.streams(tokens) >= streams
+        };
+        let mut too_low = 0;
+        let mut enough = Some(HIGHEST_LIMIT / MIB).filter(|&highest| fits(highest))?;
+        while too_low + 1 < enough {
+            let middle = too_low.midpoint(enough);
+            *if fits(middle) { &mut enough } else { &mut too_low } = middle;
+        }
+        Some(enough * MIB)
+    }
+
     /// Fails if the model cannot run within the limit, saying what would help.
     pub fn check(&self, settings: &Settings) -> Result<()> {
-        let needed = self.total(self.demand.sequence_bytes(FEWEST_ENTRIES.min(self.demand.context_length)));
-        if needed <= self.limit {
+        let fewest = FEWEST_ENTRIES.min(self.demand.context_length);
+        if self.total(0) <= self.limit && self.longest_sequence() >= fewest {
             return Ok(());
         }
+        let needed = self.limit_for(1, fewest).unwrap_or(HIGHEST_LIMIT);
         let mut remedies = vec![format!("--memory-limit {}MiB or more", needed.div_ceil(MIB))];
         if self.footprint.has_floats && settings.load.quantize != Some(4) {
             remedies.push("--quantize 4".into());
@@ -179,7 +199,7 @@ impl MemoryPlan {
         if self.footprint.tower > 0 {
             remedies.push("--text-only".into());
         }
-        if needed - self.limit < self.scratch {
+        if needed.saturating_sub(self.limit) < self.scratch {
             remedies.push("a smaller --prefill-chunk-size or --max-sequences".into());
         }
         bail!(

@@ -28,15 +28,15 @@ impl PendingOutput {
         ops: &Ops,
         step: ForwardOutput,
         exports: Vec<Exported>,
-        draws: &[SampleRow<'_>],
+        rows: &[SampleRow<'_>],
     ) -> (Self, Option<LastSampled>) {
-        let rows = step.logits.as_ref().map_or(0, |logits| logits.count());
-        assert_eq!(draws.len(), rows, "each sampled position needs its sampling parameters");
+        let count = step.logits.as_ref().map_or(0, |logits| logits.count());
+        assert_eq!(rows.len(), count, "each sampled position needs its sampling parameters");
         let tokens = step
             .logits
             .as_ref()
-            .map(|logits| ops.sample(logits, &draws.iter().map(sampling_params).collect::<Vec<_>>()));
-        let asked: Vec<_> = draws.iter().map(|draw| draw.logprobs).collect();
+            .map(|logits| ops.sample(logits, &rows.iter().map(sampling_params).collect::<Vec<_>>()));
+        let asked: Vec<_> = rows.iter().map(|row| row.logprobs).collect();
         let logprobs = match (&step.logits, &tokens, asked.iter().flatten().max()) {
             (Some(logits), Some(tokens), Some(&top)) => Some(DeviceLogprobs::new(ops, logits, tokens, top)),
             _ => None,
@@ -46,11 +46,11 @@ impl PendingOutput {
         // A step that samples nothing must still be waited for, and a new array is ready only after the work before it.
         let reported = tokens.clone().unwrap_or_else(|| ops.zeros(&[1], Dtype::U32));
         let download = ops.download(std::iter::once(&reported).chain(logprob_arrays).cloned().collect());
-        let rows = step.sampling.iter().map(|chunk| (chunk.sequence, chunk.row)).collect();
+        let next_rows = step.sampling.iter().map(|chunk| (chunk.sequence, chunk.row)).collect();
         let ForwardOutput { prompt_logprobs, sampling, uncommitted, .. } = step;
         let drafting = sampling.into_iter().filter(|chunk| !chunk.drafts.is_empty()).collect();
         let pending_output = Self { download, asked, logprobs, prompt_logprobs, exports, drafting, uncommitted };
-        (pending_output, tokens.map(|tokens| LastSampled { tokens, rows }))
+        (pending_output, tokens.map(|tokens| LastSampled { tokens, rows: next_rows }))
     }
 
     pub fn is_ready(&self) -> bool {

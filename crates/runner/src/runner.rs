@@ -124,10 +124,10 @@ impl Runner for ModelRunner {
         submitted
     }
 
-    fn sample(&mut self, draws: &[SampleRow<'_>]) -> Result<(), StepError> {
+    fn sample(&mut self, rows: &[SampleRow<'_>]) -> Result<(), StepError> {
         self.guarded(|runner| {
             let (step, exports) = runner.submitted.take().expect("a step is submitted before it is sampled");
-            let (pending_output, last_sampled) = PendingOutput::start(&runner.ops, step, exports, draws);
+            let (pending_output, last_sampled) = PendingOutput::start(&runner.ops, step, exports, rows);
             runner.pending_output = Some(pending_output);
             runner.last_sampled = last_sampled;
         })

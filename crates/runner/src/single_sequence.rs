@@ -72,9 +72,9 @@ impl<'a> SingleSequence<'a> {
         };
         self.num_computed_tokens += tokens.len();
         self.runner.submit(&Plan { actions: std::mem::take(&mut self.actions), chunks: vec![chunk] })?;
-        let draw =
+        let row =
             SampleRow { sampling: &self.sampling, prompt: &[], generated: &[], allowed: None, logprobs: self.logprobs };
-        self.runner.sample(&[draw])?;
+        self.runner.sample(&[row])?;
         let start = Instant::now();
         let sampled = self.runner.wait()?.sampled.remove(0);
         self.waited += start.elapsed();

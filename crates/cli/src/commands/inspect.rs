@@ -50,6 +50,7 @@ impl Inspect {
         let footprint = &plan.footprint;
         let total = plan.total(state);
         let streams = plan.streams(held);
+        let limit_needed = plan.limit_for(self.streams, held);
         let arena = plan.weights() - footprint.resident;
         let slots = plan.expert_slots.unwrap_or(footprint.experts);
         let skipped: usize = footprint.skipped.iter().map(|(_, bytes)| bytes).sum();
@@ -65,7 +66,7 @@ impl Inspect {
                 "context": context, "streams": self.streams, "streams_that_fit": streams, "state": state, "total": total,
                 "block_size": BLOCK_SIZE, "full_blocks": pool.full_blocks, "sliding_blocks": pool.sliding_blocks,
                 "recurrent_slots": pool.recurrent_slots, "encoding_budget": pool.encoding_bytes,
-                "max_sequences": plan.demand.max_sequences,
+                "max_sequences": plan.demand.max_sequences, "limit_needed": limit_needed,
             });
             println!("{report:#}");
             return verdict;
@@ -100,6 +101,10 @@ impl Inspect {
             println!(
                 "One stream can reach {longest} of the model's {most} tokens; {streams} of {context} can run at once."
             );
+        }
+        if let Some(limit) = limit_needed.filter(|_| streams < self.streams) {
+            let slots = plan.expert_slots.map_or(String::new(), |slots| format!(" --expert-slots {slots}"));
+            println!("{} x {context} tokens would need --memory-limit {}MiB{slots}.", self.streams, limit >> 20);
         }
         verdict
     }
