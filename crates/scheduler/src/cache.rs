@@ -129,7 +129,8 @@ impl PrefixCache {
     fn remember_logprobs(&mut self, sequence: &mut Sequence) {
         let logprobs = std::mem::take(&mut sequence.reported_logprobs);
         if !logprobs.is_empty() {
-            let symbols = sequence.history.symbols(0..self.rememberable_logprobs(sequence));
+            // A request that was cancelled has only some.
+            let symbols = sequence.history.symbols(0..self.rememberable_logprobs(sequence).min(logprobs.len() + 1));
             self.logprobs.record(sequence.logprobs_root(), &symbols, |index, value| {
                 *value = index.checked_sub(1).map(|before| logprobs[before].clone());
             });

@@ -160,6 +160,17 @@ fn the_choices_of_a_question_compute_its_context_once() {
 }
 
 #[test]
+fn logprobs_of_a_prompt_cancelled_in_its_last_step_serve_as_far_as_they_go() {
+    let mut world = World::new(config(), model());
+    let asking = || Request { prompt_logprobs: Some(0), ..request(text(1, 100), 1) };
+    let first = world.add(asking());
+    world.steps(2);
+    world.cancel(first);
+    world.finish();
+    assert_eq!(world.ask(asking()).cached_tokens, 64);
+}
+
+#[test]
 fn a_trimmed_sequence_serves_only_its_first_block_to_a_prompt_that_keeps_another() {
     let mut world = World::new(Config { max_kv_size: Some(128), ..config() }, model());
     let mut ask = |preamble, length| world.ask(request(Prompt { preamble, ..text(1, length).into() }, 1)).cached_tokens;
