@@ -31,18 +31,21 @@ class Server:
     pid: int
 
     @contextmanager
-    def open(self, route: str, body: Json | bytes | None = None) -> Iterator[http.client.HTTPResponse]:
+    def open(
+        self, route: str, body: Json | bytes | None = None, encoding: str | None = None, timeout: float = 1800
+    ) -> Iterator[http.client.HTTPResponse]:
         """Leaving the block hangs up, whatever is left unread."""
         payload = json.dumps(body).encode() if isinstance(body, dict) else body
-        with closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=1800)) as connection:
-            connection.request("GET" if body is None else "POST", route, payload, {"Content-Type": "application/json"})
+        headers = {"Content-Type": "application/json"} | ({"Content-Encoding": encoding} if encoding else {})
+        with closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=timeout)) as connection:
+            connection.request("GET" if body is None else "POST", route, payload, headers)
             with connection.getresponse() as response:
                 if response.status != 200:
                     raise Refused(response.status, response.read().decode())
                 yield response
 
-    def post(self, route: str, body: Json | bytes) -> Json:
-        with self.open(route, body) as response:
+    def post(self, route: str, body: Json | bytes, encoding: str | None = None) -> Json:
+        with self.open(route, body, encoding) as response:
             reply: Json = json.load(response)
         return reply
 
@@ -95,12 +98,14 @@ class Server:
 
 @contextmanager
 def serve(
-    binary: Path, model: Path | str, flags: str = "", variables: dict[str, str] | None = None
+    binary: Path, model: Path | str, flags: str = "", variables: dict[str, str] | None = None, stalled_log: bool = False
 ) -> Iterator[Server]:
+    """A stalled log is a pipe that nobody reads, with lines for every request."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    command = [str(binary.resolve()), "serve", "--model", str(model), "--port", str(port), "--log-level", "warn"]
-    with subprocess.Popen(command + flags.split(), env=os.environ | (variables or {})) as process:
+    level, log = ("info", subprocess.PIPE) if stalled_log else ("warn", None)
+    command = [str(binary.resolve()), "serve", "--model", str(model), "--port", str(port), "--log-level", level]
+    with subprocess.Popen(command + flags.split(), env=os.environ | (variables or {}), stderr=log) as process:
         try:
             server = Server(port, process.pid)
             while not server.is_ready():
