@@ -9,18 +9,31 @@ use std::{
 };
 
 use serde_json::Value;
+use tempfile::TempDir;
 
 pub fn model(name: &str) -> String {
     format!("{}/tests/fixtures/models/{name}", env!("CARGO_MANIFEST_DIR"))
+}
+
+pub fn copy_of(name: &str) -> TempDir {
+    let copy = TempDir::new().unwrap();
+    for entry in std::fs::read_dir(model(name)).unwrap().map(Result::unwrap) {
+        std::fs::copy(entry.path(), copy.path().join(entry.file_name())).unwrap();
+    }
+    copy
 }
 
 pub fn reference(name: &str) -> Value {
     serde_json::from_slice(&std::fs::read(model(name) + "/reference.json").unwrap()).unwrap()
 }
 
-/// With none of the caller's own settings.
 pub fn tailrace(arguments: &[&str]) -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_tailrace"));
+    run(env!("CARGO_BIN_EXE_tailrace"), arguments)
+}
+
+/// With none of the caller's own settings.
+pub fn run(binary: &str, arguments: &[&str]) -> Command {
+    let mut command = Command::new(binary);
     for (name, _) in std::env::vars().filter(|(name, _)| name.starts_with("TAILRACE_")) {
         command.env_remove(name);
     }

@@ -1,6 +1,7 @@
 //! The `tailrace` binary, run as a user runs it, on small random checkpoints.
 
 mod commands;
+mod compatibility;
 mod harness;
 mod hub;
 #[cfg(target_os = "linux")]

@@ -5,16 +5,13 @@ use std::{fs, io::Write};
 use serde_json::{Map, Value, json};
 use tempfile::TempDir;
 
-use crate::harness::{Server, model, succeeds, tailrace};
+use crate::harness::{Server, copy_of, model, succeeds, tailrace};
 
 const MIB: f64 = (1 << 20) as f64;
 
 /// A fixture of zeros, with every axis of length `from` in the tensors whose name has `part` made `to` long.
 fn enlarged(name: &str, part: &str, [from, to]: [u64; 2], edit: impl Fn(&mut Value)) -> TempDir {
-    let copy = TempDir::new().unwrap();
-    for entry in fs::read_dir(model(name)).unwrap().map(Result::unwrap) {
-        fs::copy(entry.path(), copy.path().join(entry.file_name())).unwrap();
-    }
+    let copy = copy_of(name);
     let mut config = serde_json::from_slice(&fs::read(copy.path().join("config.json")).unwrap()).unwrap();
     edit(&mut config);
     fs::write(copy.path().join("config.json"), config.to_string()).unwrap();
@@ -89,7 +86,8 @@ fn the_planned_weights_are_the_bytes_that_mlx_holds() {
         .unwrap();
         let extra = Server::start(&model(name), &["--device", "cpu"]).metric("memory_active_bytes")
             - plan["weights"].as_f64().unwrap();
-        // The rotary frequencies are not weights.
+        // The warm-up wrote one block of the KV cache, and the rotary frequencies are not weights.
+        let extra = extra - 64.0 * plan["state_per_token"].as_f64().unwrap();
         assert!((0.0..=256.0).contains(&extra), "{name} holds {extra} bytes more than its plan");
     }
 }
