@@ -2,6 +2,7 @@
 
 mod commands;
 mod compatibility;
+mod disk_cache;
 mod harness;
 mod hub;
 #[cfg(target_os = "linux")]

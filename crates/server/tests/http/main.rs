@@ -1,5 +1,6 @@
 //! The server over real loopback HTTP, on a scripted runner and a tokenizer of single bytes.
 
+mod cache;
 mod chat;
 mod checkpoint;
 mod completions;
