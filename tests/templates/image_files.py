@@ -13,7 +13,7 @@ from PIL import ExifTags, Image, ImageOps
 
 def main() -> None:
     out = Path(sys.argv[1])
-    # Pixtral's recipe leaves an image of this size as it is.
+    # Pixtral's image processor leaves an image of this size as it is.
     small_processors()["mistral3"].save_pretrained(out)
     (out / "config.json").write_text('{"model_type": "mistral3", "vision_config": {}}')
     source, turned = picture(70, 49).resize((280, 196)), Image.Exif()

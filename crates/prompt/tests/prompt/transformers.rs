@@ -153,7 +153,7 @@ fn real_templates_take_any_history_and_show_all_of_it() {
 
 #[test]
 #[ignore = "needs TAILRACE_TEST_PYTHON"]
-fn image_recipes_give_the_same_tokens_and_pixels() {
+fn image_processors_give_the_same_tokens_and_pixels() {
     let folder = tempfile::tempdir().unwrap();
     let real = env::var_os("TAILRACE_TEST_VISION_MODEL");
     run_python("images.py", [folder.path().as_os_str()].into_iter().chain(real.as_deref()));
