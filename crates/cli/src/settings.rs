@@ -79,7 +79,8 @@ pub struct PromptArgs {
     /// A Jinja file to use in place of the checkpoint's template
     #[arg(long, value_name = "FILE")]
     pub chat_template: Option<PathBuf>,
-    /// hermes, qwen-xml, llama3, mistral, deepseek or granite [default: as the template shows]
+    /// hermes, qwen-xml, llama3, mistral, deepseek, granite, gemma4, harmony, glm, pythonic, invoke, minicpm, kimi,
+    /// phi4 or jamba [default: as the template shows]
     #[arg(long, value_name = "FORMAT")]
     pub tool_format: Option<ToolFormat>,
     /// 0 is greedy. This and the next six give way to a request's own [default: the checkpoint's]

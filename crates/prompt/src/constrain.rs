@@ -13,11 +13,13 @@ impl Processor {
         let thinking = reply.thinking.filter(|thinking| thinking.trained);
         let thinking =
             thinking.map(|thinking| Thinking { budget: thinking.budget.or(rules.thinking_budget), ..thinking });
-        let answer = if needs_grammar(reply, rules) {
+        let has_budget = thinking.is_some_and(|thinking| thinking.budget.is_some());
+        // With channels, a free answer could be another message of reasoning.
+        let answer = if needs_grammar(reply, rules) || has_budget && reply.channels.is_some() {
             let compiler = self.compiler.get_or_init(|| Compiler::new(&self.tokenizer.vocabulary, &self.stop_tokens));
             let compiler = compiler.as_ref().map_err(Clone::clone)?;
-            Some(compiler.compile(|| GrammarWriter::write(compiler, reply.tools.as_ref(), rules))?)
-        } else if thinking.is_some_and(|thinking| thinking.budget.is_some()) {
+            Some(compiler.compile(|| GrammarWriter::write(compiler, reply, rules))?)
+        } else if has_budget {
             None
         } else {
             return Ok(None);

@@ -68,8 +68,11 @@ impl Processor {
             let first = *tokenizer.encode(template.turn_end().trim_start(), Limit::default()).ok()?.tokens.first()?;
             vocabulary.is_special(first).then_some(first)
         });
-        let mut stop_tokens: Vec<_> = checkpoint.eos_ids().chain(eos).chain(turn_end).collect();
-        stop_tokens.retain(|&token| (token as usize) < vocabulary.len());
+        let syntax = tool_template.as_ref().or(template.as_ref()).map(|template| template.syntax);
+        let call_ends = syntax.iter().flat_map(|syntax| syntax.stops).filter_map(|stop| tokenizer.id(stop));
+        let message_end = syntax.and_then(|syntax| tokenizer.id(syntax.channels?.end));
+        let mut stop_tokens: Vec<_> = checkpoint.eos_ids().chain(eos).chain(turn_end).chain(call_ends).collect();
+        stop_tokens.retain(|&token| (token as usize) < vocabulary.len() && Some(token) != message_end);
         stop_tokens.sort_unstable();
         stop_tokens.dedup();
 

@@ -17,6 +17,8 @@ pub struct GrammarConstraint {
     phase: Phase,
     /// `None` leaves the answer free.
     answer: Option<BoundedMatcher>,
+    /// The answer as it was, while it takes tokens that may turn out to open reasoning.
+    unbegun: Option<BoundedMatcher>,
     vocabulary: Arc<Vocabulary>,
     stop_tokens: Arc<[TokenId]>,
     thought: Option<Thought>,
@@ -25,23 +27,31 @@ pub struct GrammarConstraint {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum Phase {
-    /// The model may still choose to reason.
-    Start,
+    /// The model may still choose to reason. This counts the tokens of the opening marker that it has written.
+    Start(usize),
     Reasoning,
-    /// The rest of the closing marker is forced. This counts the tokens of it that have been written.
-    Closing(usize),
+    /// The rest of a marker is forced. This counts the tokens of it that have been written.
+    Forced(Marker, usize),
     /// A blank line may follow the reasoning. This counts the line breaks still allowed.
     Gap(usize),
     Answer,
     Ended,
 }
 
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Marker {
+    Open,
+    Close,
+    After,
+}
+
 #[derive(Clone)]
 struct Thought {
     markers: Thinking,
-    /// The opening marker's own token, if it has one.
-    open: Option<TokenId>,
+    /// Empty if the opening marker is plain text, which a grammar does not offer.
+    open: Vec<TokenId>,
     close: Vec<TokenId>,
+    after: Vec<TokenId>,
     /// The closing marker's last character.
     close_end: Vec<TokenId>,
     /// The tokens for one line break and for two, as far as the vocabulary has them.
@@ -56,8 +66,8 @@ impl Constraint for GrammarConstraint {
         self.enforce_budget();
         let words = self.vocabulary.len().div_ceil(32);
         let also: &[TokenId] = match (self.phase, &self.thought) {
-            (Phase::Closing(done), Some(thought)) => {
-                return Ok(Some(toggled(vec![0; words], &thought.close[done..=done])));
+            (Phase::Forced(marker, done), Some(thought)) => {
+                return Ok(Some(toggled(vec![0; words], &thought.tokens(marker)[done..=done])));
             }
             _ if self.answer.is_none() => return Ok(None),
             (Phase::Ended, _) => return Ok(Some(toggled(vec![0; words], &self.stop_tokens))),
@@ -67,7 +77,7 @@ impl Constraint for GrammarConstraint {
                 all[words - 1] >>= words * 32 - self.vocabulary.len();
                 return Ok(Some(toggled(all, &self.stop_tokens)));
             }
-            (Phase::Start, Some(thought)) => thought.open.as_slice(),
+            (Phase::Start(done), Some(thought)) => thought.open.get(done..=done).unwrap_or_default(),
             (Phase::Gap(left), Some(thought)) => &thought.gap[..left.min(thought.gap.len())],
             _ => &[],
         };
@@ -85,11 +95,18 @@ impl Constraint for GrammarConstraint {
         }
         let bytes = self.vocabulary.bytes(token);
         self.phase = match (self.phase, &mut self.thought) {
-            (Phase::Start, Some(thought)) if Some(token) == thought.open => Phase::Reasoning,
-            (Phase::Start, Some(thought)) if self.answer.is_none() => thought.before_reasoning(bytes),
+            (Phase::Start(_), Some(thought)) if self.answer.is_none() => thought.before_reasoning(bytes),
+            (Phase::Start(done), Some(thought)) if thought.open.get(done) == Some(&token) => {
+                let opening = thought.continuing(Marker::Open, done + 1);
+                if opening != Phase::Reasoning && self.answer_takes(token)? {
+                    Phase::Start(done + 1)
+                } else {
+                    self.answer = self.unbegun.take().or(self.answer.take());
+                    opening
+                }
+            }
             (Phase::Reasoning, Some(thought)) => thought.in_reasoning(bytes),
-            (Phase::Closing(done), Some(thought)) if done + 1 < thought.close.len() => Phase::Closing(done + 1),
-            (Phase::Closing(_), _) => Phase::Gap(2),
+            (Phase::Forced(marker, done), Some(thought)) => thought.continuing(marker, done + 1),
             (Phase::Gap(left), Some(thought)) if thought.gap.contains(&token) && bytes.len() <= left => {
                 Phase::Gap(left - bytes.len())
             }
@@ -114,13 +131,14 @@ impl GrammarConstraint {
     ) -> Result<Self, PromptError> {
         let phase = match thinking {
             Some(thinking) if thinking.begun => Phase::Reasoning,
-            Some(_) => Phase::Start,
+            Some(_) => Phase::Start(0),
             None => Phase::Answer,
         };
         let (answer, unenforced) = answer.unzip();
         Ok(Self {
             phase,
             answer,
+            unbegun: None,
             vocabulary: tokenizer.vocabulary.clone(),
             stop_tokens,
             thought: thinking.map(|markers| Thought::new(tokenizer, markers)).transpose()?,
@@ -132,9 +150,20 @@ impl GrammarConstraint {
         &self.unenforced
     }
 
+    /// The headers of reasoning and of an answer may begin alike, so the answer follows as far as it can.
+    fn answer_takes(&mut self, token: TokenId) -> Result<bool, String> {
+        let Some(answer) = &mut self.answer else { return Ok(false) };
+        let is_allowed = answer.mask().map_err(gave_up)?.is_allowed(token);
+        if is_allowed {
+            self.unbegun.get_or_insert_with(|| answer.clone());
+            answer.accept(token).map_err(gave_up)?;
+        }
+        Ok(is_allowed)
+    }
+
     fn enforce_budget(&mut self) {
         if self.phase == Phase::Reasoning && self.thought.as_ref().is_some_and(|thought| thought.budget == 0) {
-            self.phase = Phase::Closing(0);
+            self.phase = Phase::Forced(Marker::Close, 0);
         }
     }
 }
@@ -147,15 +176,40 @@ impl Thought {
         };
         let spells = |token: TokenId, text: &str| tokenizer.vocabulary.bytes(token) == text.as_bytes();
         let whole = |text: &str| spell(text).ok()?.pop().filter(|&token| spells(token, text));
+        let open = spell(markers.open)?;
+        let is_marked = open.len() == 1 || open.iter().any(|&token| tokenizer.vocabulary.is_added(token));
         Ok(Self {
             markers,
-            open: tokenizer.id(markers.open),
+            open: if is_marked { open } else { Vec::new() },
             close: spell(markers.close)?,
+            after: if markers.after.is_empty() { Vec::new() } else { spell(markers.after)? },
             close_end: spell(&markers.close[markers.close.len() - 1..])?,
             gap: ["\n", "\n\n"].into_iter().map_while(whole).collect(),
             budget: markers.budget.unwrap_or(usize::MAX),
             recent: Vec::new(),
         })
+    }
+
+    fn tokens(&self, marker: Marker) -> &[TokenId] {
+        match marker {
+            Marker::Open => &self.open,
+            Marker::Close => &self.close,
+            Marker::After => &self.after,
+        }
+    }
+
+    /// The phase once `done` tokens of a marker have been written.
+    fn continuing(&self, marker: Marker, done: usize) -> Phase {
+        match marker {
+            _ if done < self.tokens(marker).len() => Phase::Forced(marker, done),
+            Marker::Open => Phase::Reasoning,
+            Marker::Close => self.closed(),
+            Marker::After => Phase::Answer,
+        }
+    }
+
+    fn closed(&self) -> Phase {
+        if self.after.is_empty() { Phase::Gap(2) } else { Phase::Forced(Marker::After, 0) }
     }
 
     fn before_reasoning(&mut self, bytes: &[u8]) -> Phase {
@@ -165,7 +219,7 @@ impl Thought {
         if text.starts_with(open) {
             Phase::Reasoning
         } else if open.starts_with(text) {
-            Phase::Start
+            Phase::Start(0)
         } else {
             Phase::Answer
         }
@@ -177,11 +231,11 @@ impl Thought {
         self.recent.drain(..self.recent.len().saturating_sub(close.len()));
         self.recent.extend(bytes);
         if self.recent.windows(close.len()).any(|window| window == close) {
-            Phase::Gap(2)
+            self.closed()
         } else if self.recent.ends_with(&close[..close.len() - 1]) {
             // A token that finished the marker could run on into the answer, unchecked.
             self.close = self.close_end.clone();
-            Phase::Closing(0)
+            Phase::Forced(Marker::Close, 0)
         } else {
             Phase::Reasoning
         }

@@ -1,32 +1,30 @@
 //! Writes a request's rules as a grammar, in llguidance's dialect of Lark.
 
-use std::collections::HashMap;
-
 use llguidance::api::{GrammarWithLexer, TopLevelGrammar};
 use serde_json::{Value, json};
-use tailrace_types::TokenId;
 
 use super::{
     compiler::{Compiler, check_open},
     gbnf,
     lark::{self, one_of, quoted},
+    literal::LiteralWriter,
     refusal::{cannot_enforce, invalid},
     regex_cost::parsing_steps,
+    rules::RuleSet,
     schema::{Context, Origin, ROOT, Schema},
     unenforced::Unenforced,
-    xml,
+    xml::XmlWriter,
 };
 use crate::{
-    Format, PromptError, Rules, Tool, ToolChoice,
-    reply::{NAME, Toolbox, ends_name},
+    Format, PromptError, ReplyShape, Rules, Tool, ToolChoice,
+    reply::{Arguments, Channels, INDEX, NAME, Toolbox},
 };
 
 pub(crate) struct GrammarWriter<'a> {
-    markers: &'a [(String, TokenId)],
     context: Context<'a>,
-    rules: Vec<String>,
-    /// The name of each rule by its definition, so that tools with the same schema share one.
-    names: HashMap<String, String>,
+    rules: RuleSet<'a>,
+    /// The rule that all tools share whose schemas are not enforced.
+    any_arguments: Option<String>,
     /// The client's own grammar, which is kept apart so that its names cannot clash with these.
     client: Option<GrammarWithLexer>,
 }
@@ -34,31 +32,24 @@ pub(crate) struct GrammarWriter<'a> {
 impl<'a> GrammarWriter<'a> {
     pub fn write(
         compiler: &'a Compiler,
-        toolbox: Option<&Toolbox>,
+        reply: &ReplyShape,
         rules: &Rules,
     ) -> Result<(TopLevelGrammar, Unenforced), PromptError> {
-        let context = Context::new(compiler);
-        let mut writer =
-            Self { markers: &compiler.markers, context, rules: Vec::new(), names: HashMap::new(), client: None };
-        let start = match toolbox {
-            Some(toolbox) if rules.tool_choice != ToolChoice::None => writer.with_tools(toolbox, rules)?,
-            Some(toolbox) if rules.format == Format::Text => writer.without_calls(toolbox)?,
+        let mut writer = Self {
+            context: Context::new(compiler),
+            rules: RuleSet::new(&compiler.markers),
+            any_arguments: None,
+            client: None,
+        };
+        let start = match (reply.channels, &reply.tools) {
+            (Some(channels), _) => writer.with_channels(channels, reply, rules)?,
+            (_, Some(toolbox)) if rules.tool_choice != ToolChoice::None => writer.with_tools(toolbox, rules)?,
+            (_, Some(toolbox)) if rules.format == Format::Text => writer.without_calls(toolbox)?,
             _ => writer.format(&rules.format)?,
         };
-        let lark = format!("start: {start}\nTEXT: /(?s:.*)/\n{}\n{}\n", xml::RULES, writer.rules.join("\n"));
-        let mut whole = TopLevelGrammar::from_lark(lark);
+        let mut whole = TopLevelGrammar::from_lark(writer.rules.to_lark(&start));
         whole.grammars.extend(writer.client);
         Ok((whole, writer.context.unenforced))
-    }
-
-    /// Defines a rule and gives its name.
-    fn rule(&mut self, attributes: &str, body: &str) -> String {
-        let named = self.names.entry(format!("{attributes}: {body}")).or_insert_with_key(|definition| {
-            let name = format!("r{}", self.rules.len());
-            self.rules.push(format!("{name}{definition}"));
-            name
-        });
-        named.clone()
     }
 
     fn format(&mut self, format: &Format) -> Result<String, PromptError> {
@@ -79,8 +70,7 @@ impl<'a> GrammarWriter<'a> {
                     .budget
                     .admit("the list of choices", choices.iter().map(|choice| choice.len() + 1).sum())?;
                 // One token, since the parser would need an item for each choice.
-                self.rules.push(format!("CHOICE: {}", one_of(choices.iter().map(|choice| quoted(choice)))));
-                Ok("CHOICE".into())
+                Ok(self.rules.terminal(&one_of(choices.iter().map(|choice| quoted(choice)))))
             }
             Format::Grammar(source) => {
                 self.context.budget.admit("the grammar", source.len())?;
@@ -95,33 +85,50 @@ impl<'a> GrammarWriter<'a> {
 
     fn json(&mut self, schema: &Value, origin: Origin) -> Result<String, PromptError> {
         let body = Schema::read(schema, origin, &mut self.context)?.to_lark(ROOT, &mut self.context.budget)?;
-        Ok(self.rule("", &body))
+        Ok(self.rules.rule(&body))
     }
 
     fn any_object(&mut self) -> Result<String, PromptError> {
         self.json(&json!({"type": "object"}), Origin { tool: None, strict: true })
     }
 
+    /// One message after the reasoning: the answer, or calls. A header does the work of an opener.
+    fn with_channels(&mut self, channels: &Channels, reply: &ReplyShape, rules: &Rules) -> Result<String, PromptError> {
+        let mut options = Vec::new();
+        if let Some(toolbox) = reply.callable(rules) {
+            let next_message = if reply.new_turn { String::new() } else { [channels.end, Channels::START].concat() };
+            options.push(format!("{} {}", self.rules.literal(&next_message), self.calls(toolbox, rules)?));
+        }
+        if matches!(rules.tool_choice, ToolChoice::Auto | ToolChoice::None) {
+            let header = self.rules.literal(if reply.new_turn { channels.answer } else { "" });
+            let answer = if rules.format == Format::Text {
+                let openers = reply.tools.iter().flat_map(|toolbox| toolbox.syntax.openers);
+                let barred = one_of(openers.chain([&channels.end]).map(|marker| quoted(marker)));
+                format!("{}?", self.rules.terminal(&format!("TEXT & ~(TEXT {barred} TEXT)")))
+            } else {
+                self.format(&rules.format)?
+            };
+            options.push(format!("{header} {answer}"));
+        }
+        Ok(options.join(" | "))
+    }
+
     fn with_tools(&mut self, toolbox: &Toolbox, rules: &Rules) -> Result<String, PromptError> {
         let syntax = toolbox.syntax;
         let calls = self.calls(toolbox, rules)?;
-        let opener = one_of(syntax.openers.iter().map(|opener| self.literal(opener)));
-        let at_once = format!("{opener}{} {calls}", if syntax.bare { "?" } else { "" });
+        let opener = one_of(syntax.openers.iter().map(|opener| self.rules.literal(opener)));
+        let at_once = format!("{opener}{} {calls}", if syntax.bare.is_empty() { "" } else { "?" });
         if rules.tool_choice != ToolChoice::Auto {
             return Ok(at_once);
         }
         if rules.format != Format::Text {
             return Ok(format!("{at_once} | {}", self.format(&rules.format)?));
         }
-        if syntax.bare {
-            return Ok(format!(r"/\s{{1,8}}/? ({at_once} | /[^{{\s](?s:.*)/)"));
+        if !syntax.bare.is_empty() {
+            let start = regex_syntax::escape(syntax.bare);
+            return Ok(format!(r"/\s{{1,8}}/? ({at_once} | /[^{start}\s](?s:.*)/)"));
         }
-        // Text is free until it opens a call, whether with the marker's own token or by spelling it out.
-        let spelled =
-            self.rule("[lazy]", &format!("TEXT {}", one_of(syntax.openers.iter().map(|opener| quoted(opener)))));
-        let tokens =
-            syntax.openers.iter().filter_map(|opener| self.marker(opener)).map(|token| format!("TEXT {token}"));
-        Ok(format!("TEXT | {} {calls}", one_of(tokens.chain([spelled]))))
+        Ok(format!("TEXT | {} {calls}", self.rules.text_until_any(syntax.openers)))
     }
 
     /// Text never holds a marker's own token. This also bars spelling one out, and a call that needs no marker.
@@ -131,13 +138,16 @@ impl<'a> GrammarWriter<'a> {
         let stems =
             syntax.openers.iter().map(|opener| quoted(opener.split_inclusive(['_', '▁']).next().unwrap_or(opener)));
         let mut calls = vec![format!("TEXT {} TEXT", one_of(stems))];
-        if syntax.bare {
+        if !syntax.bare.is_empty() {
             let names = one_of(toolbox.tools.iter().map(|tool| quoted(&quoted(&tool.name))));
             self.context.budget.spend(names.len())?;
             calls.push(format!(r#"/\s*\{{\s*"name"\s*:\s*/ {names} TEXT"#));
         }
-        self.rules.push(format!("PROSE: TEXT & ~{}", one_of(calls.into_iter())));
-        Ok("PROSE?".into())
+        if syntax.bare.contains('[') {
+            let names = one_of(toolbox.tools.iter().map(|tool| quoted(&tool.name)));
+            calls.push(format!(r#"/\s*\[\s*/ {names} "(" TEXT"#));
+        }
+        Ok(format!("{}?", self.rules.terminal(&format!("TEXT & ~{}", one_of(calls.into_iter())))))
     }
 
     /// Everything after the opener.
@@ -146,56 +156,52 @@ impl<'a> GrammarWriter<'a> {
         let named = if let ToolChoice::Named(name) = &rules.tool_choice { Some(name) } else { None };
         let mut options = Vec::new();
         for tool in toolbox.tools.iter().filter(|tool| named.is_none_or(|name| *name == tool.name)) {
-            if tool.name.is_empty() || tool.name.contains(ends_name) {
+            if !toolbox.syntax.can_name(&tool.name) {
                 return Err(invalid(format!(
-                    "the tool name {:?} is empty, or holds a space, quote or bracket",
+                    "the tool name {:?} is empty, or holds a space, a quote or punctuation that would end it",
                     tool.name
                 )));
             }
             let arguments =
-                self.arguments(tool, toolbox.syntax.xml, tool.strict || rules.tool_choice != ToolChoice::Auto)?;
+                self.arguments(tool, toolbox.syntax.arguments, tool.strict || rules.tool_choice != ToolChoice::Auto)?;
             self.context.budget.spend(tool.name.len())?;
-            let head = self.literal(&spelling.head.replace(NAME, &tool.name));
-            options.push(format!("{head} {arguments} {}", self.literal(spelling.tail)));
+            let head = spelling.head.split(INDEX).map(|text| self.rules.literal(&text.replace(NAME, &tool.name)));
+            let head = head.collect::<Vec<_>>().join(" /[0-9]{1,6}/ ");
+            options.push(format!("{head} {arguments} {}", self.rules.literal(spelling.tail)));
         }
         check_open(options.len())?;
-        let call = self.rule("", &options.join(" | "));
+        let call = self.rules.rule(&options.join(" | "));
         let between = spelling.between.filter(|_| !rules.single_tool_call && named.is_none());
-        let more = between.map(|between| format!("({} {call})*", self.literal(between))).unwrap_or_default();
-        Ok(self.rule("", &format!("{} {call} {more} {}", self.literal(spelling.first), self.literal(spelling.last))))
+        let more = between.map(|between| format!("({} {call})*", self.rules.literal(between))).unwrap_or_default();
+        let first = self.rules.literal(spelling.first);
+        let last = self.rules.literal(spelling.last);
+        Ok(self.rules.rule(&format!("{first} {call} {more} {last}")))
     }
 
-    fn arguments(&mut self, tool: &Tool, is_xml: bool, is_enforced: bool) -> Result<String, PromptError> {
+    fn arguments(&mut self, tool: &Tool, style: Arguments, is_enforced: bool) -> Result<String, PromptError> {
         let no_parameters = json!({"properties": {}});
-        let parameters = tool.parameters.as_ref().unwrap_or(&no_parameters);
-        match (is_enforced, is_xml) {
-            (false, false) => self.any_object(),
-            (false, true) => Ok(self.rule("", xml::ANY_PARAMETERS)),
-            (true, false) => self.json(parameters, tool.into()),
-            (true, true) => {
-                let schema = Schema::read(parameters, tool.into(), &mut self.context)?;
-                let body = xml::parameters(tool, &schema, &mut self.context)?;
-                Ok(self.rule("", &body))
-            }
+        let any_object = json!({"type": "object"});
+        let (parameters, origin) = if is_enforced {
+            (tool.parameters.as_ref().unwrap_or(&no_parameters), tool.into())
+        } else {
+            (&any_object, Origin { tool: None, strict: true })
+        };
+        if let Some(shared) = self.any_arguments.as_ref().filter(|_| !is_enforced) {
+            return Ok(shared.clone());
         }
-    }
-
-    fn marker(&self, text: &str) -> Option<String> {
-        self.markers.iter().find(|(marker, _)| marker == text).map(|(_, id)| format!("<[{id}]>"))
-    }
-
-    /// Fixed text, in which markers are their own tokens and the model may leave out spaces.
-    fn literal(&self, text: &str) -> String {
-        let found = self.markers.iter().filter_map(|(marker, id)| Some((text.find(marker)?, marker.len(), id)));
-        match found.min() {
-            Some((at, len, id)) => {
-                format!("{} <[{id}]> {}", self.literal(&text[..at]), self.literal(&text[at + len..]))
-            }
-            None => {
-                let words = text.split(' ').map(|word| if word.is_empty() { String::new() } else { quoted(word) });
-                words.collect::<Vec<_>>().join(r#" " "? "#)
-            }
+        let Self { rules, context, .. } = self;
+        let schema = Schema::read(parameters, origin, context)?;
+        let body = match style {
+            Arguments::Json => schema.to_lark(ROOT, &mut context.budget)?,
+            Arguments::Xml(elements) => XmlWriter { elements, rules, context }.parameters(tool, &schema)?,
+            Arguments::Python => LiteralWriter::new(&schema, rules, context).python(tool)?,
+            Arguments::Gemma => LiteralWriter::new(&schema, rules, context).gemma()?,
+        };
+        let rule = self.rules.rule(&body);
+        if !is_enforced {
+            self.any_arguments = Some(rule.clone());
         }
+        Ok(rule)
     }
 }
 

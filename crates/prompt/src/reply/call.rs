@@ -3,8 +3,10 @@
 use serde_json::{Map, Value};
 
 use super::{
+    literal::LiteralArguments,
     scan::{Match, Nesting, Progress, match_words},
     shape::Toolbox,
+    syntax::Arguments,
     xml::XmlArguments,
 };
 
@@ -16,11 +18,14 @@ const MAX_HEAD: usize = 512;
 #[derive(Debug, Clone)]
 enum Stage {
     Head,
+    /// A header has named the function, so only its arguments are to come.
+    Addressed(String),
     Json {
         nesting: Nesting,
         in_object: bool,
     },
     Xml(XmlArguments),
+    Literal(LiteralArguments),
     /// The members that follow the arguments in the call's object.
     Rest(Nesting),
     /// An object in any other order, which is read whole.
@@ -43,10 +48,22 @@ impl Call {
         Self { stage: Stage::Head, head: String::new(), unmarked, name: None, arguments: String::new() }
     }
 
+    pub fn addressed(name: &str) -> Self {
+        Self { stage: Stage::Addressed(name.into()), ..Self::new(false) }
+    }
+
     pub fn push(&mut self, c: char, toolbox: &Toolbox) -> Progress {
         match &mut self.stage {
             Stage::Head => return self.push_head(c, toolbox),
             Stage::Xml(xml) => return xml.push(c, &mut self.arguments),
+            Stage::Literal(literal) => return literal.push(c, &mut self.arguments),
+            Stage::Addressed(_) if c.is_whitespace() => {}
+            Stage::Addressed(_) if c != '{' => return Progress::Broken(String::new()),
+            Stage::Addressed(name) => {
+                self.name = Some(std::mem::take(name));
+                self.arguments.push(c);
+                self.stage = Stage::Json { nesting: Nesting::inside(), in_object: false };
+            }
             Stage::Json { nesting, in_object } => {
                 self.arguments.push(c);
                 if nesting.closes(c) {
@@ -105,24 +122,28 @@ impl Call {
         }
 
         let in_object = text.starts_with('{');
-        let xml = syntax.xml && !in_object;
+        let style = if in_object { Arguments::Json } else { syntax.arguments };
+        let brace = matches!(style, Arguments::Json).then_some("{");
         let heads = if in_object { &JSON_HEADS } else { syntax.heads };
-        let best = heads.iter().map(|head| match_words(text, head.split(' ').chain((!xml).then_some("{")))).max();
+        let best = heads.iter().map(|head| match_words(text, head.split(' ').chain(brace))).max();
         match best.unwrap_or(Match::No) {
             Match::Whole(name) => {
                 let tool = toolbox.tools.iter().find(|tool| tool.name == name);
                 if self.unmarked && tool.is_none() {
                     return Progress::Broken(String::new());
                 }
-                self.stage = if xml {
-                    let schema = tool.and_then(|tool| tool.parameters.as_ref()?.get("properties"));
-                    Stage::Xml(XmlArguments::new(schema.cloned().unwrap_or_default()))
-                } else {
-                    Stage::Json { nesting: Nesting::inside(), in_object }
+                let schemas = tool.and_then(|tool| tool.parameters.as_ref()?.get("properties"));
+                let properties = || schemas.cloned().unwrap_or_default();
+                self.stage = match style {
+                    Arguments::Json => Stage::Json { nesting: Nesting::inside(), in_object },
+                    Arguments::Xml(elements) => Stage::Xml(XmlArguments::new(elements, properties())),
+                    Arguments::Python => Stage::Literal(LiteralArguments::new(')', properties())),
+                    Arguments::Gemma => Stage::Literal(LiteralArguments::new('}', properties())),
                 };
                 self.name = Some(name.to_owned());
                 self.arguments.push('{');
-                Progress::More
+                // A head that ends in `<` has read the start of the first tag.
+                if c == '<' { self.push(c, toolbox) } else { Progress::More }
             }
             _ if self.head.len() > MAX_HEAD => Progress::Broken(String::new()),
             Match::No if in_object => {

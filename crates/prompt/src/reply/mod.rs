@@ -1,10 +1,15 @@
 //! Reads a reply as it is generated: tokens to text, then stop strings, then reasoning and tool calls.
 
 mod call;
+mod formats;
+mod header;
+mod literal;
 mod parser;
 mod scan;
 mod shape;
+mod string;
 mod syntax;
+mod typing;
 mod xml;
 
 use std::{mem::take, sync::Arc};
@@ -16,13 +21,14 @@ use crate::{
     Tool,
     text::{Detokenizer, Vocabulary},
 };
+pub use formats::ToolFormat;
+pub(crate) use literal::ends_word;
 use parser::Parser;
 use scan::StopMatcher;
 pub use shape::{Format, ReplyShape, Rules, ToolChoice};
 pub(crate) use shape::{Thinking, Toolbox};
-pub use syntax::ToolFormat;
-pub(crate) use syntax::{NAME, Syntax, ends_name};
-pub(crate) use xml::is_free_text;
+pub(crate) use syntax::{Arguments, Channels, Elements, GEMMA_QUOTE, INDEX, NAME, Spelling, Syntax, ends_name};
+pub(crate) use typing::is_free_text;
 
 /// A piece of a reply. Its text is never empty.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -87,7 +93,7 @@ impl OutputParser {
             options: Arc::new(TextOptions { stop, ..*options }),
             stop_matcher: StopMatcher::default(),
             stopped_by: None,
-            parser: Parser::new(reply.thinking, reply.callable(rules).cloned(), reply.new_turn),
+            parser: Parser::new(reply, reply.callable(rules).cloned()),
             max_calls: if rules.single_tool_call { 1 } else { usize::MAX },
             calls_only: matches!(rules.tool_choice, ToolChoice::Required | ToolChoice::Named(_)),
             tokens: 0,
@@ -157,7 +163,8 @@ impl OutputParser {
 /// Whether the parser finds in `text` a call to the function `name`, with the arguments `{"a": "b"}`.
 pub(crate) fn reads_call(syntax: &'static Syntax, text: &str, name: &str) -> bool {
     let tools = [Tool { name: name.into(), ..Tool::default() }].into();
-    let mut parser = Parser::new(None, Some(Toolbox { tools, syntax, offered: true }), true);
+    let reply = ReplyShape { channels: syntax.channels, new_turn: true, ..ReplyShape::default() };
+    let mut parser = Parser::new(&reply, Some(Toolbox { tools, syntax, offered: true }));
     let deltas = [parser.push(text), parser.finish(false)].concat();
     let arguments: String = deltas
         .iter()

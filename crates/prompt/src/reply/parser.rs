@@ -5,8 +5,10 @@ use std::{collections::VecDeque, mem::take};
 use super::{
     Delta,
     call::Call,
+    header::{Body, body, could_be_header},
     scan::{Match, Progress, StopMatcher, match_any},
-    shape::{Thinking, Toolbox},
+    shape::{ReplyShape, Thinking, Toolbox},
+    syntax::Channels,
 };
 
 /// A call is held back until it is whole or has this many bytes of arguments, so that a malformed one can still
@@ -17,6 +19,8 @@ const TRIAL_BYTES: usize = 256;
 enum Section {
     /// Nothing but whitespace so far, and perhaps the start of a think marker.
     Start(String),
+    /// Between two messages of a reply that has channels.
+    Header(String),
     Reasoning(StopMatcher),
     Content(StopMatcher),
     Call(Box<OpenCall>),
@@ -38,6 +42,9 @@ pub(super) struct Parser {
     state: Section,
     thinking: Option<Thinking>,
     toolbox: Option<Toolbox>,
+    channels: Option<&'static Channels>,
+    /// What ends content: the openers of calls, and the end of a message.
+    content_ends: Vec<&'static str>,
     /// Text to read, which a failed call's text rejoins at the front.
     input: VecDeque<char>,
     output: Vec<Delta>,
@@ -46,21 +53,34 @@ pub(super) struct Parser {
     /// Whether the reasoning, or the content, has had any text but whitespace.
     has_text: bool,
     reasoned: bool,
+    /// Whether any reasoning has been sent, and any content.
+    sent_reasoning: bool,
+    sent_content: bool,
     pub calls: usize,
 }
 
 impl Parser {
-    pub fn new(thinking: Option<Thinking>, toolbox: Option<Toolbox>, new_turn: bool) -> Self {
+    pub fn new(reply: &ReplyShape, toolbox: Option<Toolbox>) -> Self {
+        let ReplyShape { thinking, channels, new_turn, .. } = *reply;
         let reasoned = thinking.is_some_and(|thinking| thinking.begun);
+        let openers = toolbox.iter().flat_map(|toolbox| toolbox.syntax.openers).copied();
         Self {
-            state: if reasoned { Section::Reasoning(StopMatcher::default()) } else { Section::Start(String::new()) },
+            state: match channels {
+                _ if reasoned => Section::Reasoning(StopMatcher::default()),
+                Some(_) if new_turn => Section::Header(String::new()),
+                _ => Section::Start(String::new()),
+            },
+            content_ends: openers.chain(channels.map(|channels| channels.end)).collect(),
             thinking,
             toolbox,
+            channels,
             input: VecDeque::new(),
             output: Vec::new(),
             gap: String::new(),
             has_text: !new_turn,
             reasoned,
+            sent_reasoning: false,
+            sent_content: false,
             calls: 0,
         }
     }
@@ -71,7 +91,8 @@ impl Parser {
 
     /// Whether the parser needs to see this special token.
     pub fn uses(&self, marker: &str) -> bool {
-        self.thinking.is_some_and(|thinking| marker == thinking.open || marker == thinking.close)
+        self.thinking.is_some_and(|thinking| thinking.open.contains(marker) || marker == thinking.close)
+            || self.channels.is_some_and(|channels| channels.uses(marker))
             || self.toolbox.as_ref().is_some_and(|toolbox| toolbox.syntax.uses(marker))
     }
 
@@ -96,8 +117,8 @@ impl Parser {
                     self.gap.clear();
                 }
                 Section::Start(held) | Section::Content(StopMatcher { held }) => self.write(&held, Delta::Content),
-                // What is left can only be part of a closing marker.
-                Section::AfterCall(_) => {}
+                // What is left can only be part of a header, or of a closing marker.
+                Section::Header(_) | Section::AfterCall(_) => {}
                 Section::Call(mut open) if open.raw.is_none() || open.call.is_sound(cut_short) => {
                     self.commit(&mut open)
                 }
@@ -122,6 +143,7 @@ impl Parser {
         while let Some(c) = self.input.pop_front() {
             self.state = match std::mem::replace(&mut self.state, Section::Start(String::new())) {
                 Section::Start(held) => self.start(held, c),
+                Section::Header(held) => self.header(held, c),
                 Section::Reasoning(matcher) => self.reasoning(matcher, c),
                 Section::Content(matcher) => self.content(matcher, c),
                 Section::Call(open) => self.call(open, c),
@@ -145,36 +167,56 @@ impl Parser {
         }
     }
 
+    fn header(&mut self, mut held: String, c: char) -> Section {
+        held.push(c);
+        if !could_be_header(&held) {
+            self.unread(&held);
+            return Section::Content(StopMatcher::default());
+        }
+        let Some(channels) = self.channels.filter(|_| held.ends_with(Channels::BODY)) else {
+            return Section::Header(held);
+        };
+        let (section, continues) = match body(&held, channels, self.toolbox.as_ref()) {
+            Body::Call(name) => return self.open_call("", Call::addressed(name)),
+            Body::Reasoning => (Section::Reasoning(StopMatcher::default()), self.sent_reasoning),
+            Body::Content => (Section::Content(StopMatcher::default()), self.sent_content),
+        };
+        self.reasoned |= matches!(section, Section::Reasoning(_));
+        self.has_text = continues;
+        self.gap = if continues { "\n\n".into() } else { String::new() };
+        section
+    }
+
     fn reasoning(&mut self, mut matcher: StopMatcher, c: char) -> Section {
+        let close = self.channels.map(|channels| channels.end).or(self.thinking.map(|thinking| thinking.close));
         let mut text = String::new();
-        let closed = matcher.push(c, self.thinking.map(|thinking| thinking.close).as_slice(), &mut text).is_some();
+        let closed = matcher.push(c, close.as_slice(), &mut text).is_some();
         self.write(&text, Delta::Reasoning);
         if !closed {
             return Section::Reasoning(matcher);
         }
         self.has_text = false;
-        Section::Content(matcher)
+        if self.channels.is_some() { Section::Header(String::new()) } else { Section::Content(matcher) }
     }
 
     fn content(&mut self, mut matcher: StopMatcher, c: char) -> Section {
-        let syntax = self.toolbox.as_ref().map(|toolbox| toolbox.syntax);
-        if c == '{' && !self.has_text && matcher.held.is_empty() && syntax.is_some_and(|syntax| syntax.bare) {
-            return self.open_call("{", true);
+        let is_bare = self.toolbox.as_ref().is_some_and(|toolbox| toolbox.syntax.bare.contains(c));
+        if is_bare && !self.has_text && matcher.held.is_empty() {
+            return self.open_call(&c.to_string(), Call::new(true));
         }
         let mut text = String::new();
-        let opener = matcher.push(c, syntax.map_or(&[], |syntax| syntax.openers), &mut text);
+        let marker = matcher.push(c, &self.content_ends, &mut text).map(str::to_owned);
         self.write(&text, Delta::Content);
-        opener.map_or(Section::Content(matcher), |opener| self.open_call(opener, false))
+        match marker {
+            None => Section::Content(matcher),
+            Some(end) if self.channels.is_some_and(|channels| channels.end == end) => Section::Header(String::new()),
+            Some(opener) => self.open_call(&opener, Call::new(false)),
+        }
     }
 
-    fn open_call(&mut self, text: &str, unmarked: bool) -> Section {
+    fn open_call(&mut self, text: &str, call: Call) -> Section {
         self.unread(text);
-        Section::Call(Box::new(OpenCall {
-            call: Call::new(unmarked),
-            raw: Some(String::new()),
-            sent: 0,
-            pieces: Vec::new(),
-        }))
+        Section::Call(Box::new(OpenCall { call, raw: Some(String::new()), sent: 0, pieces: Vec::new() }))
     }
 
     fn call(&mut self, mut open: Box<OpenCall>, c: char) -> Section {
@@ -203,16 +245,22 @@ impl Parser {
 
     fn after_call(&mut self, mut held: String, c: char) -> Section {
         held.push(c);
-        match match_any(&held, self.toolbox.as_ref().map_or(&[], |toolbox| toolbox.syntax.closers)) {
-            Match::Partial => Section::AfterCall(held),
-            Match::Whole(_) => Section::AfterCall(String::new()),
-            Match::No => {
+        let syntax = self.toolbox.as_ref().expect("only a toolbox opens a call").syntax;
+        let closer = match_any(&held, syntax.closers);
+        let calls_end = match_any(&held, syntax.end.as_slice());
+        let message_end = match_any(&held, self.channels.map(|channels| channels.end).as_slice());
+        match (closer, calls_end, message_end) {
+            (Match::Whole(_), ..) => Section::AfterCall(String::new()),
+            (_, Match::Whole(_), _) => Section::Content(StopMatcher::default()),
+            (.., Match::Whole(_)) => Section::Header(String::new()),
+            (Match::No, Match::No, Match::No) => {
                 let text = held.trim_start();
                 if self.gap.is_empty() {
                     self.gap.push_str(&held[..held.len() - text.len()]);
                 }
-                self.open_call(text, false)
+                self.open_call(text, Call::new(false))
             }
+            _ => Section::AfterCall(held),
         }
     }
 
@@ -251,6 +299,8 @@ impl Parser {
             }
             self.gap.push(c);
             self.has_text = true;
+            self.sent_reasoning |= is_reasoning;
+            self.sent_content |= !is_reasoning;
             append(&mut self.output, kind(take(&mut self.gap)));
         }
     }

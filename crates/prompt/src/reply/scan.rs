@@ -75,10 +75,12 @@ pub(super) enum Match<'t> {
 /// Compares all of `text` with a pattern's words, allowing whitespace before each.
 pub(super) fn match_words<'t, 'w>(mut text: &'t str, words: impl IntoIterator<Item = &'w str>) -> Match<'t> {
     let mut name = None;
-    for word in words {
+    let mut words = words.into_iter().peekable();
+    while let Some(word) = words.next() {
         text = text.trim_start();
         if word == NAME {
-            match text.find(ends_name) {
+            let follower = words.peek().and_then(|next| next.chars().next());
+            match text.find(|c| ends_name(c) || Some(c) == follower) {
                 None => return Match::Partial,
                 Some(0) => return Match::No,
                 Some(end) => {
@@ -98,4 +100,10 @@ pub(super) fn match_words<'t, 'w>(mut text: &'t str, words: impl IntoIterator<It
 /// The best match of `text` with any one marker.
 pub(super) fn match_any<'t>(text: &'t str, markers: &[&str]) -> Match<'t> {
     markers.iter().map(|&marker| match_words(text, [marker])).max().unwrap_or(Match::No)
+}
+
+/// Appends `text` as the inside of a JSON string.
+pub(super) fn push_escaped(text: &str, out: &mut String) {
+    let quoted = serde_json::Value::from(text).to_string();
+    out.push_str(&quoted[1..quoted.len() - 1]);
 }

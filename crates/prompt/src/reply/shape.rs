@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use serde_json::Value;
 
-use super::syntax::Syntax;
+use super::syntax::{Channels, Syntax};
 use crate::Tool;
 
 /// What the reply must look like. The default leaves it free, but for `strict` tools.
@@ -49,6 +49,7 @@ pub struct ReplyShape {
     pub(crate) tools: Option<Toolbox>,
     /// `None` when the reply cannot hold reasoning.
     pub(crate) thinking: Option<Thinking>,
+    pub(crate) channels: Option<&'static Channels>,
     /// Whether the reply is a message of its own, not more of the prompt's last one.
     pub(crate) new_turn: bool,
 }
@@ -65,6 +66,8 @@ pub(crate) struct Toolbox {
 pub(crate) struct Thinking {
     pub open: &'static str,
     pub close: &'static str,
+    /// What must follow `close` before the answer.
+    pub after: &'static str,
     /// Whether the prompt ends inside the block.
     pub begun: bool,
     /// Whether the template knows of reasoning. A grammar must not tempt any other model into it.

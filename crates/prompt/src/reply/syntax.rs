@@ -1,40 +1,11 @@
-//! How each family writes tool calls. The parser and the grammars both read this table.
+//! Describes a way of writing tool calls. The parser, the grammars and the prompt all read it.
 
-use std::str::FromStr;
-
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub enum ToolFormat {
-    #[default]
-    Hermes,
-    QwenXml,
-    Llama3,
-    Mistral,
-    DeepSeek,
-    Granite,
-}
-
-/// Each format's name, and text that gives its templates away. The first match wins.
-const FORMATS: [(ToolFormat, &str, &[&str]); 6] = [
-    (ToolFormat::QwenXml, "qwen-xml", &["<function=", "<parameter="]),
-    (ToolFormat::DeepSeek, "deepseek", &["<｜tool▁calls▁begin｜>"]),
-    (ToolFormat::Mistral, "mistral", &["[TOOL_CALLS]"]),
-    (ToolFormat::Granite, "granite", &["<|tool_call|>", "<|start_of_role|>"]),
-    (ToolFormat::Hermes, "hermes", &["<tool_call>"]),
-    (ToolFormat::Llama3, "llama3", &["<|start_header_id|>", "ipython"]),
-];
-
-impl FromStr for ToolFormat {
-    type Err = String;
-
-    fn from_str(name: &str) -> Result<Self, String> {
-        FORMATS.iter().find(|format| format.1 == name).map(|format| format.0).ok_or_else(|| {
-            format!("unknown tool format `{name}`; the formats are {}", FORMATS.map(|format| format.1).join(", "))
-        })
-    }
-}
-
-/// Stands for the function's name in a head.
+/// Stands for the name of a function or a parameter.
 pub(crate) const NAME: &str = "NAME";
+/// Stands for a call's number in a spelling.
+pub(crate) const INDEX: &str = "INDEX";
+/// On each side of a string in Gemma 4's arguments. Nothing is escaped between them.
+pub(crate) const GEMMA_QUOTE: &str = "<|\"|>";
 
 pub(crate) fn ends_name(c: char) -> bool {
     c.is_whitespace() || c.is_control() || "\"\\`<>[]{}".contains(c)
@@ -44,17 +15,31 @@ pub(crate) fn ends_name(c: char) -> bool {
 pub(crate) struct Syntax {
     /// Any of these turns from content to calls.
     pub openers: &'static [&'static str],
-    /// Whether a reply can be a call with no opener.
-    pub bare: bool,
+    /// The characters with which a reply can begin a call that has no opener.
+    pub bare: &'static str,
     /// Skipped before a call.
     pub leads: &'static [&'static str],
     /// What comes before the arguments, besides a JSON object's head. A space stands for any whitespace, or none.
     pub heads: &'static [&'static str],
     /// Skipped after a call.
     pub closers: &'static [&'static str],
-    /// Whether arguments are `<parameter=...>` elements, not a JSON object.
-    pub xml: bool,
+    /// Turns from calls back to content, where prose could pass for another call.
+    pub end: Option<&'static str>,
+    /// Tokens that end the turn, which a checkpoint's config may leave out.
+    pub stops: &'static [&'static str],
+    pub arguments: Arguments,
+    pub channels: Option<&'static Channels>,
     pub spelling: Spelling,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub(crate) enum Arguments {
+    Json,
+    Xml(&'static Elements),
+    /// `a='x', n=2`
+    Python,
+    /// `{a:<|"|>x<|"|>,n:2}`
+    Gemma,
 }
 
 /// The exact text that the model was trained on: opener, `first`, the calls with `between`, then `last`.
@@ -70,115 +55,64 @@ pub(crate) struct Spelling {
     pub last: &'static str,
 }
 
-const JSON_LIST: Spelling =
-    Spelling { first: "[", head: r#"{"name": "NAME", "arguments": "#, tail: "}", between: Some(", "), last: "]" };
+/// Arguments as an element for each parameter. A string is written as it is, and any other value as JSON.
+#[derive(Debug)]
+pub(crate) struct Elements {
+    /// What comes before a value, as a pattern like a head, and exactly.
+    pub tag: (&'static str, &'static str),
+    /// The same for a value that is JSON, if tags tell it from text. Otherwise only the schema does.
+    pub json_tag: Option<(&'static str, &'static str)>,
+    /// May come before and after a value, and is no part of it.
+    pub padding: (&'static str, &'static str),
+    pub close: &'static str,
+    /// The exact text before and after `close`.
+    pub around_close: (&'static str, &'static str),
+    /// Ends the arguments.
+    pub end: &'static str,
+}
 
-const HERMES: Syntax = Syntax {
-    openers: &["<tool_call>"],
-    bare: false,
-    leads: &["["],
-    heads: &[],
-    closers: &["</tool_call>", "]", ","],
-    xml: false,
-    spelling: Spelling {
-        first: "\n",
-        between: Some("\n</tool_call>\n<tool_call>\n"),
-        last: "\n</tool_call>",
-        ..JSON_LIST
-    },
-};
+/// A reply as several messages, each with a header that says what it holds.
+#[derive(Debug)]
+pub(crate) struct Channels {
+    /// The header of reasoning, after [`Self::START`].
+    pub reasoning: &'static str,
+    /// The header of the answer.
+    pub answer: &'static str,
+    /// Ends a message, but not the turn.
+    pub end: &'static str,
+    /// Whether a message to a function holds nothing but its arguments.
+    pub addresses_calls: bool,
+    /// The values of `reasoning_effort` that the model knows, if its template would print any.
+    pub efforts: Option<&'static [&'static str]>,
+}
 
-const QWEN_XML: Syntax = Syntax {
-    heads: &["<function= NAME >"],
-    xml: true,
-    spelling: Spelling { head: "<function=NAME>\n", tail: "</function>", ..HERMES.spelling },
-    ..HERMES
-};
+impl Channels {
+    /// Begins each message. The first one's is in the prompt.
+    pub const START: &str = "<|start|>assistant";
+    /// Ends a header.
+    pub const BODY: &str = "<|message|>";
 
-/// Granite 3.1 writes the second marker, though its template asks for the first.
-const GRANITE: Syntax = Syntax { openers: &["<|tool_call|>", "<tool_call>"], spelling: JSON_LIST, ..HERMES };
-
-const LLAMA3: Syntax = Syntax {
-    openers: &["<|python_tag|>"],
-    bare: true,
-    closers: &[";", ",", "]"],
-    spelling: Spelling { first: "", head: r#"{"name": "NAME", "parameters": "#, tail: "}", between: None, last: "" },
-    ..HERMES
-};
-
-const MISTRAL_LIST: Syntax = Syntax {
-    openers: &["[TOOL_CALLS]"],
-    heads: &["NAME [ARGS]", "NAME [CALL_ID] NAME [ARGS]"],
-    closers: &["]", ","],
-    spelling: JSON_LIST,
-    ..HERMES
-};
-
-const MISTRAL: Syntax = Syntax {
-    spelling: Spelling { first: "", head: "NAME[ARGS]", tail: "", between: Some("[TOOL_CALLS]"), last: "" },
-    ..MISTRAL_LIST
-};
-
-const DEEPSEEK: Syntax = Syntax {
-    openers: &["<｜tool▁calls▁begin｜>"],
-    leads: &["<｜tool▁call▁begin｜>"],
-    heads: &["function <｜tool▁sep｜> NAME ```json", "NAME <｜tool▁sep｜>"],
-    closers: &["```", "<｜tool▁call▁end｜>", "<｜tool▁calls▁end｜>"],
-    spelling: Spelling {
-        first: "",
-        head: "<｜tool▁call▁begin｜>NAME<｜tool▁sep｜>",
-        tail: "<｜tool▁call▁end｜>",
-        between: Some(""),
-        last: "<｜tool▁calls▁end｜>",
-    },
-    ..HERMES
-};
-
-const DEEPSEEK_FENCED: Syntax = Syntax {
-    spelling: Spelling {
-        head: "<｜tool▁call▁begin｜>function<｜tool▁sep｜>NAME\n```json\n",
-        tail: "\n```<｜tool▁call▁end｜>",
-        between: Some("\n"),
-        ..DEEPSEEK.spelling
-    },
-    ..DEEPSEEK
-};
-
-impl ToolFormat {
-    pub(crate) fn detect(template: &str) -> Option<Self> {
-        FORMATS.iter().find(|format| format.2.iter().all(|sign| template.contains(sign))).map(|format| format.0)
-    }
-
-    /// Two families changed their spelling between releases. Either is read, and the template's is enforced.
-    pub(crate) fn syntax(self, template: &str) -> &'static Syntax {
-        match self {
-            Self::Hermes => &HERMES,
-            Self::QwenXml => &QWEN_XML,
-            Self::Llama3 => &LLAMA3,
-            Self::Mistral if template.contains("[ARGS]") => &MISTRAL,
-            Self::Mistral => &MISTRAL_LIST,
-            Self::DeepSeek if template.contains("```json") => &DEEPSEEK_FENCED,
-            Self::DeepSeek => &DEEPSEEK,
-            Self::Granite => &GRANITE,
-        }
+    /// Whether the parser needs to see this special token.
+    pub fn uses(&self, marker: &str) -> bool {
+        ["<|start|>", "<|channel|>", "<|constrain|>", Self::BODY, self.end].contains(&marker)
     }
 }
 
 impl Syntax {
     /// Whether the parser needs to see this special token.
     pub fn uses(&self, marker: &str) -> bool {
-        let words = self.heads.iter().flat_map(|head| head.split(' '));
-        [self.openers, self.leads, self.closers].concat().into_iter().chain(words).any(|word| word == marker)
+        let inside = match self.arguments {
+            Arguments::Xml(elements) => vec![elements.tag.0, elements.close, elements.end],
+            Arguments::Gemma => vec![GEMMA_QUOTE],
+            Arguments::Json | Arguments::Python => Vec::new(),
+        };
+        let texts = [self.openers, self.leads, self.heads, self.closers, self.end.as_slice(), &inside];
+        texts.into_iter().flatten().any(|text| text.contains(marker))
     }
 
-    /// Calls, each a name and JSON arguments, as the model would write them.
-    pub fn spell(&self, calls: impl Iterator<Item = (String, String)>) -> String {
-        // Arguments in XML would need their schema, and the parser takes JSON there too.
-        let Spelling { first, head, tail, between, last } = if self.xml { &HERMES.spelling } else { &self.spelling };
-        let calls: Vec<_> = calls.map(|(name, arguments)| head.replace(NAME, &name) + &arguments + tail).collect();
-        if calls.is_empty() {
-            return String::new();
-        }
-        [if self.bare { "" } else { self.openers[0] }, first, &calls.join(between.unwrap_or("; ")), last].concat()
+    /// Whether a call to a function of this name can be read back.
+    pub fn can_name(&self, name: &str) -> bool {
+        let follower = self.spelling.head.split_once(NAME).and_then(|(_, rest)| rest.chars().next());
+        !name.is_empty() && !name.contains(|c| ends_name(c) || Some(c) == follower)
     }
 }

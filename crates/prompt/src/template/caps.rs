@@ -18,7 +18,13 @@ pub(super) struct TemplateCaps {
     /// It reads past reasoning only from a part of type `thinking`.
     pub needs_thinking_parts: bool,
     pub shows_tools: bool,
+    /// It reads the tools only as JSON text, from the system message.
+    pub needs_system_tools: bool,
     pub needs_text_arguments: bool,
+    /// It writes a call's id in place of its name, so ids must be `functions.name:index`.
+    pub needs_named_ids: bool,
+    /// It refuses a message that has calls, reasoning and text.
+    pub refuses_text_with_reasoned_calls: bool,
     /// Call ids must be nine letters or digits.
     pub needs_short_ids: bool,
     pub takes_parallel_calls: bool,
@@ -53,10 +59,12 @@ pub(super) struct TurnCaps {
 }
 
 /// Writes small chats in the spelling that a template needs, and renders them.
+#[derive(Clone, Copy)]
 struct Prober<'a> {
     jinja: &'a Jinja,
     needs_parts: bool,
     needs_text_arguments: bool,
+    needs_named_ids: bool,
 }
 
 impl TemplateCaps {
@@ -75,13 +83,24 @@ impl TemplateCaps {
         thought["thinking"] = PROBE.into();
         let thinking_parts = json!([{"type": "thinking", "thinking": PROBE}, {"type": "text", "text": "b"}]);
 
+        let mut reasoned_call = probe.calls(&[PROBE], SHORT_ID);
+        reasoned_call["thinking"] = "a".into();
+        reasoned_call["content"] = probe.content("b");
+        let mut system = probe.say("system", "a");
+        system["tools"] = PROBE.into();
+        let shows_tools = with("tools", json!([tool])).is_ok_and(|text| text.contains(PROBE));
+        let needs_system_tools = !shows_tools && probe.shows(&[system, user()]);
+
         let turns = probe.turns();
         let answered = probe.render(&[user(), probe.say("assistant", PROBE)]).unwrap_or_default();
         Self {
             needs_parts: probe.needs_parts,
             needs_thinking_parts: !probe.shows(&[user(), thought])
                 && probe.shows(&[user(), json!({"role": "assistant", "content": thinking_parts})]),
-            shows_tools: with("tools", json!([tool])).is_ok_and(|text| text.contains(PROBE)),
+            shows_tools: shows_tools || needs_system_tools,
+            needs_system_tools,
+            needs_named_ids: probe.needs_named_ids,
+            refuses_text_with_reasoned_calls: turns.shows_calls && probe.render(&[user(), reasoned_call]).is_none(),
             needs_text_arguments: probe.needs_text_arguments,
             needs_short_ids: turns.shows_calls && !probe.shows(&[user(), probe.calls(&[PROBE], "call_0123456789")]),
             takes_parallel_calls: probe.shows(&[user(), probe.calls(&["f", PROBE], SHORT_ID)]),
@@ -90,6 +109,10 @@ impl TemplateCaps {
             efforts: (0..EFFORTS.len()).filter(|&i| with("reasoning_effort", EFFORTS[i].into()).is_ok()).collect(),
             turns,
         }
+    }
+
+    pub fn keep_efforts(&mut self, known: &[&str]) {
+        self.efforts.retain(|&index| known.contains(&EFFORTS[index]));
     }
 
     /// The nearest value that the template accepts. A wish for some thinking is never rounded down to none.
@@ -102,15 +125,13 @@ impl TemplateCaps {
 
 impl<'a> Prober<'a> {
     fn new(jinja: &'a Jinja) -> Self {
-        let plain = Self { jinja, needs_parts: false, needs_text_arguments: false };
+        let plain = Self { jinja, needs_parts: false, needs_text_arguments: false, needs_named_ids: false };
         let shows_text = |probe: &Self| probe.shows(&[probe.say("user", PROBE)]);
         let base =
             Self { needs_parts: !shows_text(&plain) && shows_text(&Self { needs_parts: true, ..plain }), ..plain };
         let shows_call = |probe: &Self| probe.shows(&[probe.say("user", "a"), probe.calls(&[PROBE], SHORT_ID)]);
-        Self {
-            needs_text_arguments: !shows_call(&base) && shows_call(&Self { needs_text_arguments: true, ..base }),
-            ..base
-        }
+        let others = [Self { needs_text_arguments: true, ..base }, Self { needs_named_ids: true, ..base }];
+        [base].into_iter().chain(others).find(shows_call).unwrap_or(base)
     }
 
     fn turns(&self) -> TurnCaps {
@@ -191,7 +212,10 @@ impl<'a> Prober<'a> {
 
     fn calls(&self, names: &[&str], id: &str) -> Value {
         let arguments = if self.needs_text_arguments { r#"{"a": "b"}"#.into() } else { json!({"a": "b"}) };
-        let call = |name| json!({"type": "function", "id": id, "function": {"name": name, "arguments": arguments}});
+        let call = |name: &&str| {
+            let id = if self.needs_named_ids { named_id(name, 0) } else { id.into() };
+            json!({"type": "function", "id": id, "function": {"name": name, "arguments": arguments}})
+        };
         json!({"role": "assistant", "content": self.content(""), "tool_calls": names.iter().map(call).collect::<Value>()})
     }
 
@@ -205,4 +229,8 @@ impl<'a> Prober<'a> {
     fn shows(&self, messages: &[Value]) -> bool {
         self.render(messages).is_some_and(|text| text.contains(PROBE))
     }
+}
+
+pub(super) fn named_id(name: &str, index: usize) -> String {
+    format!("functions.{name}:{index}")
 }

@@ -1,8 +1,14 @@
 //! Writes messages and tools as the variables that a template reads.
 
+use std::collections::HashMap;
+
 use serde_json::{Map, Value, json};
 
-use super::{caps::TemplateCaps, python::dumps};
+use super::{
+    caps::{TemplateCaps, named_id},
+    python::dumps,
+    spelling::spell,
+};
 use crate::{Message, Part, Role, Tool, ToolCall, reply::Syntax, text::Literals};
 
 pub(super) struct VariableWriter<'a> {
@@ -18,19 +24,36 @@ impl VariableWriter<'_> {
         self.literals.escape_json(&json!({"type": "function", "function": definition(tool)}))
     }
 
-    pub fn messages(&self, messages: Vec<Message>) -> Vec<Value> {
+    pub fn put_tools_in_system(&self, tools: &[Tool], messages: &mut Vec<Value>) {
+        if messages.first().is_none_or(|first| first["role"] != "system") {
+            messages.insert(0, self.message(&Message::text(Role::System, "")));
+        }
+        messages[0]["tools"] = dumps(&self.literals.escape_json(&tools.iter().map(definition).collect())).into();
+    }
+
+    pub fn messages(&self, mut messages: Vec<Message>) -> Vec<Value> {
+        if self.caps.needs_named_ids {
+            name_ids(&mut messages);
+        }
         let mut written = Vec::with_capacity(messages.len());
-        for message in messages {
-            let mut value = self.message(&message);
-            let calls = &message.tool_calls;
-            if calls.is_empty() || self.spells_calls {
-                written.push(value);
+        let mut messages = messages.into_iter().peekable();
+        while let Some(mut message) = messages.next() {
+            if message.tool_calls.is_empty() || self.spells_calls {
+                written.push(self.message(&message));
                 continue;
             }
+            if self.caps.refuses_text_with_reasoned_calls {
+                move_text_to_reasoning(&mut message);
+            }
+            let mut value = self.message(&message);
+            let calls = &message.tool_calls;
             for group in calls.chunks(if self.caps.takes_parallel_calls { calls.len() } else { 1 }) {
                 value["tool_calls"] = group.iter().map(|call| self.call(call)).collect();
                 let next = json!({"role": "assistant", "content": self.content(&[], "", None)});
                 written.push(std::mem::replace(&mut value, next));
+                // A template that takes one call at a time takes a result as that of the call before it.
+                let result = messages.next_if(|next| next.tool_call_id.as_ref() == Some(&group[0].id));
+                written.extend(result.map(|result| self.message(&result)));
             }
         }
         written
@@ -90,7 +113,7 @@ impl VariableWriter<'_> {
     }
 
     fn spelled_calls(&self, calls: &[ToolCall]) -> String {
-        self.syntax.spell(calls.iter().map(|call| (self.literals.escape(&call.name), dumps(&self.arguments(call)))))
+        spell(self.syntax, calls.iter().map(|call| (self.literals.escape(&call.name), self.arguments(call))))
     }
 
     fn arguments(&self, call: &ToolCall) -> Value {
@@ -104,6 +127,27 @@ impl VariableWriter<'_> {
         }
         self.literals.escape(id)
     }
+}
+
+/// Calls are numbered through the whole chat.
+fn name_ids(messages: &mut [Message]) {
+    let mut renamed = HashMap::new();
+    let mut indexes = 0..;
+    for message in messages {
+        for (call, index) in message.tool_calls.iter_mut().zip(&mut indexes) {
+            let id = named_id(&call.name, index);
+            renamed.insert(std::mem::replace(&mut call.id, id.clone()), id);
+        }
+        message.tool_call_id = message.tool_call_id.take().map(|id| renamed.get(&id).cloned().unwrap_or(id));
+    }
+}
+
+fn move_text_to_reasoning(message: &mut Message) {
+    let Some(reasoning) = &mut message.reasoning else { return };
+    for text in message.content.iter().filter_map(Part::text).filter(|text| !text.is_empty()) {
+        reasoning.extend([if reasoning.is_empty() { "" } else { "\n\n" }, text]);
+    }
+    message.content.retain(|part| part.text().is_none());
 }
 
 pub(super) fn definition(tool: &Tool) -> Value {

@@ -5,6 +5,7 @@ mod jinja;
 mod messages;
 mod python;
 mod reply_shape;
+mod spelling;
 mod turns;
 
 use serde_json::{Map, Value, json};
@@ -34,10 +35,15 @@ impl Template {
         named_tokens: &Map<String, Value>,
         tool_format: Option<ToolFormat>,
     ) -> Result<Self, minijinja::Error> {
-        let tool_format = tool_format.or_else(|| ToolFormat::detect(&source));
-        let syntax = tool_format.unwrap_or_default().syntax(&source);
         let jinja = Jinja::compile(source, named_tokens)?;
-        let caps = TemplateCaps::of(&jinja);
+        let mut caps = TemplateCaps::of(&jinja);
+        // A template may put its markers together from pieces, so that they show only in what it writes.
+        let signs = [&jinja.source, caps.own_call.as_deref().unwrap_or_default()].concat();
+        let tool_format = tool_format.or_else(|| ToolFormat::detect(&signs));
+        let syntax = tool_format.unwrap_or_default().syntax(&signs);
+        if let Some(known) = syntax.channels.and_then(|channels| channels.efforts) {
+            caps.keep_efforts(known);
+        }
         Ok(Self { takes_tools: caps.shows_tools || tool_format.is_some(), jinja, caps, syntax })
     }
 
@@ -85,8 +91,8 @@ impl Template {
         // No set of probes finds every rule, so a chat that is still refused is tried in its plainest form.
         let mut text = render(&self.caps.turns).or_else(|error| render(&TurnCaps::default()).or(Err(error)))?;
         if description.is_some() {
-            let sample = ("function_name".into(), r#"{"parameter": "value"}"#.into());
-            text = text.replacen(SAMPLE_CALL, &self.syntax.spell(std::iter::once(sample)), 1);
+            let sample = ("function_name".into(), json!({"parameter": "value"}));
+            text = text.replacen(SAMPLE_CALL, &spelling::spell(self.syntax, std::iter::once(sample)), 1);
         }
         if open.is_some() {
             let end = text.rfind(CONTINUE.trim_end()).ok_or_else(|| {
@@ -109,10 +115,14 @@ impl Template {
         for (name, value) in &chat.template_kwargs {
             variables[name] = writer.literals.escape_json(value);
         }
+        let mut messages = writer.messages(messages);
         if chat.shows_tools() {
             variables["tools"] = chat.tools.iter().map(|tool| writer.tool(tool)).collect();
+            if self.caps.needs_system_tools {
+                writer.put_tools_in_system(&chat.tools, &mut messages);
+            }
         }
-        variables["messages"] = writer.messages(messages).into();
+        variables["messages"] = messages.into();
         variables["add_generation_prompt"] = (ending == Ending::NewTurn).into();
         variables
     }

@@ -1,6 +1,8 @@
 mod checkpoint;
 mod constrained;
 mod constraints;
+mod families;
+mod family_calls;
 mod grammar_fuzz;
 mod grammar_limits;
 mod grammars;

@@ -5,9 +5,8 @@ use serde_json::{Value, json};
 use tailrace_prompt::{
     Chat, Delta, Ending, OutputParser, Processor, ReasoningEffort, Role, Rules, TextOptions, ToolChoice,
 };
-use tailrace_types::TokenId;
 
-use crate::support::{Reply, TEMPLATE, chat, encode, load, prepare, seeded, tool, with_format, with_template};
+use crate::support::{Reply, TEMPLATE, chat, encode, load, prepare, seeded, split, tool, with_format, with_template};
 
 /// Each is some text, then `f(a="é", n=1)` and `g()`.
 const SAMPLES: [(&str, &str); 11] = [
@@ -150,6 +149,7 @@ fn xml_values_take_the_types_of_the_schema() {
         ("maybe", "12", json!("12")),
         ("maybe", "None", json!(null)),
         ("unlisted", "[true]", json!([true])),
+        ("unlisted", "['a', {'b': None}]", json!(["a", {"b": null}])),
     ] {
         let reply =
             read("qwen-xml", &format!("<tool_call><function=f><parameter={name}>\n{text}\n</parameter></function>"));
@@ -183,14 +183,6 @@ fn reasoning_may_have_begun_in_the_prompt() {
         let reply = Reply::read(&mut parser, &encode(&processor, text));
         assert_eq!((&*reply.reasoning, &*reply.content, parser.reasoning_tokens()), expected);
     }
-}
-
-/// Tokens for `text` with a boundary at each cut, as a model that spells markers out might write it.
-fn split(processor: &Processor, text: &str, cuts: &[usize]) -> Vec<TokenId> {
-    let mut ends: Vec<_> = cuts.iter().map(|cut| text.floor_char_boundary(cut % (text.len() + 1))).collect();
-    ends.extend([0, text.len()]);
-    ends.sort_unstable();
-    ends.windows(2).flat_map(|span| encode(processor, &text[span[0]..span[1]])).collect()
 }
 
 #[test]

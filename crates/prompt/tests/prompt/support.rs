@@ -84,6 +84,14 @@ pub fn encode(processor: &Processor, text: &str) -> Vec<TokenId> {
     processor.encode(text, false, None).unwrap()
 }
 
+/// Tokens for `text` with a boundary at each cut, as a model that spells markers out might write it.
+pub fn split(processor: &Processor, text: &str, cuts: &[usize]) -> Vec<TokenId> {
+    let mut ends: Vec<_> = cuts.iter().map(|cut| text.floor_char_boundary(cut % (text.len() + 1))).collect();
+    ends.extend([0, text.len()]);
+    ends.sort_unstable();
+    ends.windows(2).flat_map(|span| encode(processor, &text[span[0]..span[1]])).collect()
+}
+
 pub fn tool(name: &str, parameters: Value) -> Tool {
     Tool { name: name.into(), parameters: Some(parameters), ..Tool::default() }
 }

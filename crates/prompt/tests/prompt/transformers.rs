@@ -10,10 +10,10 @@ use std::{
 };
 
 use serde_json::{Value, json};
-use tailrace_prompt::{Chat, Detail, Ending, Image, Message, Options, Part, Processor, Role, Tool, ToolCall};
+use tailrace_prompt::{Chat, Detail, Ending, Image, Message, Options, Part, Processor, Role, Rules, Tool, ToolCall};
 
 use crate::{
-    support::{prepare, tool, write},
+    support::{Reply, encode, prepare, tool, write},
     turns::history,
 };
 
@@ -149,6 +149,39 @@ fn real_templates_take_any_history_and_show_all_of_it() {
         }
     }
     assert!(faults.is_empty(), "{} lose something:\n{}", faults.len(), faults.join("\n"));
+}
+
+#[test]
+#[ignore = "needs TAILRACE_TEST_PYTHON"]
+fn real_templates_parse_their_own_calls() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("calls.json");
+    run_python("own_calls.py", [path.as_os_str()]);
+    let expected = read_json(path);
+    write(folder.path(), &[]);
+    let chat = to_chat(&expected["chat"]);
+
+    let mut unread = Vec::new();
+    let mut wrong_warnings = Vec::new();
+    for template in items(&expected["templates"]) {
+        let options = Options { chat_template: text(&template["source"]), ..Options::default() };
+        let processor = Processor::load(folder.path(), &options).unwrap();
+        let mut parser =
+            processor.chat_parser(&prepare(&processor, &chat).reply, &Rules::default(), &Default::default());
+        let reply = Reply::read(&mut parser, &encode(&processor, template["reply"].as_str().unwrap()));
+        let is_read = matches!(&reply.calls[..], [(name, arguments)]
+            if *name == chat.tools[0].name && arguments.parse::<Value>().is_ok_and(|read| read == expected["arguments"]));
+        if !is_read {
+            unread.push(format!("{}: {reply:?}", template["name"]));
+        }
+        if processor.has_unreadable_calls() == is_read {
+            wrong_warnings.push(&template["name"]);
+        }
+    }
+    let all = items(&expected["templates"]).count();
+    println!("{} of {all} templates parse their own call; not these:\n{}", all - unread.len(), unread.join("\n"));
+    assert!(all > 100 && unread.len() * 20 <= all);
+    assert!(wrong_warnings.is_empty(), "the warning is false, or missing, for {wrong_warnings:?}");
 }
 
 #[test]

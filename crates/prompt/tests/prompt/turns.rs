@@ -111,7 +111,7 @@ fn tools_that_a_template_leaves_out_join_the_system_prompt() {
 #[test]
 fn a_call_format_with_no_parser_is_found_at_the_start() {
     assert!(!with_template(TEMPLATE).has_unreadable_calls());
-    for call in ["{{ call.function.name }}<arg_key>a</arg_key>", "[{{ call.function.name }}(a='b')]"] {
+    for call in ["{{ call.function.name }} with a=b", "[{{ call.function.name }}(a='b')]"] {
         assert!(with_template(&TEMPLATE.replace("{{ call.function | tojson }}", call)).has_unreadable_calls());
     }
 }

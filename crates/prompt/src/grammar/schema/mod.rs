@@ -20,4 +20,4 @@ mod shape;
 mod types;
 
 pub(super) use context::{Context, Origin};
-pub(super) use shape::{ANY, Object, ROOT, Schema, Shape};
+pub(super) use shape::{ANY, Array, NodeId, Object, Property, ROOT, Schema, Shape};

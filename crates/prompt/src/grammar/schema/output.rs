@@ -30,20 +30,22 @@ struct Output<'a> {
 impl Schema {
     /// The values of `node`, as an expression in a Lark rule.
     pub fn to_lark(&self, node: NodeId, budget: &mut Budget) -> Result<String, PromptError> {
-        budget.spend(STEPS_PER_SCHEMA)?;
-        let mut output = Output { schema: self, named: HashSet::new(), unwritten: Vec::new() };
+        let mut output = Output::new(self);
         let root = output.refer(node);
-        let mut definitions = Map::new();
-        while let Some(definition) = output.unwritten.pop() {
-            let json = match definition {
-                Definition::Node(node) => output.node(node, budget)?,
-                Definition::Shape(shape) => output.shape(&self.shapes[shape], budget)?,
-            };
-            budget.spend_bytes(json.to_string().len())?;
-            definitions.insert(definition.name(), json);
-        }
-        let options = json!({"whitespace_pattern": WHITESPACE});
-        Ok(format!("%json {}", json!({"allOf": [root], "$defs": definitions, "x-guidance": options})))
+        output.finish(&root, budget)
+    }
+
+    /// The same for those of the node's leaves that are `wanted`, if there are any.
+    pub fn leaves_to_lark(
+        &self,
+        node: NodeId,
+        wanted: impl Fn(&Shape) -> bool,
+        budget: &mut Budget,
+    ) -> Result<Option<String>, PromptError> {
+        let mut output = Output::new(self);
+        let leaves = self.alternatives(node).filter(|shape| matches!(shape, Shape::Leaf(_)) && wanted(shape));
+        let options = leaves.map(|leaf| output.shape(leaf, budget)).collect::<Result<Vec<_>, _>>()?;
+        (!options.is_empty()).then(|| output.finish(&json!({"anyOf": options}), budget)).transpose()
     }
 }
 
@@ -69,7 +71,27 @@ impl Leaf {
     }
 }
 
-impl Output<'_> {
+impl<'a> Output<'a> {
+    fn new(schema: &'a Schema) -> Self {
+        Self { schema, named: HashSet::new(), unwritten: Vec::new() }
+    }
+
+    /// `root` with the definitions that it needs.
+    fn finish(mut self, root: &Value, budget: &mut Budget) -> Result<String, PromptError> {
+        budget.spend(STEPS_PER_SCHEMA)?;
+        let mut definitions = Map::new();
+        while let Some(definition) = self.unwritten.pop() {
+            let json = match definition {
+                Definition::Node(node) => self.node(node, budget)?,
+                Definition::Shape(shape) => self.shape(&self.schema.shapes[shape], budget)?,
+            };
+            budget.spend_bytes(json.to_string().len())?;
+            definitions.insert(definition.name(), json);
+        }
+        let options = json!({"whitespace_pattern": WHITESPACE});
+        Ok(format!("%json {}", json!({"allOf": [root], "$defs": definitions, "x-guidance": options})))
+    }
+
     fn refer(&mut self, node: NodeId) -> Value {
         match self.schema.nodes[node][..] {
             [] => false.into(),

@@ -43,10 +43,10 @@ pub struct Leaf {
 }
 
 pub struct Array {
-    pub(super) prefix: Vec<NodeId>,
-    pub(super) rest: NodeId,
-    pub(super) min: u64,
-    pub(super) max: Option<u64>,
+    pub prefix: Vec<NodeId>,
+    pub rest: NodeId,
+    pub min: u64,
+    pub max: Option<u64>,
 }
 
 pub struct Object {
@@ -86,6 +86,20 @@ impl Shape {
         }
     }
 
+    /// Its values, if it allows only certain strings.
+    pub fn words(&self) -> Option<Vec<&str>> {
+        let Self::Leaf(Leaf { constants: Some(constants), limits, .. }) = self else { return None };
+        constants.values().map(|constant| constant.as_str().filter(|_| limits.is_empty())).collect()
+    }
+
+    pub fn is_any_string(&self) -> bool {
+        matches!(self, Self::Leaf(Leaf { kind: Kind::String, constants: None, limits, .. }) if limits.len() == 1)
+    }
+
+    pub fn is_constant_collection(&self) -> bool {
+        matches!(self, Self::Leaf(Leaf { kind: Kind::Array | Kind::Object, .. }))
+    }
+
     /// The nodes that every value of this shape holds a value of.
     fn needs(&self) -> Vec<NodeId> {
         match self {
@@ -105,19 +119,18 @@ impl Schema {
 
     /// The values of a node that allows only certain strings.
     pub fn words(&self, node: NodeId) -> Option<Vec<&str>> {
-        let mut words = Vec::new();
-        for shape in self.alternatives(node) {
-            let Shape::Leaf(Leaf { constants: Some(constants), limits, .. }) = shape else { return None };
-            for constant in constants.values() {
-                words.push(constant.as_str().filter(|_| limits.is_empty())?);
-            }
-        }
-        Some(words)
+        self.alternatives(node).map(Shape::words).collect::<Option<Vec<_>>>().map(|lists| lists.concat())
     }
 
     pub fn is_any_string(&self, node: NodeId) -> bool {
-        self.alternatives(node).any(|shape| {
-            matches!(shape, Shape::Leaf(Leaf { kind: Kind::String, constants: None, limits, .. }) if limits.len() == 1)
+        self.alternatives(node).any(Shape::is_any_string)
+    }
+
+    /// `value` is null or a boolean, which no keyword limits but a list of constants.
+    pub fn takes_constant(&self, node: NodeId, value: &Value) -> bool {
+        self.alternatives(node).any(|shape| match shape {
+            Shape::Leaf(Leaf { constants: Some(constants), .. }) => constants.contains_key(&value.to_string()),
+            _ => shape.kind().is_none_or(|kind| kind == Kind::of(value)),
         })
     }
 
