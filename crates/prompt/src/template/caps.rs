@@ -8,6 +8,8 @@ use crate::{ReasoningEffort, Role};
 /// Text that no template holds of itself.
 pub(crate) const PROBE: &str = "Xq7probe";
 const EFFORTS: [&str; 6] = ["none", "minimal", "low", "medium", "high", "xhigh"];
+const PRINTED_PARTS: [&str; 4] =
+    ["'type': 'text'", "\"type\": \"text\"", "'type': 'thinking'", "\"type\": \"thinking\""];
 const SHORT_ID: &str = "a23456789";
 
 #[derive(Debug, Default)]
@@ -41,10 +43,14 @@ pub(super) struct TemplateCaps {
 #[derive(Debug, Default)]
 pub(super) struct TurnCaps {
     pub shows_system: bool,
+    /// It shows a system message that nothing follows.
+    pub shows_lone_system: bool,
     pub knows_developer: bool,
     /// It shows a system message anywhere in the chat, and the first one still.
     pub takes_late_system: bool,
     pub takes_opening_assistant: bool,
+    /// The same for a message with calls, in a chat with tools.
+    pub takes_opening_call: bool,
     /// Two turns of the user's in a row, or of the assistant's.
     pub takes_repeated_roles: bool,
     pub takes_empty_reply: bool,
@@ -74,9 +80,6 @@ impl TemplateCaps {
         let with = |name: &str, value: Value| {
             jinja.render(&json!({"messages": [user()], "add_generation_prompt": true, name: value}))
         };
-        let parameters = json!({"type": "object", "properties": {"a": {"type": "string", "description": "a"}}});
-        let tool =
-            json!({"type": "function", "function": {"name": PROBE, "description": "a", "parameters": parameters}});
 
         let mut thought = probe.say("assistant", "b");
         thought["reasoning_content"] = PROBE.into();
@@ -88,7 +91,7 @@ impl TemplateCaps {
         reasoned_call["content"] = probe.content("b");
         let mut system = probe.say("system", "a");
         system["tools"] = PROBE.into();
-        let shows_tools = with("tools", json!([tool])).is_ok_and(|text| text.contains(PROBE));
+        let shows_tools = with("tools", json!([sample_tool(PROBE)])).is_ok_and(|text| text.contains(PROBE));
         let needs_system_tools = !shows_tools && probe.shows(&[system, user()]);
 
         let turns = probe.turns();
@@ -145,9 +148,11 @@ impl<'a> Prober<'a> {
             [(Role::System, "Su"), (Role::Developer, "Du"), (Role::Assistant, "uAu"), (Role::Tool, "ucR")];
         TurnCaps {
             shows_system: shows("Su"),
+            shows_lone_system: shows("S"),
             knows_developer: mentions_developer && shows("Du"),
             takes_late_system: all(&["Suasu", "suaSu", "suSau"]) && (!shows_results || shows("sucrS")),
             takes_opening_assistant: all(&["Au", "sA"]) || !shows("Su") && shows("Au"),
+            takes_opening_call: !shows("uC") || self.shows_with_tools("sCr"),
             takes_repeated_roles: all(&["Uu", "uU", "uAau", "uaAu"]),
             takes_empty_reply: shows("ueU"),
             shows_calls: shows("uC"),
@@ -173,6 +178,11 @@ impl<'a> Prober<'a> {
             }
         };
         letters.chars().map(message).collect()
+    }
+
+    fn shows_with_tools(&self, letters: &str) -> bool {
+        let variables = json!({"messages": self.chat(letters), "tools": [sample_tool("a")]});
+        self.jinja.render(&variables).is_ok_and(|text| text.contains(PROBE))
     }
 
     /// Whether an image in the message with the capital letter changes the text.
@@ -222,13 +232,18 @@ impl<'a> Prober<'a> {
     /// A template for plain text prints a list of parts as data, which counts as a failure.
     fn render(&self, messages: &[Value]) -> Option<String> {
         let text = self.jinja.render(&json!({"messages": messages, "add_generation_prompt": false})).ok()?;
-        let is_data = ["'type': 'text'", "\"type\": \"text\""].iter().any(|sign| text.contains(sign));
+        let is_data = PRINTED_PARTS.iter().any(|sign| text.contains(sign));
         (!is_data).then_some(text)
     }
 
     fn shows(&self, messages: &[Value]) -> bool {
         self.render(messages).is_some_and(|text| text.contains(PROBE))
     }
+}
+
+fn sample_tool(name: &str) -> Value {
+    let parameters = json!({"type": "object", "properties": {"a": {"type": "string", "description": "a"}}});
+    json!({"type": "function", "function": {"name": name, "description": "a", "parameters": parameters}})
 }
 
 pub(super) fn named_id(name: &str, index: usize) -> String {

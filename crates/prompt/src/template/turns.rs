@@ -14,6 +14,12 @@ pub(super) fn reshape<'a>(messages: impl IntoIterator<Item = &'a Message>, caps:
     let mut turns = Turns { caps, turns: Vec::new(), calls: &[], displaced: Vec::new(), last_relabelled: false };
     messages.into_iter().for_each(|message| turns.add(message));
     turns.place_images();
+    if let [only] = turns.turns.as_mut_slice()
+        && only.role == Role::System
+        && !caps.shows_lone_system
+    {
+        only.role = Role::User;
+    }
     turns.turns
 }
 
@@ -107,8 +113,9 @@ impl<'a> Turns<'a> {
         let joins = relabelled || self.last_relabelled || !caps.takes_repeated_roles && !message.role.instructs();
         self.last_relabelled = relabelled;
         let opens = self.turns.iter().all(|turn| turn.role.instructs());
+        let can_open = caps.takes_opening_assistant && (caps.takes_opening_call || message.tool_calls.is_empty());
         let filler = match (self.turns.last_mut(), message.role) {
-            (_, Role::Assistant) if opens && !caps.takes_opening_assistant => Message::text(Role::User, CONTINUED),
+            (_, Role::Assistant) if opens && !can_open => Message::text(Role::User, CONTINUED),
             (Some(last), role) if last.role == role && role != Role::Tool && joins => return join(last, message),
             (Some(last), Role::User) if last.role == Role::Tool && !caps.takes_user_after_result => {
                 // A turn made up for the assistant would teach it to say the same, so text joins the result instead.
