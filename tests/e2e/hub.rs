@@ -82,6 +82,16 @@ fn only_the_needed_files_land_in_the_standard_layout() {
 }
 
 #[test]
+fn tekken_is_fetched_only_where_there_is_no_other_tokenizer() {
+    let user = User::new();
+    user.hub.state().files.insert("tekken.json".into(), "{}".into());
+    assert!(!user.download(ID).join("tekken.json").exists());
+    user.hub.state().files.remove("tokenizer.json");
+    user.hub.state().commit = "b".repeat(40);
+    assert_eq!(fs::read(user.download(ID).join("tekken.json")).unwrap(), b"{}");
+}
+
+#[test]
 fn an_index_chooses_the_shards() {
     let user = User::new();
     let index = json!({ "weight_map": { "a": "1.safetensors", "b": "2.safetensors" } });

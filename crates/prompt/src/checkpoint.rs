@@ -71,6 +71,11 @@ impl Checkpoint {
             .collect()
     }
 
+    pub fn is_mistral_from_transformers_4(&self) -> bool {
+        let is_mistral = ["mistral", "mistral3", "ministral"].iter().any(|name| self.config["model_type"] == *name);
+        is_mistral && self.config["transformers_version"].as_str().is_none_or(|version| version.starts_with("4."))
+    }
+
     pub fn eos_ids(&self) -> impl Iterator<Item = TokenId> {
         [&self.generation, &self.config, &self.config["text_config"]]
             .into_iter()

@@ -14,7 +14,7 @@ use crate::{
     grammar::Compiler,
     images::Vision,
     reply::{OutputParser, ReplyShape, Rules, TextOptions, reads_call},
-    template::{PROBE, Template},
+    template::{PROBE, Template, tekken_template},
     text::{BREAK, Literals, Tokenizer, Vocabulary},
 };
 
@@ -44,14 +44,19 @@ pub struct Processor {
 }
 
 impl Processor {
-    /// Needs `tokenizer.json`. Every other file is optional.
+    /// Needs `tokenizer.json` or `tekken.json`. Every other file is optional.
     pub fn load(folder: &Path, options: &Options) -> Result<Self, LoadError> {
         let checkpoint = Checkpoint::open(folder)?;
-        let tokenizer = Tokenizer::load(&folder.join("tokenizer.json"))?;
+        let tokenizer = Tokenizer::load(&checkpoint)?;
         let vocabulary = &tokenizer.vocabulary;
         let vision = Vision::new(&checkpoint, &tokenizer, options.max_image_pixels);
 
-        let named_tokens = checkpoint.named_tokens();
+        let mut named_tokens = checkpoint.named_tokens();
+        if tokenizer.tekken_version.is_some() {
+            named_tokens.entry("bos_token").or_insert("<s>".into());
+            named_tokens.entry("eos_token").or_insert("</s>".into());
+        }
+        let built_in = || tekken_template(tokenizer.tekken_version?, tokenizer.id("[THINK]").is_some());
         let compile = |source: Option<String>| {
             let template = source.map(|source| Template::new(source, &named_tokens, options.tool_format));
             template
@@ -60,7 +65,10 @@ impl Processor {
         };
         let (template, tool_template) = match &options.chat_template {
             Some(source) => (compile(Some(source.clone()))?, None),
-            None => (compile(checkpoint.chat_template("default")?)?, compile(checkpoint.chat_template("tool_use")?)?),
+            None => (
+                compile(checkpoint.chat_template("default")?.or_else(built_in))?,
+                compile(checkpoint.chat_template("tool_use")?)?,
+            ),
         };
 
         let eos = named_tokens.get("eos_token").and_then(|token| tokenizer.id(token.as_str()?));

@@ -21,7 +21,9 @@ use remote::Remote;
 const CONFIG: &str = "config.json";
 const INDEX: &str = "model.safetensors.index.json";
 const TOKENIZER: &str = "tokenizer.json";
-/// Every file but the weights that loading may read.
+/// Fetched only in place of [`TOKENIZER`].
+const TEKKEN: &str = "tekken.json";
+/// Every other file but the weights that loading may read.
 const SMALL_FILES: [&str; 11] = [
     CONFIG,
     INDEX,
@@ -39,9 +41,9 @@ const SMALL_FILES: [&str; 11] = [
 /// The model's folder, downloaded if need be. A complete copy in the cache is used without asking the hub.
 pub fn resolve(model: &str) -> Result<PathBuf> {
     locate(model, Ok, |model| match model.cached_weights() {
-        Some(folder) if model.knows_every_small_file() => Ok(folder),
+        Some(folder) if has_tokenizer(&folder) && model.knows_every_small_file() => Ok(folder),
         // Another program may have fetched only some of the files, and only the hub can tell.
-        Some(folder) if folder.join(TOKENIZER).is_file() => {
+        Some(folder) if has_tokenizer(&folder) => {
             if !environment::is_offline()
                 && let Err(error) = model.complete_cached()
             {
@@ -145,11 +147,12 @@ impl HubModel {
         let (remote, folder) = self.connect()?;
         let shards = self.shards(&remote, &folder)?;
         ensure!(
-            remote.has(TOKENIZER),
-            "it has no {TOKENIZER}; load and save its tokenizer with transformers to get one"
+            remote.has(TOKENIZER) || remote.has(TEKKEN),
+            "it has no {TOKENIZER} or {TEKKEN}; load and save its tokenizer with transformers to get one"
         );
         let (present, absent): (Vec<_>, Vec<_>) = SMALL_FILES.into_iter().partition(|name| remote.has(name));
-        let wanted: Vec<&str> = present.into_iter().chain(shards.iter().map(String::as_str)).collect();
+        let tekken = (!remote.has(TOKENIZER)).then_some(TEKKEN);
+        let wanted: Vec<&str> = present.into_iter().chain(tekken).chain(shards.iter().map(String::as_str)).collect();
         transfer::download(&remote, &self.cache, &wanted)?;
         // Last, so that these records also say that the download ended.
         absent.into_iter().try_for_each(|name| self.cache.record_absent(&remote.commit, name))?;
@@ -172,6 +175,10 @@ impl HubModel {
         });
         Checkpoint::from_headers(&folder, headers.collect::<Result<_>>()?)
     }
+}
+
+fn has_tokenizer(folder: &Path) -> bool {
+    [TOKENIZER, TEKKEN].iter().any(|name| folder.join(name).is_file())
 }
 
 fn read_header(remote: &Remote, name: &str) -> Result<Vec<u8>> {

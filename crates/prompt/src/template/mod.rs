@@ -6,6 +6,7 @@ mod messages;
 mod python;
 mod reply_shape;
 mod spelling;
+mod tekken;
 mod turns;
 
 use serde_json::{Map, Value, json};
@@ -15,6 +16,7 @@ pub(crate) use caps::PROBE;
 use caps::{TemplateCaps, TurnCaps};
 use jinja::Jinja;
 use messages::VariableWriter;
+pub(crate) use tekken::tekken_template;
 
 /// Marks the end of a message that is to be continued. Whether the space survives shows if the template trims.
 const CONTINUE: &str = "\u{fdd1}continue\u{fdd1} ";

@@ -2,6 +2,7 @@
 
 mod detokenizer;
 mod literal;
+mod tekken;
 mod tokenizer;
 mod vocabulary;
 mod windows;

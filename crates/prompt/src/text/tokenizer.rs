@@ -1,16 +1,20 @@
-//! The checkpoint's `tokenizer.json`.
+//! The checkpoint's tokenizer.
 
-use std::{path::Path, sync::Arc};
+use std::sync::Arc;
 
 use tailrace_types::TokenId;
-use tokenizers::{Model, OffsetType, PreTokenizer};
+use tokenizers::{DecoderWrapper, Model, OffsetType, PreTokenizer};
 
 use super::{
     BREAK, Vocabulary,
     literal::original_chars,
+    tekken::{self, Tekken},
     windows::{Encoded, Windows},
 };
-use crate::{Limit, LoadError, PromptError, checkpoint::read_text};
+use crate::{
+    Limit, LoadError, PromptError,
+    checkpoint::{Checkpoint, read_text},
+};
 
 /// The library takes over 100 bytes for each byte of text, so it is given no more than this at a time.
 const WINDOWS: Windows = Windows { length: 32 << 10, overlap: 2 << 10 };
@@ -22,16 +26,42 @@ pub(crate) struct Tokenizer {
     pub vocabulary: Arc<Vocabulary>,
     /// What the tokenizer puts before and after plain text.
     frame: (Vec<TokenId>, Vec<TokenId>),
+    /// The version of Mistral's chat format, if the tokenizer came from `tekken.json`.
+    pub tekken_version: Option<u32>,
 }
 
 impl Tokenizer {
-    pub fn load(path: &Path) -> Result<Self, LoadError> {
-        let json = read_text(path)?.ok_or_else(|| LoadError::new(path, "the file is missing"))?;
-        Self::parse(&json).map_err(|error| LoadError::new(path, error))
+    /// From `tokenizer.json`, or else `tekken.json`.
+    pub fn load(checkpoint: &Checkpoint) -> Result<Self, LoadError> {
+        let path = checkpoint.folder.join("tokenizer.json");
+        if let Some(json) = read_text(&path)? {
+            let parsed = Self::parse(&json).and_then(|tokenizer| tokenizer.with_mistral_split(checkpoint));
+            return parsed.map_err(|error| LoadError::new(&path, error));
+        }
+        let tekken = checkpoint.folder.join("tekken.json");
+        let missing = || LoadError::new(&path, "the file is missing, and there is no tekken.json");
+        Self::parse_tekken(&read_text(&tekken)?.ok_or_else(missing)?).map_err(|error| LoadError::new(&tekken, error))
+    }
+
+    fn parse_tekken(json: &str) -> tokenizers::Result<Self> {
+        let tekken: Tekken = serde_json::from_str(json)?;
+        Ok(Self { tekken_version: tekken.version(), ..Self::new(tekken.tokenizer()?)? })
+    }
+
+    /// transformers 4 converted `tekken.json` with another model's split pattern, as in Mistral Small 3.1.
+    fn with_mistral_split(mut self, checkpoint: &Checkpoint) -> tokenizers::Result<Self> {
+        let is_byte_level = matches!(self.inner.get_decoder(), Some(DecoderWrapper::ByteLevel(_)));
+        if checkpoint.is_mistral_from_transformers_4() && is_byte_level && self.id("[INST]") == Some(3) {
+            self.inner.with_pre_tokenizer(Some(tekken::splitter(tekken::PATTERN)?));
+        }
+        Ok(self)
     }
 
     fn parse(json: &str) -> tokenizers::Result<Self> {
-        let mut inner = tokenizers::Tokenizer::from_bytes(json)?;
+        Self::new(tokenizers::Tokenizer::from_bytes(json)?)
+    }
+
+    fn new(mut inner: tokenizers::Tokenizer) -> tokenizers::Result<Self> {
         inner.with_padding(None).with_truncation(None)?;
         // The library's cache of words can grow to 60 MB in each thread.
         let mut model = inner.get_model().clone();
@@ -41,7 +71,7 @@ impl Tokenizer {
         let framed = inner.post_process(sample, None, true)?;
         let mut sides = framed.get_ids().split(|&id| id == !0).map(<[_]>::to_vec);
         let frame = (sides.next().unwrap_or_default(), sides.next().unwrap_or_default());
-        Ok(Self { vocabulary: Arc::new(Vocabulary::new(&inner)), inner, frame })
+        Ok(Self { vocabulary: Arc::new(Vocabulary::new(&inner)), inner, frame, tekken_version: None })
     }
 
     pub fn id(&self, text: &str) -> Option<TokenId> {

@@ -11,5 +11,6 @@ mod parser;
 mod prepare;
 mod schemas;
 mod support;
+mod tekken;
 mod transformers;
 mod turns;

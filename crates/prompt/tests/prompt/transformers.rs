@@ -1,5 +1,5 @@
 //! Comparisons with transformers itself. They need `TAILRACE_TEST_PYTHON`: a Python that has transformers, trl, torch,
-//! torchvision and pillow. `TAILRACE_TEST_VISION_MODEL` may name a real checkpoint's folder to cover as well.
+//! torchvision, pillow and mistral-common. `TAILRACE_TEST_VISION_MODEL` may name a real checkpoint to cover as well.
 
 use std::{
     env,
@@ -182,6 +182,32 @@ fn real_templates_parse_their_own_calls() {
     println!("{} of {all} templates parse their own call; not these:\n{}", all - unread.len(), unread.join("\n"));
     assert!(all > 100 && unread.len() * 20 <= all);
     assert!(wrong_warnings.is_empty(), "the warning is false, or missing, for {wrong_warnings:?}");
+}
+
+#[test]
+#[ignore = "needs TAILRACE_TEST_PYTHON"]
+fn tekken_gives_the_tokens_of_mistral_common() {
+    let folder = tempfile::tempdir().unwrap();
+    run_python("tekken.py", [folder.path().as_os_str()]);
+    let cases = read_json(folder.path().join("cases.json"));
+    assert_eq!(items(&cases).count(), 4);
+    for case in items(&cases) {
+        let processor = Processor::load(case["folder"].as_str().unwrap().as_ref(), &Options::default()).unwrap();
+        assert_eq!(processor.vocab_size(), case["size"]);
+        assert!(!processor.has_unreadable_calls());
+        for sample in items(&case["texts"]) {
+            let text = sample["text"].as_str().unwrap();
+            let tokens = processor.encode(text, true, None).unwrap();
+            assert_eq!(processor.decode(&tokens, true).unwrap(), text);
+            assert_eq!(Value::from(tokens), sample["tokens"], "{text:?}");
+        }
+        for chat in items(&case["chats"]) {
+            let tokens = prepare(&processor, &to_chat(chat)).prompt.tokens;
+            let wanted: Vec<_> = serde_json::from_value(chat["tokens"].clone()).unwrap();
+            assert_eq!(processor.decode(&tokens, false).unwrap(), processor.decode(&wanted, false).unwrap());
+            assert_eq!(tokens, wanted, "{}", case["folder"]);
+        }
+    }
 }
 
 #[test]
