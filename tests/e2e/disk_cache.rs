@@ -17,6 +17,9 @@ use crate::harness::{Server, copy_of, fails_saying, model, tailrace};
 /// Five whole blocks, and one more token.
 const PROMPT_TOKENS: u64 = 321;
 
+/// It is given a file's bytes, and another file's.
+type Damage = fn(&mut Vec<u8>, &[u8]);
+
 fn start(model: &str, cache: &Path, flags: &[&str]) -> Server {
     Server::start(model, &[&["--dtype", "f32", "--disk-cache", cache.to_str().unwrap()], flags].concat())
 }
@@ -110,7 +113,7 @@ fn only_the_same_weights_in_the_same_precision_hit() {
 fn damaged_files_miss_and_are_replaced() {
     let cache = TempDir::new().unwrap();
     let expected = fill(&model("llama"), cache.path());
-    let damages: [fn(&mut Vec<u8>, &[u8]); 3] =
+    let damages: [Damage; 3] =
         [|bytes, _| bytes[100] ^= 1, |bytes, _| bytes.truncate(100), |bytes, other| *bytes = other.to_vec()];
     for damage in damages {
         let files = files(cache.path());

@@ -5,7 +5,7 @@ use sysinfo::{MemoryRefreshKind, RefreshKind, System};
 use tailrace_mlx::{Dtype, device::Device};
 use tailrace_models::{Checkpoint, Footprint, LoadedModel, VisionTower, dry_run};
 use tailrace_ops::{Form, LayerCacheSpec, Ops};
-use tailrace_types::{PoolSize, recent_tile_bytes};
+use tailrace_types::{PoolSize, open_tile_bytes, recent_tile_bytes};
 
 use crate::{Demand, Settings, forward::LOGPROB_ROWS};
 
@@ -143,7 +143,10 @@ impl MemoryPlan {
             return spare - growth;
         }
         let headroom = (ample / 4).min(HEADROOM_BYTES);
-        spare - growth - headroom - if self.footprint.tower > 0 { recent_tile_bytes(spare) } else { 0 }
+        spare
+            - growth
+            - headroom
+            - if self.footprint.tower > 0 { recent_tile_bytes(spare) + open_tile_bytes(ample) } else { 0 }
     }
 
     pub fn pool_size(&self) -> PoolSize {

@@ -65,11 +65,32 @@ impl Probe {
     }
 }
 
+#[derive(Debug)]
+pub(crate) enum Read {
+    /// For this many bytes.
+    Waiting(usize),
+    Done(Arc<[u8]>),
+    Failed,
+}
+
+impl Read {
+    pub fn bytes(&self) -> usize {
+        match self {
+            Self::Waiting(len) => *len,
+            Self::Done(bytes) => bytes.len(),
+            Self::Failed => 0,
+        }
+    }
+
+    pub fn is_waiting(&self) -> bool {
+        matches!(self, Self::Waiting(_))
+    }
+}
+
 #[derive(Debug, Default)]
 pub(crate) struct Disk {
     pub requests: Vec<DiskRequest>,
-    /// The size of each unit that is being read, and its bytes once they are here: `None` if the read failed.
-    pub reads: HashMap<Digest, (usize, Option<Option<Arc<[u8]>>>)>,
+    pub reads: HashMap<Digest, Read>,
     offers: VecDeque<Vec<StoredUnit>>,
     /// Nothing is pinned for the disk's sake. A unit that is overwritten before its turn is not stored.
     unwritten: VecDeque<StoredUnit>,

@@ -5,7 +5,7 @@ use tailrace_types::{Action, SequenceId};
 
 use crate::{
     cache::PrefixCache,
-    disk::{Disk, DiskReply, DiskRequest, Probe, TRANSFER_BYTES},
+    disk::{Disk, DiskReply, DiskRequest, Probe, Read, TRANSFER_BYTES},
     scheduler::Scheduler,
     sequence::{OnDisk, Restore, Sequence},
     step::{PlanBuilder, Turn},
@@ -27,7 +27,7 @@ impl Scheduler {
                 let found = prefix.map_or(OnDisk::Nothing, |prefix| OnDisk::Prefix(prefix.0));
                 self.sequences.entry(id).and_modify(|sequence| sequence.on_disk = found);
             }
-            DiskReply::Read { key, bytes } => drop(disk.reads.entry(key).and_modify(|read| read.1 = Some(bytes))),
+            DiskReply::Read { key, bytes } => drop(disk.reads.insert(key, bytes.map_or(Read::Failed, Read::Done))),
             DiskReply::Wanted(keys) => disk.want(&keys),
             DiskReply::Written(len) => disk.written(len),
         }
@@ -52,15 +52,15 @@ impl Scheduler {
         let mut restores: Vec<_> = self.sequences.values_mut().filter_map(restore_of).collect();
         let is_awaited =
             |key: &_| restores.iter().flat_map(|restore| &restore.reading).any(|stored| stored.key == *key);
-        disk.reads.retain(|key, (_, answer)| answer.is_none() || is_awaited(key));
+        disk.reads.retain(|key, read| read.is_waiting() || is_awaited(key));
         for restore in &mut restores {
-            while disk.reads.values().map(|(len, _)| len).sum::<usize>() < TRANSFER_BYTES
+            while disk.reads.values().map(Read::bytes).sum::<usize>() < TRANSFER_BYTES
                 && let Some(stored) = restore.unread.pop_front()
             {
                 let len = self.limits.model.kv_cache.unit_bytes(stored.unit);
                 disk.reads.entry(stored.key).or_insert_with(|| {
                     disk.requests.push(DiskRequest::Read { key: stored.key, len });
-                    (len, None)
+                    Read::Waiting(len)
                 });
                 restore.reading.push(stored);
             }
@@ -75,9 +75,11 @@ impl Scheduler {
             let sequence = self.sequences.get_mut(&id).expect("the sequence is running");
             let restore = restore_of(sequence).expect("the sequence is being restored");
             let reads = &self.cache.disk.as_ref().expect("only a disk restores").reads;
-            let answers: Vec<_> = restore.reading.extract_if(.., |stored| reads[&stored.key].1.is_some()).collect();
-            let import =
-                |stored: &StoredUnit| Some(Action::Import { unit: stored.unit, bytes: reads[&stored.key].1.clone()?? });
+            let answers: Vec<_> = restore.reading.extract_if(.., |stored| !reads[&stored.key].is_waiting()).collect();
+            let import = |stored: &StoredUnit| match &reads[&stored.key] {
+                Read::Done(bytes) => Some(Action::Import { unit: stored.unit, bytes: bytes.clone() }),
+                Read::Waiting(_) | Read::Failed => None,
+            };
             let Some(imports) = answers.iter().map(import).collect::<Option<Vec<_>>>() else {
                 // The disk no longer has that unit, so it will name a shorter prefix.
                 let until = restore.until;

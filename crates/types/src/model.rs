@@ -27,6 +27,11 @@ pub fn recent_tile_bytes(pool_bytes: usize) -> usize {
     (pool_bytes / 16).min(256 << 20)
 }
 
+/// The same for the pixels of queued and running requests.
+pub fn open_tile_bytes(pool_bytes: usize) -> usize {
+    (pool_bytes / 8).min(2 << 30)
+}
+
 /// What a model keeps for a sequence, summed over layers.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct KvCacheSpec {

@@ -23,10 +23,13 @@ pub struct Device {
     pub last_sampled: BTreeMap<SequenceId, TokenId>,
 }
 
+/// The logits after a token, and the recurrent state.
+pub type Row = (u64, u64);
+
 #[derive(Default)]
 pub struct Forward {
-    /// For each chunk that samples: its slot, and each row's logits and recurrent state.
-    pub rows: Vec<(Option<SlotId>, Vec<(u64, u64)>)>,
+    /// For each chunk that samples, with its slot.
+    pub rows: Vec<(Option<SlotId>, Vec<Row>)>,
     pub prompt_logprobs: Vec<Vec<Logprobs>>,
     pub exported: Vec<Vec<u8>>,
     pub written: Vec<Unit>,

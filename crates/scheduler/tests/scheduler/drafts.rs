@@ -2,12 +2,11 @@
 
 use tailrace_types::Request;
 
-use crate::world::{BLOCK_BYTES, World, config, hybrid, model, request, text, windowed};
+use crate::world::{BLOCK_BYTES, IsWrong, World, config, hybrid, model, request, text, windowed};
 
 #[test]
 fn right_drafts_save_steps_and_wrong_ones_keep_no_blocks() {
-    let drafters: [(fn(usize) -> bool, _, _); 3] =
-        [(|_| false, 80, 20), (|_| true, 0, 100), (|place| place % 4 == 0, 75, 25)];
+    let drafters: [(IsWrong, _, _); 3] = [(|_| false, 80, 20), (|_| true, 0, 100), (|place| place % 4 == 0, 75, 25)];
     for model in [model(), hybrid(), windowed(30)] {
         for (is_wrong, accepted, steps) in drafters {
             let mut world = World::new(config(), model.clone());

@@ -7,7 +7,7 @@ use tailrace_scheduler::Config;
 use tailrace_types::{KvCacheSpec, ModelInfo, PoolSize, Prompt, Request, Sampling, TokenId};
 
 use crate::model::mix;
-use crate::world::{self, BLOCK_BYTES, FAILS_EARLY, FAILS_LATE, NOT_A_NUMBER, World, text, tile};
+use crate::world::{self, BLOCK_BYTES, FAILS_EARLY, FAILS_LATE, IsWrong, NOT_A_NUMBER, World, text, tile};
 
 #[derive(Debug, Clone)]
 enum Op {
@@ -163,7 +163,7 @@ fn run(config: Config, model: ModelInfo, ops: &[Op]) {
             Op::Glitch => world.glitch = true,
             Op::LosesCache(on) => world.loses_cache = *on,
             Op::Drafts(kind) => {
-                let kinds: [Option<fn(usize) -> bool>; 4] =
+                let kinds: [Option<IsWrong>; 4] =
                     [None, Some(|_| false), Some(|_| true), Some(|place| mix(1, place as u64).is_multiple_of(3))];
                 world.wrong_drafts = kinds[*kind];
             }

@@ -9,7 +9,7 @@ use tailrace_types::{
 };
 
 use crate::{
-    device::{Device, Forward},
+    device::{Device, Forward, Row},
     fake_disk::FakeDisk,
     model::{Reply, VOCABULARY, mix, reference, sample},
 };
@@ -61,11 +61,14 @@ pub fn chat(messages: &[Vec<TokenId>]) -> Prompt {
     Prompt { tokens, boundaries, preamble: messages[0].len(), tiles: Vec::new() }
 }
 
-/// Knows the reply, and spoils each guess for which `is_wrong` holds of its place there.
+/// Whether to spoil the guess at this place in the reply.
+pub type IsWrong = fn(usize) -> bool;
+
+/// Knows the reply.
 #[derive(Debug)]
 struct Oracle {
     reply: Vec<TokenId>,
-    is_wrong: fn(usize) -> bool,
+    is_wrong: IsWrong,
 }
 
 impl Drafter for Oracle {
@@ -108,7 +111,7 @@ pub struct World {
     /// Whether a failure loses the whole pool.
     pub loses_cache: bool,
     /// Gives new requests an `Oracle`.
-    pub wrong_drafts: Option<fn(usize) -> bool>,
+    pub wrong_drafts: Option<IsWrong>,
     pub disk: Option<FakeDisk>,
     /// How many of its requests the disk answers in a step.
     pub disk_speed: usize,
@@ -258,7 +261,7 @@ impl World {
         let mut sampled = Vec::new();
         for ((id, drafts), (slot, rows)) in self.scheduler.sampling_sequences().zip(rows) {
             let context = self.scheduler.sampling_context(id).filter(|context| !context.prompt.contains(&NOT_A_NUMBER));
-            let token = |(row, (logits, _)): (usize, &(u64, u64))| {
+            let token = |(row, (logits, _)): (usize, &Row)| {
                 context.map(|context| sample(*logits, context.sampling.seed, context.generated.len() + row))
             };
             let tokens: Vec<_> = rows.iter().enumerate().map(token).collect();

@@ -115,14 +115,14 @@ impl Generator {
         self.count(input.length(), move |model, limit| {
             let _images = images;
             let prepared = input.without_bad_images(|chat| model.processor.prepare(chat, limit))?;
-            Ok(prepared.map_err(|error| model.explain(error))?.prompt.tokens)
+            Ok(prepared?.prompt.tokens)
         })
         .await
     }
 
     pub(crate) async fn tokenize_text(&self, text: String, add_special: bool) -> Result<Vec<TokenId>, ApiError> {
         self.count(Length::of_text(text.len()), move |model, limit| {
-            model.processor.encode(&text, add_special, limit).map_err(|error| model.explain(error))
+            Ok(model.processor.encode(&text, add_special, limit)?)
         })
         .await
     }

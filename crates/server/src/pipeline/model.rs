@@ -11,9 +11,9 @@ use crate::{ApiError, GeneratorConfig, blocking::BlockingPool, budget::Budget, l
 
 /// For downloaded files, tokenised prompts and replies that are being collected.
 const REQUEST_BUDGET: usize = 512 << 20;
-/// Each of the two budgets for images is this share of the memory limit, within these bounds.
-const IMAGE_SHARE: usize = 8;
-const IMAGE_BUDGET: (usize, usize) = (64 << 20, 2 << 30);
+/// The budget for decoding images is this share of the memory limit, within these bounds.
+const DECODING_SHARE: usize = 8;
+const DECODING_BUDGET: (usize, usize) = (64 << 20, 2 << 30);
 
 pub(super) struct ServedModel {
     pub engine: Engine,
@@ -61,8 +61,12 @@ impl ServedModel {
         Ok(self.images.get_or_init(|| {
             let pool_bytes = limits.model().kv_cache.pool_bytes(&limits.model().pool);
             self.processor.keep_tiles_within(tailrace_types::recent_tile_bytes(pool_bytes));
-            let bytes = (self.engine.stats().memory.limit / IMAGE_SHARE).clamp(IMAGE_BUDGET.0, IMAGE_BUDGET.1);
-            ImageBudgets { tiles: Budget::new(bytes), decoding: Budget::new(bytes) }
+            let decoding =
+                (self.engine.stats().memory.limit / DECODING_SHARE).clamp(DECODING_BUDGET.0, DECODING_BUDGET.1);
+            ImageBudgets {
+                tiles: Budget::new(tailrace_types::open_tile_bytes(pool_bytes)),
+                decoding: Budget::new(decoding),
+            }
         }))
     }
 
