@@ -71,7 +71,9 @@ pub struct Reply {
 pub fn reference(request: &Request, model: &ModelInfo, config: Config) -> Reply {
     let prompt = &request.prompt;
     let cap = config.max_kv_size.map(|cap| cap.min(model.context_length));
-    let (mut memory, mut reply, mut tokens) = (Memory::default(), Reply::default(), prompt.tokens.clone());
+    let mut memory = Memory::default();
+    let mut reply = Reply::default();
+    let mut tokens = prompt.tokens.clone();
     // Sliding layers limit the length only if they cannot hold one window, or two at a trim.
     let spec = model.kv_cache;
     let window = cap.filter(|cap| *cap < 3 * spec.window).map_or(spec.window, |cap| cap + 1);

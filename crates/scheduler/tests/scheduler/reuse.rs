@@ -56,7 +56,8 @@ fn a_step_past_the_stop_token_is_kept_only_for_prompts_that_have_that_token() {
 
 #[test]
 fn choices_share_one_prefill() {
-    let (plain, chat) = (Prompt::from(text(1, 500)), chat(&[text(1, 97), text(2, 400)]));
+    let plain = Prompt::from(text(1, 500));
+    let chat = chat(&[text(1, 97), text(2, 400)]);
     for (model, prompt, shared) in
         [(model(), &chat, 499), (hybrid(), &chat, 497), (hybrid(), &plain, 499), (windowed(100), &chat, 499)]
     {
@@ -89,7 +90,8 @@ fn images_are_keyed_by_content_and_encoded_once() {
         let cached = world.ask(request(prompt, 5)).cached_tokens;
         (cached, world.count_actions(|action| matches!(action, Action::Encode { .. })))
     };
-    let (red, blue) = (1, 2);
+    let red = 1;
+    let blue = 2;
     assert_eq!([ask(1, red), ask(1, blue), ask(1, red), ask(2, red)], [(0, 1), (20, 2), (99, 2), (0, 2)]);
 }
 
