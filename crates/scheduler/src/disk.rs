@@ -11,7 +11,7 @@ use tailrace_types::{Action, KvCacheSpec, SequenceId};
 use crate::history::{History, Position};
 
 /// The most host memory in units being read, and in units being written. One unit always goes, whatever its size.
-pub(crate) const TRANSFER_BYTES: usize = 32 << 20;
+pub(crate) const TRANSFER_BYTES: usize = 16 << 20;
 
 /// Each is answered in its own time, and no step waits for it.
 #[derive(Debug)]
