@@ -14,8 +14,6 @@ const FREE_CONTEXTS: usize = 4;
 const MOST_FREE_BLOCKS: usize = 1 << 20;
 /// Each sequence should have a window and a slot to run in, and two more for snapshots.
 const STATES_PER_SEQUENCE: usize = 3;
-/// Beyond one tile, encodings take at most this fraction of the budget, since a text prompt cannot use their room.
-const ENCODINGS_DIVISOR: usize = 8;
 
 /// What sequences ask of the pool.
 #[derive(Debug, Clone, Copy)]
@@ -119,13 +117,14 @@ impl Demand {
         spare.clamp(budget / 4, budget / 2).min(budget - self.window_blocks * block_bytes)
     }
 
-    /// Room for the longest sequence that could be made wholly of images, unless that would cost text too much.
+    /// Room for the longest sequence that could be made wholly of images. Text cannot use that room, so it is at most an
+    /// eighth of the budget, or up to a quarter if the largest tile needs it.
     fn encoding_bytes(&self, budget: usize) -> usize {
         let fits = |&blocks: &usize| {
             self.sequence_bytes(blocks * BLOCK_SIZE) + blocks * BLOCK_SIZE * self.feature_bytes <= budget
         };
         let blocks = (1..=self.context_length.div_ceil(BLOCK_SIZE).min(MOST_BLOCKS)).take_while(fits).count();
-        let most = (budget / ENCODINGS_DIVISOR).max(self.tile_features * self.feature_bytes);
+        let most = (self.tile_features * self.feature_bytes).clamp(budget / 8, budget / 4);
         most.min(blocks * BLOCK_SIZE * self.feature_bytes)
     }
 }
@@ -160,8 +159,9 @@ mod tests {
             (MIB, MIB, 9 * MIB),
         ];
         for (full, sliding, recurrent) in kinds {
-            for (feature_bytes, least_share) in [(0, 0.74), (2048, 0.62)] {
-                let demand = Demand { feature_bytes, tile_features: 64, ..demand(full, sliding, recurrent) };
+            for (feature_bytes, tile_features, least_share) in [(0, 0, 0.74), (2048, 64, 0.62), (16_384, 16_384, 0.54)]
+            {
+                let demand = Demand { feature_bytes, tile_features, ..demand(full, sliding, recurrent) };
                 for budget in (0..60).map(|step| (1.2f64.powi(step) * MIB as f64) as usize) {
                     let pool = demand.split(budget);
                     assert!(demand.spec.pool_bytes(&pool) <= budget, "{demand:?} overruns {budget} with {pool:?}");
