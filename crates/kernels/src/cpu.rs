@@ -13,17 +13,28 @@ pub(crate) const GRAIN: usize = 8192;
 pub struct Cpu {
     pub(crate) pool: Pool,
     pub(crate) isa: Isa,
+    /// Whether a matmul may round its activations to integers even where the weights have f32 scales.
+    pub(crate) always_rounds: bool,
 }
 
 impl Cpu {
     /// Uses `threads` threads, the caller among them, and the best instructions that this processor has.
     pub fn new(threads: usize) -> Self {
-        Self { pool: Pool::new(threads), isa: Isa::available().last().unwrap_or(Isa::Portable) }
+        Self::with_isa(threads, Isa::available().last().unwrap_or(Isa::Portable))
     }
 
     /// One for each instruction set that this processor has, so that all can be tested.
     pub fn of_each_kind(threads: usize) -> Vec<Self> {
-        Isa::available().map(|isa| Self { pool: Pool::new(threads), isa }).collect()
+        Isa::available().map(|isa| Self::with_isa(threads, isa)).collect()
+    }
+
+    fn with_isa(threads: usize, isa: Isa) -> Self {
+        Self { pool: Pool::new(threads), isa, always_rounds: false }
+    }
+
+    /// For a 16-bit model, whose f32 scales are there to hold its weights exactly, and do not ask for f32 arithmetic.
+    pub fn rounding_activations(self) -> Self {
+        Self { always_rounds: true, ..self }
     }
 
     /// Runs `task` on every item, `grain` of them at a time.

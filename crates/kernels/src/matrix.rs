@@ -7,7 +7,7 @@ use crate::{
     simd::{Integers, LANES, Unpacker, Vector, math, vectorised},
 };
 
-/// The values in the smallest quantisation group, and in a block of quantised activations.
+/// The values in a block of quantised activations. A group of weights is whole blocks, or half of one.
 pub(crate) const BLOCK: usize = 32;
 
 #[derive(Debug, Clone, Copy)]
@@ -54,8 +54,8 @@ impl<'a> Matrix<'a> {
     pub fn quantized(values: Quantized<'a>, cols: usize) -> Self {
         let Quantized { codes, scales, biases, bits, group } = values;
         assert!((1..=8).contains(&bits), "{bits}-bit weights are not supported");
-        assert!(matches!(group, 32 | 64 | 128), "groups of {group} weights are not supported");
-        assert!(cols > 0 && cols.is_multiple_of(group), "rows of {cols} are not whole groups of {group}");
+        assert!(matches!(group, 16 | 32 | 64 | 128), "groups of {group} weights are not supported");
+        assert!(cols > 0 && cols.is_multiple_of(group.max(BLOCK)), "rows of {cols} do not suit groups of {group}");
         let rows = scales.len() * group / cols;
         assert!(
             codes.len() * 8 == rows * cols * bits
@@ -90,6 +90,14 @@ impl<'a> Matrix<'a> {
             Values::Dense(Floats::F32(_)) => 32,
             Values::Dense(_) => 16,
             Values::Quantized(q) => q.bits,
+        }
+    }
+
+    /// The bits and the group size, if it is quantised.
+    pub(crate) fn quantization(&self) -> Option<(usize, usize)> {
+        match self.values {
+            Values::Dense(_) => None,
+            Values::Quantized(q) => Some((q.bits, q.group)),
         }
     }
 

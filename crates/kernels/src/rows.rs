@@ -56,6 +56,14 @@ impl<'a> RowsMut<'a> {
         Self::new(free.split_off_mut(..count * width).expect("the buffer was sized for every row"), width)
     }
 
+    /// Takes the first `width` columns off every row.
+    pub fn take_columns(&mut self, width: usize) -> Self {
+        let taken = Self { width, ..*self };
+        self.width = self.width.checked_sub(width).expect("the rows are wide enough");
+        self.start = self.start.wrapping_add(width);
+        taken
+    }
+
     /// Cuts every row into `count` heads, and gives a view of the first `width` columns of each.
     pub fn heads(self, count: usize, width: usize) -> impl Iterator<Item = Self> {
         let step = self.width / count;

@@ -170,7 +170,7 @@ impl Ops {
 
 fn tuned_backend(device: Device, dtype: Dtype, threads: usize) -> Option<Rc<dyn Backend>> {
     match device {
-        Device::Cpu => Some(Rc::new(crate::cpu::Cpu::new(threads))),
+        Device::Cpu => Some(Rc::new(crate::cpu::Cpu::new(dtype, threads))),
         Device::Cuda => Some(Rc::new(crate::cuda::Cuda::new(dtype)?)),
         Device::Metal => None,
     }

@@ -1,7 +1,8 @@
 //! The parameters of the dense ops.
 //!
-//! Matrices, and the scales of quantised ones, are in the model's precision. Vectors (norm weights, biases) are in the
-//! back end's `vector_dtype`. Every array is evaluated, row-major and in the back end's own memory.
+//! Matrices are in the model's precision. So are the scales of quantised ones, or else in f32 where that would round
+//! them. Vectors (norm weights, biases) are in the back end's `vector_dtype`. Every array is evaluated, row-major and in
+//! the back end's own memory.
 
 use std::cell::OnceCell;
 

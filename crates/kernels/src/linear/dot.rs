@@ -11,7 +11,7 @@ use super::{
 use crate::{
     Floats, Matrix,
     floats::with_slice,
-    matrix::{BLOCK, Values},
+    matrix::{BLOCK, CodeReader, Values},
     rows::pieces,
     scratch::Scratch,
     simd::{LANES, LINE, Lanes, Vector, prefetch},
@@ -67,6 +67,7 @@ pub(super) fn multiply<V: Vector>(block: &Block, tokens: usize, sums: &mut [f32]
                 row_bytes: layout.cols * weights.bits / 8,
                 scales: weights.scales.slice(onwards.clone()),
                 biases: weights.biases.slice(onwards),
+                factor_bytes: if matches!(weights.scales, Floats::F32(_)) { 4 } else { 2 },
                 groups: layout.groups,
                 biases_offset: run_words(layout.groups) / 2,
                 group_shift: layout.blocks_per_group().ilog2(),
@@ -81,12 +82,11 @@ pub(super) fn multiply<V: Vector>(block: &Block, tokens: usize, sums: &mut [f32]
                 _ => {
                     let reader = weights.reader(span);
                     let codes = Codes { bytes: &reader.bytes, ..codes };
-                    strips::<V, V, _>(
-                        AnyWidth { codes, step: reader.step, unpacker: reader.unpacker },
-                        block,
-                        tokens,
-                        sums,
-                    );
+                    let CodeReader { step, unpacker, .. } = reader;
+                    match layout.splits_blocks() {
+                        true => strips::<V, V, _>(AnyWidth::<true> { codes, step, unpacker }, block, tokens, sums),
+                        false => strips::<V, V, _>(AnyWidth::<false> { codes, step, unpacker }, block, tokens, sums),
+                    }
                 }
             }
         }

@@ -53,10 +53,10 @@ pub(super) struct Layout {
 }
 
 impl Layout {
-    pub fn new(weights: &[Matrix], tokens: usize, isa: Isa) -> Self {
+    pub fn new(weights: &[Matrix], tokens: usize, isa: Isa, always_rounds: bool) -> Self {
         let cols = weights[0].cols;
         let format = |matrix: &Matrix| match matrix.values {
-            Values::Quantized(q) if !matches!(q.scales, Floats::F32(_)) => Some((q.bits, q.group)),
+            Values::Quantized(q) if always_rounds || !matches!(q.scales, Floats::F32(_)) => Some((q.bits, q.group)),
             _ => None,
         };
         let shared_group = format(&weights[0])
@@ -69,7 +69,9 @@ impl Layout {
             _ if isa == Isa::Portable && tokens > MOST_INTEGER_DOT_TOKENS => Encoding::F32,
             None if halves && tokens >= FEWEST_FIXED_TOKENS => Encoding::Fixed,
             None => Encoding::F32,
-            Some(_) if nibbles => Encoding::I8,
+            // Only the dot form can scale the halves of a block apart.
+            Some(..BLOCK) if tokens > MOST_INTEGER_DOT_TOKENS => Encoding::F32,
+            Some(BLOCK..) if nibbles => Encoding::I8,
             Some(_) => Encoding::I16,
         };
         let (panels, groups) = match (encoding, shared_group) {
@@ -141,10 +143,16 @@ impl Layout {
             let peak = a.abs().max(b.abs()).max(c.abs().max(d.abs())).max(V::splat(1e-30)).largest();
             let inverse = V::splat(limit / peak);
             let rounded = [(a * inverse).round(), (b * inverse).round(), (c * inverse).round(), (d * inverse).round()];
-            let total = V::from_i32(rounded[0].add_i32(rounded[1]).add_i32(rounded[2].add_i32(rounded[3])));
+            let totals = [rounded[0].add_i32(rounded[1]), rounded[2].add_i32(rounded[3])];
             // Rounding to integers loses a NaN, so add the values times zero to carry it to the output.
-            let total = ((a + b) + (c + d)).mul_add(V::zero(), total).sum();
-            sums[block >> group_shift] += total * (peak / limit);
+            let values = (a + b) + (c + d);
+            if self.splits_blocks() {
+                sums[2 * block] = values.mul_add(V::zero(), V::from_i32(totals[0])).sum() * (peak / limit);
+                sums[2 * block + 1] = V::from_i32(totals[1]).sum() * (peak / limit);
+            } else {
+                let total = values.mul_add(V::zero(), V::from_i32(totals[0].add_i32(totals[1]))).sum();
+                sums[block >> group_shift] += total * (peak / limit);
+            }
             scales[block * copies..][..copies].fill(peak / limit);
             let halves = [rounded[0].narrow_i32(rounded[1]), rounded[2].narrow_i32(rounded[3])];
             if self.encoding == Encoding::I8 {
@@ -160,7 +168,13 @@ impl Layout {
 
     #[inline(always)]
     pub fn blocks_per_group(&self) -> usize {
-        self.cols / self.groups / BLOCK
+        (self.cols / self.groups).div_ceil(BLOCK)
+    }
+
+    /// Whether a group of weights is half a block.
+    #[inline(always)]
+    pub fn splits_blocks(&self) -> bool {
+        self.groups * BLOCK > self.cols
     }
 }
 

@@ -7,9 +7,6 @@ use crate::{
     simd::{IntLanes, Integers, LANES, LINE, Lanes, Unpacker, Vector, prefetch},
 };
 
-/// Only weights with 16-bit scales and biases are multiplied as codes.
-const FACTOR_BYTES: usize = 2;
-
 /// Where a row's weights lie and, if they are quantised, their scales and biases as f32.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Row {
@@ -108,6 +105,8 @@ pub(super) struct Codes<'a> {
     /// From the block's first row to the end of the matrix.
     pub scales: Floats<'a>,
     pub biases: Floats<'a>,
+    /// The size of one stored scale or bias.
+    pub factor_bytes: usize,
     pub groups: usize,
     /// From a widened scale to its bias.
     pub biases_offset: usize,
@@ -129,13 +128,13 @@ impl Codes<'_> {
             values.widen::<V>(start, &mut out[..end - start]);
         }
         let next_run = [self.scales, self.biases]
-            .map(|values| values.bytes().as_ptr().wrapping_add((start + half) * FACTOR_BYTES));
+            .map(|values| values.bytes().as_ptr().wrapping_add((start + half) * self.factor_bytes));
         Row { weights: self.bytes.as_ptr().wrapping_add(first * self.row_bytes), scales: factors.as_ptr(), next_run }
     }
 
     #[inline(always)]
     fn next(self, row: Row) -> Row {
-        let stored_bytes = self.groups * FACTOR_BYTES;
+        let stored_bytes = self.groups * self.factor_bytes;
         for line in 0..stored_bytes.div_ceil(LINE) {
             for stored in row.next_run {
                 prefetch(stored.wrapping_add(line * LINE));
@@ -233,15 +232,16 @@ impl<V: Vector, const SPLIT: bool> Weights<V> for Nibbles<'_, SPLIT> {
 }
 
 /// Codes of any width, one block at a step. The bytes are those of a [`crate::matrix::CodeReader`].
+/// `SPLIT` says that a block is two groups.
 #[derive(Clone, Copy)]
-pub(super) struct AnyWidth<'a> {
+pub(super) struct AnyWidth<'a, const SPLIT: bool> {
     pub codes: Codes<'a>,
     /// The bytes in half a block.
     pub step: usize,
     pub unpacker: Unpacker,
 }
 
-impl<V: Vector> Weights<V> for AnyWidth<'_> {
+impl<V: Vector, const SPLIT: bool> Weights<V> for AnyWidth<'_, SPLIT> {
     const SUMS: usize = 4;
     const STEP_VALUES: usize = BLOCK;
 
@@ -280,6 +280,16 @@ impl<V: Vector> Weights<V> for AnyWidth<'_> {
             let bytes = Weights::<V>::address(self, row, step);
             let first = V::Int::unpack(*bytes.cast(), &self.unpacker);
             let second = V::Int::unpack(*bytes.add(self.step).cast(), &self.unpacker);
+            if SPLIT {
+                let scales = [codes.scale::<V>(row, 2 * step), codes.scale::<V>(row, 2 * step + 1)];
+                for (sum, token) in sums.iter_mut().zip(tokens) {
+                    let values = token.add(2 * step * LANES);
+                    let low = V::from_i32(first.dot_i16(V::load(values).bits())) * scales[0];
+                    let both = V::from_i32(second.dot_i16(V::load(values.add(LANES)).bits())).mul_add(scales[1], low);
+                    *sum = both.mul_add(V::splat(*token.add(codes.token_scales + step)), *sum);
+                }
+                return;
+            }
             let scale = codes.scale::<V>(row, step);
             for (sum, token) in sums.iter_mut().zip(tokens) {
                 let values = token.add(2 * step * LANES);

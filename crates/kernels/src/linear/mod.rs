@@ -45,7 +45,22 @@ struct Batch<'a> {
 
 impl Cpu {
     pub fn linear(&self, linear: &Linear, out: &mut [f32]) {
-        self.matmuls(&[Matmul { linear: *linear, picks: None, out: RowsMut::new(out, linear.out_width()) }]);
+        let mut out = RowsMut::new(out, linear.out_width());
+        let are_alike = |a: &Matrix, b: &Matrix| a.quantization() == b.quantization();
+        if linear.gated || linear.weights.iter().all(|matrix| are_alike(matrix, &linear.weights[0])) {
+            return self.matmuls(&[Matmul { linear: *linear, picks: None, out }]);
+        }
+        // Unlike matrices would share the slowest encoding of the tokens, so each kind gets a matmul of its own.
+        let mut first = 0;
+        let matmuls = linear.weights.chunk_by(are_alike).map(|weights| {
+            let columns = first..first + weights.iter().map(|matrix| matrix.rows).sum::<usize>();
+            first = columns.end;
+            let bias = linear.bias.map(|bias| &bias[columns.clone()]);
+            let residual = linear.residual.map(|residual| residual.columns(columns.clone()));
+            let linear = Linear { weights, bias, residual, ..*linear };
+            Matmul { linear, picks: None, out: out.take_columns(columns.len()) }
+        });
+        self.matmuls(&matmuls.collect::<Vec<_>>());
     }
 
     /// Multiplies the leading columns of each head of `input` by that head's member of `stack`. The head's other
@@ -83,7 +98,7 @@ impl Cpu {
             assert!(weights.iter().all(|matrix| matrix.cols == input.width), "the weights do not fit the input");
             assert_eq!(matmul.picks.map_or(input.count, <[_]>::len), tokens, "the output does not fit the input");
             assert!(residual.is_none_or(|rows| rows.width == matmul.out.width), "the residual does not fit");
-            let layout = Layout::new(weights, tokens, self.isa);
+            let layout = Layout::new(weights, tokens, self.isa, self.always_rounds);
             let block_rows = match layout.panels {
                 true => BLOCK_ROWS,
                 false => dot::block_rows(&weights[0], matmul.out.width, (threads * matmul.out.width).div_ceil(columns)),

@@ -86,6 +86,35 @@ fn every_format_at_every_tile_edge() {
 }
 
 #[test]
+fn f32_scales_and_groups_of_16_are_multiplied_as_integers_in_a_16_bit_model() {
+    let mut random = Random(7);
+    let mixes: [&[(usize, usize)]; 5] = [&[(6, 16)], &[(4, 16)], &[(5, 32)], &[(4, 32)], &[(5, 32), (5, 32), (6, 16)]];
+    for formats in mixes {
+        for (tokens, rows, cols) in [(1, 101, 640), (3, 7, 96), (7, 50, 32), (41, 53, 1152)] {
+            let part = |&format| Weights::random(&mut random, rows, cols, Some(format), Precision::F32);
+            let parts: Vec<Weights> = formats.iter().map(part).collect();
+            let weights: Vec<Matrix> = parts.iter().map(Weights::matrix).collect();
+            let width = rows * parts.len();
+            let input = random.values(tokens * cols, 1.0);
+            let bias = random.values(width, 1.0);
+            let residual = random.values(tokens * width, 1.0);
+            let products = matmul(&input, &parts).into_iter().enumerate();
+            let expected: Vec<f64> =
+                products.map(|(at, sum)| sum + f64::from(bias[at % width] + residual[at])).collect();
+            let bare = Linear::new(Rows::new(&input, cols), &weights);
+            let linear = Linear { bias: Some(&bias), residual: Some(Rows::new(&residual, width)), ..bare };
+            let case = format!("{formats:?} {tokens}x{rows}x{cols}");
+            check(&linear, &expected, 1e-5, &case);
+            for cpu in cpus() {
+                let mut out = vec![f32::NAN; expected.len()];
+                cpu.rounding_activations().linear(&linear, &mut out);
+                assert_close(&out, &expected, if formats == [(4, 32)] { 2e-2 } else { 1e-4 }, &case);
+            }
+        }
+    }
+}
+
+#[test]
 fn the_largest_codes_and_values_do_not_overflow() {
     let ones = Stored::new(vec![1.0; 8], Precision::Bf16);
     let zeros = Stored::new(vec![0.0; 8], Precision::Bf16);

@@ -21,8 +21,9 @@ pub(crate) struct Cpu {
 }
 
 impl Cpu {
-    pub fn new(threads: usize) -> Self {
-        Self { kernels: kernels::Cpu::new(threads) }
+    pub fn new(dtype: Dtype, threads: usize) -> Self {
+        let kernels = kernels::Cpu::new(threads);
+        Self { kernels: if dtype == Dtype::F32 { kernels } else { kernels.rounding_activations() } }
     }
 }
 

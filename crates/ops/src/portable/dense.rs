@@ -4,7 +4,10 @@ use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
 
 use tailrace_mlx::{Array, Dtype, device::Device};
 
-use super::arrays::{index, indices, silu};
+use super::{
+    arrays::{index, indices, silu},
+    quantized::{dequantize, multiply},
+};
 use crate::{Activation, AroundNorm, Batch, Fused, HiddenStates, Linear, Matrix, Norm, Storage, Token};
 
 pub fn embed(table: &Matrix, batch: &Batch<'_>) -> Array {
@@ -19,7 +22,7 @@ pub fn embed(table: &Matrix, batch: &Batch<'_>) -> Array {
     }
     match &table.storage {
         Storage::Dense(array) => array.take(&ids, 0),
-        Storage::Quantized(quantized) => quantized.map(|array| array.take(&ids, 0)).dequantize(),
+        Storage::Quantized(quantized) => dequantize(&quantized.map(|array| array.take(&ids, 0))),
     }
 }
 
@@ -96,9 +99,9 @@ fn matmul(x: &Array, matrix: &Matrix) -> Array {
         // On CUDA the stock matmul compiles for minutes whenever it meets a new number of rows, and refuses some
         // stacks.
         Storage::Quantized(quantized) if (x.dim(-2) > 1 || quantized.words.rank() > 2) && on_cuda() => {
-            x.matmul(&swap_last_axes(&quantized.dequantize()))
+            x.matmul(&swap_last_axes(&dequantize(quantized).cast(x.dtype())))
         }
-        Storage::Quantized(quantized) => x.quantized_matmul(quantized),
+        Storage::Quantized(quantized) => multiply(x, quantized, Array::quantized_matmul),
     }
 }
 

@@ -5,6 +5,7 @@ use tailrace_mlx::{Array, Dtype, device::Device};
 use super::{
     arrays::{index, indices},
     dense::{activate_gated, on_cuda, swap_last_axes, transposed},
+    quantized::{dequantize, multiply},
 };
 use crate::{Experts, Groups, HiddenStates, Matrix, Router, Routing, Scoring, Storage, Waves};
 
@@ -110,8 +111,10 @@ fn gathered(x: &Array, stack: &Matrix, assignments: &Array, sorted: bool) -> Arr
         }
         Storage::Dense(array) => x.gather_matmul(transposed(stack, array), assignments, sorted),
         Storage::Quantized(quantized) if on_cuda() => {
-            x.gather_matmul(&swap_last_axes(&quantized.dequantize()), assignments, sorted)
+            x.gather_matmul(&swap_last_axes(&dequantize(quantized).cast(x.dtype())), assignments, sorted)
         }
-        Storage::Quantized(quantized) => x.gather_quantized_matmul(quantized, assignments, sorted),
+        Storage::Quantized(quantized) => {
+            multiply(x, quantized, |x, stack| x.gather_quantized_matmul(stack, assignments, sorted))
+        }
     }
 }

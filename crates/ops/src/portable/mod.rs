@@ -7,6 +7,7 @@ mod entries;
 mod experts;
 mod paging;
 mod parts;
+mod quantized;
 mod recurrent;
 mod rope;
 mod sampling;
@@ -77,7 +78,7 @@ impl Backend for Portable {
     }
 
     fn embed(&self, table: &Matrix, scale: f32, batch: &Batch<'_>) -> HiddenStates {
-        HiddenStates::new(dense::embed(table, batch).scaled(scale))
+        HiddenStates::new(dense::embed(table, batch).cast(self.dtype).scaled(scale))
     }
 
     fn select_rows(&self, x: &HiddenStates, rows: &[usize]) -> HiddenStates {
