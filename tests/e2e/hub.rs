@@ -185,13 +185,67 @@ fn a_model_that_cannot_be_loaded_is_refused_before_its_weights() {
     for (config, cause) in [
         (json!({ "model_type": "bert" }), "\"bert\" is unknown"),
         (json!({ "model_type": "idefics3", "text_config": { "model_type": "opt" } }), "\"opt\" is unknown"),
-        (json!({ "model_type": "llama", "quantization_config": { "quant_method": "awq" } }), "\"awq\""),
+        (json!({ "model_type": "llama", "quantization_config": { "quant_method": "hqq" } }), "\"hqq\""),
     ] {
         let user = User::new();
         user.hub.state().files.insert("config.json".into(), config.to_string().into());
         fails_saying(&mut user.run("download", ID), &[ID, cause]);
         assert_eq!(user.files_read(), ["config.json"]);
     }
+}
+
+fn gguf_folder(name: &str) -> String {
+    format!("{}/tests/fixtures/gguf/models/{name}", env!("CARGO_MANIFEST_DIR"))
+}
+
+/// A repository of GGUF files, with the config that such repositories often keep.
+fn gguf_user() -> User {
+    let user = User::new();
+    let read = |folder, name| fs::read(format!("{}/{name}", gguf_folder(folder))).unwrap();
+    let files = [
+        ("config.json", b"{}".to_vec()),
+        ("mmproj-Q4_K_M.gguf", b"a tower".to_vec()),
+        ("tiny-UD-Q4_K_M.gguf", b"another mix".to_vec()),
+        ("tiny-Q4_K_M.gguf", read("llama-k", "model-Q4_K_M.gguf")),
+        ("tiny.Q4_0-00001-of-00002.gguf", read("mixtral", "model-Q4_0-00001-of-00002.gguf")),
+        ("tiny.Q4_0-00002-of-00002.gguf", read("mixtral", "model-Q4_0-00002-of-00002.gguf")),
+    ];
+    user.hub.state().files = files.into_iter().map(|(name, bytes)| (name.into(), bytes)).collect();
+    user
+}
+
+#[test]
+fn a_tag_fetches_one_gguf_model_which_then_starts_without_the_hub() {
+    let user = gguf_user();
+    let split = succeeds(&mut user.generate(&gguf_folder("mixtral")));
+    assert_eq!(succeeds(&mut user.generate("acme/tiny:q4_0")), split);
+    assert_eq!(user.files_read(), ["tiny.Q4_0-00001-of-00002.gguf", "tiny.Q4_0-00002-of-00002.gguf"]);
+    let usual = succeeds(&mut user.generate(&(gguf_folder("llama-k") + "/model-Q4_K_M.gguf")));
+    assert_eq!(succeeds(&mut user.generate(ID)), usual);
+    assert_eq!(user.files_read().len(), 3);
+    user.hub.state().requests = 0;
+    assert_eq!(succeeds(&mut user.generate(ID)), usual);
+    assert_eq!(succeeds(&mut user.generate("acme/tiny:Q4_0")), split);
+    assert_eq!(user.hub.state().requests, 0);
+    fails_saying(&mut user.run("download", "acme/tiny:Q4_K"), &["tagged Q4_K", "tiny-Q4_K_M.gguf"]);
+}
+
+#[test]
+fn a_gguf_is_inspected_or_refused_from_its_header_alone() {
+    let user = gguf_user();
+    let name = "tiny-Q4_K_M.gguf";
+    user.hub.state().files.get_mut(name).unwrap().extend([0; 1 << 18]);
+    let plan =
+        |model: &str| serde_json::from_str::<Value>(&succeeds(user.run("inspect", model).arg("--json"))).unwrap();
+    assert_eq!(plan(ID)["weights"].as_u64().unwrap(), plan(&gguf_folder("llama-k"))["weights"]);
+    let good = user.hub.state().files[name].clone();
+    for (landmark, offset, byte, cause) in [("ffn_up.weight", 33, 11, "Q3_K"), ("gpt-2", 4, b'9', "\"gpt-9\"")] {
+        let mut bytes = good.clone();
+        bytes[good.windows(landmark.len()).position(|it| it == landmark.as_bytes()).unwrap() + offset] = byte;
+        user.hub.state().files.insert(name.into(), bytes);
+        fails_saying(&mut user.run("download", ID), &[cause, "fetch"]);
+    }
+    assert_eq!(user.hub.reads_of(name), [Some([0, 65_535]); 3]);
 }
 
 #[test]

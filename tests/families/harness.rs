@@ -264,13 +264,18 @@ impl Fixture {
 
     /// A copy with a changed config.
     pub fn edited(&self, edit: impl FnOnce(&mut Value)) -> TempDir {
-        let copy = TempDir::new().unwrap();
-        for entry in fs::read_dir(&self.folder).unwrap().map(Result::unwrap) {
-            fs::copy(entry.path(), copy.path().join(entry.file_name())).unwrap();
-        }
-        let mut config = read_json(&copy.path().join("config.json"));
-        edit(&mut config);
-        fs::write(copy.path().join("config.json"), config.to_string()).unwrap();
-        copy
+        edited(&self.folder, edit)
     }
+}
+
+/// A copy of a checkpoint with a changed config.
+pub fn edited(folder: &Path, edit: impl FnOnce(&mut Value)) -> TempDir {
+    let copy = TempDir::new().unwrap();
+    for entry in fs::read_dir(folder).unwrap().map(Result::unwrap) {
+        fs::copy(entry.path(), copy.path().join(entry.file_name())).unwrap();
+    }
+    let mut config = read_json(&copy.path().join("config.json"));
+    edit(&mut config);
+    fs::write(copy.path().join("config.json"), config.to_string()).unwrap();
+    copy
 }

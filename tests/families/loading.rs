@@ -11,20 +11,20 @@ use tailrace_runner::{ModelRunner, Settings};
 
 use crate::harness::{Running, TOLERANCE, assert_close, each_fixture, fixture, plan, settings};
 
-fn assert_refused(folder: &Path, words: &[&str]) {
+pub fn assert_refused(folder: &Path, words: &[&str]) {
     let error =
         Checkpoint::open(folder).and_then(|checkpoint| ModelRunner::load(&checkpoint, &settings())).err().unwrap();
     assert!(words.iter().all(|word| format!("{error:#}").contains(word)), "{error:#} should say {words:?}");
 }
 
-fn assert_still_right(name: &str, folder: &Path) {
+pub fn assert_still_right(name: &str, folder: &Path) {
     let fixture = fixture(name);
     let reply = Running::new(folder, settings()).prompt_logprobs(fixture.tokens(50));
     assert_close(&reply.prompt_logprobs, &fixture.reference.logprobs[..49], TOLERANCE, name);
 }
 
 /// Rewrites the header of the folder's one safetensors file.
-fn edit_header(folder: &Path, edit: impl FnOnce(&mut Map<String, Value>)) {
+pub fn edit_header(folder: &Path, edit: impl FnOnce(&mut Map<String, Value>)) {
     let bytes = fs::read(folder.join("model.safetensors")).unwrap();
     let end = 8 + u64::from_le_bytes(bytes[..8].try_into().unwrap()) as usize;
     let mut header = serde_json::from_slice(&bytes[8..end]).unwrap();
@@ -54,8 +54,8 @@ fn a_wrong_config_is_refused_by_name() {
     let cases: [(&str, Value, &[&str]); 8] = [
         ("model_type", json!("gpt2"), &["gpt2", "supported", "qwen3_moe"]),
         ("rope_scaling", json!({"rope_type": "spiral"}), &["spiral", "yarn"]),
-        ("quantization", json!({"bits": 4, "group_size": 32, "mode": "mxfp4"}), &["mxfp4", "affine"]),
-        ("quantization_config", json!({"quant_method": "awq"}), &["awq", "FP8"]),
+        ("quantization", json!({"bits": 4, "group_size": 32, "mode": "mxfp8"}), &["mxfp8", "affine"]),
+        ("quantization_config", json!({"quant_method": "hqq"}), &["hqq", "FP8"]),
         ("hidden_size", json!("wide"), &["hidden_size"]),
         ("num_attention_heads", json!(0), &["num_attention_heads"]),
         ("intermediate_size", json!(96), &["mlp.gate_proj", "[128", "[96"]),

@@ -3,6 +3,8 @@
 mod decode;
 mod drafts;
 mod faults;
+mod formats;
+mod gguf;
 mod graphs;
 mod harness;
 mod kv_bits;

@@ -17,7 +17,7 @@ pub struct ModelArgs {
     /// A TOML file of settings
     #[arg(long, value_name = "FILE")]
     pub config: Option<PathBuf>,
-    /// A Hugging Face id, optionally with @revision, its URL, or a folder
+    /// A Hugging Face id, optionally with @revision or a GGUF tag like :Q4_K_M; its URL; a folder; or a .gguf file
     #[arg(long, short)]
     pub model: String,
     /// Precision of weights and KV cache [default: the checkpoint's]

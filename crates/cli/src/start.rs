@@ -92,7 +92,9 @@ impl ModelArgs {
         ensure!(self.prefix_cache_size != Some(0), "--disk-cache needs the prefix cache, but --prefix-cache-size is 0");
         let settings = self.runner_settings()?;
         let dtype = settings.dtype.unwrap_or_else(|| checkpoint.dtype());
-        let precision = format!("{dtype} {} {}", self.quantize.unwrap_or(0), self.kv_bits.unwrap_or(0));
+        // Searching for scales gives other weights than plain rounding to the same bits, so the key names the method.
+        let method = if self.quantize == Some(4) { " searched" } else { "" };
+        let precision = format!("{dtype} {}{method} {}", self.quantize.unwrap_or(0), self.kv_bits.unwrap_or(0));
         let model = [&checkpoint.digest(settings.threads)?, precision.as_bytes()].concat();
         DiskCache::open(path, bytes as u64, &model)
             .with_context(|| format!("cannot use {} for --disk-cache", path.display()))

@@ -94,26 +94,6 @@ impl Config {
         })
     }
 
-    /// Refuses quantisations that cannot be read. Bits and group sizes are not needed: each tensor's shape tells.
-    pub(crate) fn check_quantization(&self) -> Result<()> {
-        const SUPPORTED: &str = "supported: MLX's affine mode with 2, 3, 4, 5, 6 or 8 bits, and FP8 (e4m3)";
-        for key in ["quantization", "quantization_config"] {
-            let Some(section) = self.section(key)? else { continue };
-            let per_layer = section.fields.values().filter_map(|entry| entry.get("mode"));
-            if let Some(mode) = section.fields.get("mode").into_iter().chain(per_layer).find(|mode| *mode != "affine") {
-                bail!("the quantisation mode {mode} cannot be read; {SUPPORTED}");
-            }
-            match section.optional::<String>("quant_method")? {
-                // A conversion by MLX may keep its source's section beside its own.
-                Some(method) if method != "fp8" && !self.has("quantization") => {
-                    bail!("the quantisation method {method:?} cannot be read; {SUPPORTED}")
-                }
-                _ => {}
-            }
-        }
-        Ok(())
-    }
-
     pub(crate) fn declared_dtype(&self) -> Option<Dtype> {
         match self.fields.get(self.spelling(&["dtype", "torch_dtype"]))?.as_str()? {
             "float32" => Some(Dtype::F32),

@@ -3,7 +3,7 @@
 use std::rc::Rc;
 
 use anyhow::{Result, ensure};
-use tailrace_ops::Ops;
+use tailrace_ops::{Matrix, Ops};
 
 use crate::{
     Checkpoint, ExpertOffload, Footprint, LanguageModel, LoadOptions, VisionTower, families,
@@ -31,6 +31,19 @@ pub fn load(checkpoint: &Checkpoint, ops: &Ops, options: &LoadOptions) -> Result
         tracing::warn!("the config has no use for the tensor {first} and {others} more, so answers may be wrong");
     }
     Ok(loaded)
+}
+
+/// One module's matrix as a model would hold it, to compare with what its format's own tools make of it.
+pub fn load_matrix(
+    checkpoint: &Checkpoint,
+    ops: &Ops,
+    options: &LoadOptions,
+    module: &str,
+    shape: &[usize],
+) -> Result<Matrix> {
+    let loader = Loader::new(checkpoint, ops, options, false);
+    let rows = Weights::root(&loader).at(module).rows(shape)?;
+    Ok(loader.matrices(vec![vec![rows]], false)?.remove(0))
 }
 
 fn build(loader: Loader<'_>) -> Result<LoadedModel> {

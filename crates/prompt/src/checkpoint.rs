@@ -12,7 +12,8 @@ use crate::LoadError;
 
 /// A file that is absent reads as `null`.
 pub(crate) struct Checkpoint {
-    pub folder: PathBuf,
+    /// `None` for a GGUF file, which takes nothing from the files beside it.
+    folder: Option<PathBuf>,
     pub config: Value,
     pub processor: Value,
     pub image_processor: Value,
@@ -32,7 +33,7 @@ impl Checkpoint {
         let config = folder.join("config.json");
         let finite = read_text(&config)?.map(|text| text.replace("Infinity", "0"));
         Ok(Self {
-            folder: folder.to_owned(),
+            folder: Some(folder.to_owned()),
             config: parse_json(&config, finite)?,
             processor,
             image_processor,
@@ -42,16 +43,27 @@ impl Checkpoint {
         })
     }
 
+    /// From what `generation_config.json` and `tokenizer_config.json` would hold.
+    pub fn without_files(generation: Value, tokenizer: Value) -> Self {
+        let [config, processor, image_processor, special_tokens] = Default::default();
+        Self { folder: None, config, processor, image_processor, generation, tokenizer, special_tokens }
+    }
+
+    fn read_beside(&self, name: &str) -> Result<Option<String>, LoadError> {
+        self.folder.as_ref().map_or(Ok(None), |folder| read_text(&folder.join(name)))
+    }
+
     /// The template called `default` or `tool_use`, from the first file that has it.
     pub fn chat_template(&self, name: &str) -> Result<Option<String>, LoadError> {
         let file = match name {
             "default" => "chat_template.jinja".to_owned(),
             _ => format!("additional_chat_templates/{name}.jinja"),
         };
-        if let Some(source) = read_text(&self.folder.join(file))? {
+        if let Some(source) = self.read_beside(&file)? {
             return Ok(Some(source));
         }
-        let legacy = read_json(&self.folder.join("chat_template.json"))?;
+        let legacy =
+            self.folder.as_ref().map_or(Ok(Value::Null), |folder| read_json(&folder.join("chat_template.json")))?;
         let source =
             [&legacy, &self.processor, &self.tokenizer].into_iter().find_map(|file| match &file["chat_template"] {
                 Value::String(source) if name == "default" => Some(source.as_str()),

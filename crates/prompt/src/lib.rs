@@ -8,6 +8,7 @@ mod chat;
 mod checkpoint;
 mod constrain;
 mod error;
+mod gguf;
 mod grammar;
 mod images;
 mod infill;

@@ -11,6 +11,7 @@ use tailrace_types::{Sampling, TokenId};
 use crate::{
     Chat, Limit, LoadError, PromptError, ToolFormat,
     checkpoint::Checkpoint,
+    gguf,
     grammar::Compiler,
     images::Vision,
     reply::{OutputParser, ReplyShape, Rules, TextOptions, reads_call},
@@ -44,10 +45,15 @@ pub struct Processor {
 }
 
 impl Processor {
-    /// Needs `tokenizer.json` or `tekken.json`. Every other file is optional.
+    /// Needs `tokenizer.json` or `tekken.json`. Every other file is optional. A GGUF file may stand in for the folder.
     pub fn load(folder: &Path, options: &Options) -> Result<Self, LoadError> {
-        let checkpoint = Checkpoint::open(folder)?;
-        let tokenizer = Tokenizer::load(&checkpoint)?;
+        let (checkpoint, tokenizer) = if tailrace_gguf::is_gguf(folder) && !folder.is_dir() {
+            gguf::open(folder)?
+        } else {
+            let checkpoint = Checkpoint::open(folder)?;
+            let tokenizer = Tokenizer::load(folder, &checkpoint)?;
+            (checkpoint, tokenizer)
+        };
         let vocabulary = &tokenizer.vocabulary;
         let vision = Vision::new(&checkpoint, &tokenizer, options.max_image_pixels);
 

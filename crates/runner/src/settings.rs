@@ -1,7 +1,7 @@
 //! How a model is to be run.
 
 use tailrace_mlx::{Dtype, device::Device};
-use tailrace_models::{Checkpoint, LoadOptions};
+use tailrace_models::{Checkpoint, LoadOptions, dry_run};
 use tailrace_ops::{Form, KvFormat, Ops};
 
 #[derive(Debug, Clone)]
@@ -36,6 +36,16 @@ impl Settings {
 
     pub(crate) fn ops(&self, checkpoint: &Checkpoint) -> anyhow::Result<Ops> {
         let dtype = self.dtype.unwrap_or_else(|| checkpoint.dtype());
-        Ok(tailrace_mlx::catch(|| Ops::new(self.device, self.form, dtype, self.threads))?)
+        let ops = |form| tailrace_mlx::catch(|| Ops::new(self.device, form, dtype, self.threads));
+        if self.device == Device::Cuda && self.form == Form::Tuned {
+            let portable = ops(Form::Portable)?;
+            if dry_run(checkpoint, &portable, &self.load)?.footprint.has_fine_scales {
+                tracing::warn!(
+                    "the tuned CUDA ops cannot read this checkpoint's f32 scales or groups of 16, so it runs in the slower portable form"
+                );
+                return Ok(portable);
+            }
+        }
+        Ok(ops(self.form)?)
     }
 }

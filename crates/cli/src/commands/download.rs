@@ -13,7 +13,7 @@ pub struct Download {
     /// A TOML file of settings
     #[arg(long, value_name = "FILE")]
     config: Option<std::path::PathBuf>,
-    /// A Hugging Face id, optionally with @revision, or its URL
+    /// A Hugging Face id, optionally with @revision or a GGUF tag like :Q4_K_M, or its URL
     #[arg(long, short)]
     model: String,
     #[command(flatten)]

@@ -52,6 +52,19 @@ impl Cache {
         replace(&self.folder.join("refs").join(&self.revision), |path| fs::write(path, commit))
     }
 
+    /// Remembers which GGUF file the commit's bare name stands for, which the snapshot alone cannot tell.
+    pub fn record_usual_gguf(&self, commit: &str, name: &str) -> Result<()> {
+        replace(&self.usual_gguf_record(commit), |path| fs::write(path, name))
+    }
+
+    pub fn usual_gguf(&self, commit: &str) -> Option<String> {
+        fs::read_to_string(self.usual_gguf_record(commit)).ok()
+    }
+
+    fn usual_gguf_record(&self, commit: &str) -> PathBuf {
+        self.absence(commit, ".usual-gguf")
+    }
+
     pub fn snapshot(&self, commit: &str) -> PathBuf {
         self.folder.join("snapshots").join(commit)
     }

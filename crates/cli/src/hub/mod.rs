@@ -4,6 +4,7 @@
 
 mod cache;
 mod environment;
+mod gguf;
 mod name;
 mod remote;
 mod transfer;
@@ -14,8 +15,9 @@ use anyhow::{Context, Result, ensure};
 use tailrace_models::{Checkpoint, Header, check_family, shard_names};
 
 use cache::Cache;
+use gguf::GgufModel;
 pub use name::without_url;
-use name::{Name, Repository};
+use name::{Name, Repository, means_gguf};
 use remote::Remote;
 
 const CONFIG: &str = "config.json";
@@ -38,10 +40,11 @@ const SMALL_FILES: [&str; 11] = [
     "tokenizer_config.json",
 ];
 
-/// The model's folder, downloaded if need be. A complete copy in the cache is used without asking the hub.
+/// The model's folder or GGUF file, downloaded if need be. A complete copy in the cache is used without asking the hub.
 pub fn resolve(model: &str) -> Result<PathBuf> {
     locate(model, Ok, |model| match model.cached_weights() {
         Some(folder) if has_tokenizer(&folder) && model.knows_every_small_file() => Ok(folder),
+        None if let Some(file) = model.cached_gguf() => Ok(file),
         // Another program may have fetched only some of the files, and only the hub can tell.
         Some(folder) if has_tokenizer(&folder) => {
             if !environment::is_offline()
@@ -63,16 +66,27 @@ pub fn update(model: &str) -> Result<PathBuf> {
 /// The model's config and headers. No weights are downloaded.
 pub fn describe(model: &str) -> Result<Checkpoint> {
     let open = |folder: PathBuf| Checkpoint::open(&folder);
-    locate(model, open, |model| model.cached_weights().map_or_else(|| model.read_headers(), open))
+    locate(model, open, |model| {
+        model.cached_weights().or_else(|| model.cached_gguf()).map_or_else(|| model.read_headers(), open)
+    })
 }
 
-/// The model's config.json, or a folder that holds it.
+/// The model's config.json, a folder that holds it, or its GGUF file.
 pub fn config(model: &str) -> Result<PathBuf> {
     let file = environment::expand_home(model);
     if file.is_file() {
         return Ok(file);
     }
-    locate(model, Ok, |model| model.cached_config().map_or_else(|| Ok(model.connect()?.1), Ok))
+    locate(model, Ok, |model| {
+        if let Some(cached) = model.cached_config().or_else(|| model.cached_gguf()) {
+            return Ok(cached);
+        }
+        let remote = model.connect()?;
+        match model.gguf(&remote)? {
+            Some(gguf) => gguf.download(),
+            None => model.fetch_config(&remote),
+        }
+    })
 }
 
 fn locate<T>(
@@ -81,7 +95,7 @@ fn locate<T>(
     on_hub: impl FnOnce(&HubModel) -> Result<T>,
 ) -> Result<T> {
     match Name::parse(model)? {
-        Name::Folder(folder) => in_folder(folder),
+        Name::Local(path) => in_folder(path),
         Name::Hub(repository) => {
             let model = HubModel { cache: Cache::of(&repository)?, repository };
             on_hub(&model).with_context(|| format!("cannot get the model {}", model.repository))
@@ -95,9 +109,14 @@ struct HubModel {
 }
 
 impl HubModel {
-    /// The snapshot, if it holds the config.
+    /// The snapshot, if it holds the config and no GGUF file is asked for.
     fn cached_config(&self) -> Option<PathBuf> {
-        Some(self.cache.snapshot(&self.cache.commit()?)).filter(|folder| folder.join(CONFIG).is_file())
+        let folder = self.cache.snapshot(&self.cache.commit()?);
+        (self.repository.tag.is_none() && folder.join(CONFIG).is_file()).then_some(folder)
+    }
+
+    fn cached_gguf(&self) -> Option<PathBuf> {
+        gguf::cached(&self.cache, self.repository.tag.as_deref())
     }
 
     /// The snapshot, if it also holds every shard.
@@ -114,26 +133,31 @@ impl HubModel {
         SMALL_FILES.iter().all(|name| folder.join(name).is_file() || self.cache.is_known_absent(&commit, name))
     }
 
-    /// Gets the config, and refuses a model that could not be loaded. Returns the snapshot too.
-    fn connect(&self) -> Result<(Remote, PathBuf)> {
+    fn connect(&self) -> Result<Remote> {
         ensure!(
             !environment::is_offline(),
             "there is no such folder and no whole copy in {}, and HF_HUB_OFFLINE forbids a download",
             environment::cache()?.display()
         );
-        let remote = Remote::connect(&self.repository)?;
-        ensure!(
-            remote.has(CONFIG),
-            "it has no {CONFIG}; only safetensors checkpoints can be read, not GGUF or adapters"
-        );
-        transfer::download(&remote, &self.cache, &[CONFIG])?;
+        Remote::connect(&self.repository)
+    }
+
+    fn gguf<'a>(&'a self, remote: &'a Remote) -> Result<Option<GgufModel<'a>>> {
+        let tag = self.repository.tag.as_deref();
+        means_gguf(&remote.names(), tag).then(|| GgufModel::choose(remote, &self.cache, tag)).transpose()
+    }
+
+    /// Refuses a model that could not be loaded, and returns the snapshot.
+    fn fetch_config(&self, remote: &Remote) -> Result<PathBuf> {
+        ensure!(remote.has(CONFIG), "it has no {CONFIG}; only safetensors and GGUF models can be read, not adapters");
+        transfer::download(remote, &self.cache, &[CONFIG])?;
         let folder = self.cache.snapshot(&remote.commit);
         check_family(&Checkpoint::random(&folder)?)?;
         // An older copy stays in use until the newer one is whole.
         if self.cache.commit().is_none() {
             self.cache.set_commit(&remote.commit)?;
         }
-        Ok((remote, folder))
+        Ok(folder)
     }
 
     fn shards(&self, remote: &Remote, folder: &Path) -> Result<Vec<String>> {
@@ -144,7 +168,11 @@ impl HubModel {
     }
 
     fn download(&self) -> Result<PathBuf> {
-        let (remote, folder) = self.connect()?;
+        let remote = self.connect()?;
+        if let Some(gguf) = self.gguf(&remote)? {
+            return gguf.download();
+        }
+        let folder = self.fetch_config(&remote)?;
         let shards = self.shards(&remote, &folder)?;
         ensure!(
             remote.has(TOKENIZER) || remote.has(TEKKEN),
@@ -163,12 +191,16 @@ impl HubModel {
     /// Adds whatever the cached commit lacks, even if its branch has moved on.
     fn complete_cached(&self) -> Result<PathBuf> {
         let revision = self.cache.commit().context("it has left the cache")?;
-        let repository = Repository { id: self.repository.id.clone(), revision };
+        let repository = Repository { id: self.repository.id.clone(), revision, tag: None };
         Self { cache: Cache::of(&repository)?, repository }.download()
     }
 
     fn read_headers(&self) -> Result<Checkpoint> {
-        let (remote, folder) = self.connect()?;
+        let remote = self.connect()?;
+        if let Some(gguf) = self.gguf(&remote)? {
+            return gguf.read_headers();
+        }
+        let folder = self.fetch_config(&remote)?;
         let headers = self.shards(&remote, &folder)?.into_iter().map(|file_name| {
             let json = read_header(&remote, &file_name).with_context(|| format!("cannot read {file_name}"))?;
             Ok(Header { file_name, json })

@@ -59,7 +59,7 @@ impl TextBuilder<'_> {
     /// config.
     fn untied_head(&self, table: &Rows) -> Result<Option<Rows>> {
         let tied: Option<bool> = self.config.optional("tie_word_embeddings")?;
-        if !self.lm_head.at("weight").exists() && tied != Some(false) {
+        if !self.lm_head.at("weight").exists() && !self.lm_head.is_quantized() && tied != Some(false) {
             return Ok(None);
         }
         let lm_head = self.lm_head.rows(&[self.vocab_size, self.hidden])?;

@@ -1,4 +1,4 @@
-//! A model's folder: its config, and the headers of its safetensors files.
+//! A model's config and the headers of its weights, from a folder of safetensors files or from a GGUF file.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -9,21 +9,42 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail, ensure};
-use safetensors::tensor::{Metadata, TensorInfo};
+use safetensors::{
+    Dtype::F8_E4M3,
+    tensor::{Metadata, TensorInfo},
+};
 use serde::Deserialize;
+use tailrace_gguf::is_gguf;
 use tailrace_mlx::Dtype;
 
-use super::{shard::Shard, tensor::Tensor};
+use super::{
+    formats::declared::Declared,
+    gguf::{GgufFiles, Translated},
+    rewrite::Rewrite,
+    shard::Shard,
+    tensor::{Stored, Tensor},
+};
 use crate::Config;
 
 const INDEX: &str = "model.safetensors.index.json";
 const SINGLE: &str = "model.safetensors";
 /// The format's own limit.
 const LONGEST_HEADER: u64 = 100_000_000;
+/// Prefixes that saving a fine-tuned Qwen3.5 leaves on its tensors, and the ones that they stand for.
+const RESAVED_PREFIXES: [(&str, &str); 5] = [
+    ("model.language_model.language_model.language_model.", "model.language_model."),
+    ("model.language_model.language_model.", "model.language_model."),
+    ("model.language_model.visual.", "model.visual."),
+    ("model.language_model.mtp.", "mtp."),
+    ("language_model.mtp.", "mtp."),
+];
 
 pub struct Checkpoint {
     pub(crate) folder: PathBuf,
     pub(crate) config: Config,
+    pub(super) declared: Declared,
+    /// Of a GGUF file's metadata, which stands in for the configs.
+    pub(super) metadata_digest: Option<blake3::Hash>,
     /// `None` makes up whichever tensors are asked for.
     pub(crate) tensors: Option<BTreeMap<String, Tensor>>,
 }
@@ -35,8 +56,31 @@ pub struct Header {
 }
 
 impl Checkpoint {
-    /// Reads the config and the headers, and no weights.
-    pub fn open(folder: &Path) -> Result<Self> {
+    /// Reads the config and the headers, and no weights, from a folder or a GGUF file.
+    pub fn open(path: &Path) -> Result<Self> {
+        if is_gguf_file(path) { Self::from_gguf(path, GgufFiles::open(path)?) } else { Self::open_folder(path) }
+    }
+
+    /// As [`Self::from_headers`], for the files of a GGUF model in their order.
+    pub fn from_gguf_headers(headers: Vec<(PathBuf, tailrace_gguf::Header)>) -> Result<Self> {
+        let first = headers.first().context("a GGUF model has at least one file")?.0.clone();
+        Self::from_gguf(&first, GgufFiles::from_headers(headers))
+    }
+
+    fn from_gguf(path: &Path, files: GgufFiles) -> Result<Self> {
+        let Translated { config, tensors, digest } =
+            files.translate().with_context(|| format!("cannot load {}", path.display()))?;
+        let folder = path.parent().unwrap_or(path).into();
+        Ok(Self {
+            folder,
+            declared: Declared::read(&config)?,
+            config,
+            metadata_digest: Some(digest),
+            tensors: Some(tensors),
+        })
+    }
+
+    fn open_folder(folder: &Path) -> Result<Self> {
         let mut checkpoint = Self::from_headers(folder, Vec::new())?;
         let entries = fs::read_dir(folder).with_context(|| format!("cannot list {}", folder.display()))?;
         let entries = entries.flatten().filter(|entry| entry.path().is_file());
@@ -58,20 +102,33 @@ impl Checkpoint {
         Ok(checkpoint)
     }
 
-    /// Random weights in the shape of a config, given as the file or its folder.
+    /// Random weights in the shape of a config, given as the file, its folder or a GGUF file.
     pub fn random(path: &Path) -> Result<Self> {
+        if is_gguf_file(path) {
+            return Ok(Self { tensors: None, ..Self::open(path)? });
+        }
         let file = if path.is_file() { path.into() } else { path.join("config.json") };
         let config = Config::read(&file)?;
-        config.check_quantization()?;
-        Ok(Self { folder: file.parent().unwrap_or(path).into(), config, tensors: None })
+        let declared = Declared::read(&config)?;
+        Ok(Self {
+            folder: file.parent().unwrap_or(path).into(),
+            config,
+            declared,
+            metadata_digest: None,
+            tensors: None,
+        })
     }
 
     /// The precision that most of its floats are stored in.
     pub fn dtype(&self) -> Dtype {
         let tensors = || self.tensors.iter().flat_map(BTreeMap::values);
         let count = |dtype| tensors().filter(|it| it.float_dtype() == Some(dtype)).map(Tensor::size).sum::<usize>();
-        if tensors().any(Tensor::is_fp8) {
+        if tensors().any(|tensor| tensor.is(F8_E4M3)) {
             return Dtype::Bf16;
+        }
+        // The floats of a quantised GGUF are its norms, which are always f32.
+        if tensors().any(|tensor| matches!(tensor.stored, Stored::Blocks(_))) {
+            return self.config.declared_dtype().unwrap_or(Dtype::F16);
         }
         let commonest = [Dtype::F32, Dtype::F16, Dtype::Bf16].into_iter().max_by_key(|&dtype| count(dtype));
         commonest.filter(|&dtype| count(dtype) > 0).or(self.config.declared_dtype()).unwrap_or(Dtype::Bf16)
@@ -112,10 +169,11 @@ impl Checkpoint {
             let [start, end] = <[usize; 2]>::from(info.data_offsets).map(|offset| offset.saturating_add(data_start));
             let tensor = Tensor {
                 name: name.clone(),
-                stored: info.dtype,
+                stored: Stored::Plain(info.dtype),
                 shape: info.shape.clone(),
                 shard: shard.clone(),
                 bytes: start..end,
+                rewrite: Rewrite::default(),
             };
             let alone = vec![(name.clone(), TensorInfo { data_offsets: (0, tensor.bytes.len()), ..info })];
             ensure!(
@@ -123,12 +181,22 @@ impl Checkpoint {
                 "the tensor {name} has the wrong length"
             );
             length = length.max(end);
-            if let Some(twin) = self.tensors.get_or_insert_default().insert(name.clone(), tensor) {
+            if let Some(twin) = self.tensors.get_or_insert_default().insert(usual_name(&name), tensor) {
                 bail!("the tensor {name} is also in {}", twin.shard.path.display());
             }
         }
         Ok(length)
     }
+}
+
+fn is_gguf_file(path: &Path) -> bool {
+    is_gguf(path) && !path.is_dir()
+}
+
+fn usual_name(name: &str) -> String {
+    let renamed =
+        RESAVED_PREFIXES.iter().find_map(|(resaved, usual)| Some(format!("{usual}{}", name.strip_prefix(resaved)?)));
+    renamed.unwrap_or_else(|| name.into())
 }
 
 /// Which of the `present` files hold the weights. The index, if there is one, must be in `folder`.
@@ -151,6 +219,10 @@ pub fn shard_names(folder: &Path, present: &[String]) -> Result<Vec<String>> {
         ensure!(is_stale, "{INDEX} names {absent}, which is not in {}", folder.display());
         tracing::warn!("{INDEX} names {absent}, which is absent; using the safetensors files that are here");
     }
-    ensure!(!shards.is_empty(), "{} has no .safetensors file; GGUF and PyTorch files cannot be read", folder.display());
+    ensure!(
+        !shards.is_empty(),
+        "{} has no .safetensors file; PyTorch and ONNX files cannot be read, so fetch the model as safetensors or GGUF",
+        folder.display()
+    );
     Ok(shards)
 }

@@ -32,7 +32,9 @@ impl<'a> Weights<'a> {
 
     /// Whether a tensor has this name, or lies under it. Never, with random weights.
     pub fn exists(&self) -> bool {
-        self.loader.find(&self.path).is_some() || self.loader.has_prefix(&format!("{}.", self.path))
+        let is_named = |suffix| self.loader.find(&format!("{}{suffix}", self.path)).is_some();
+        // MXFP4 keeps a parameter as `_blocks` and `_scales`.
+        is_named("") || is_named("_blocks") || self.loader.has_prefix(&format!("{}.", self.path))
     }
 
     /// The stored shape of the tensor with this name.
@@ -43,9 +45,5 @@ impl<'a> Weights<'a> {
     /// Says that the tensors under this name are left out on purpose.
     pub fn ignore(&self) {
         self.loader.ignore(format!("{}.", self.path));
-    }
-
-    pub fn is_quantized(&self) -> bool {
-        self.at("scales").exists()
     }
 }

@@ -20,7 +20,8 @@ impl Checkpoint {
             let running: Vec<_> = shares.map(|share| scope.spawn(move || hash(share))).collect();
             running.into_iter().map(|thread| thread.join().expect("hashing does not panic")).collect::<Result<Vec<_>>>()
         })?;
-        let configs = CONFIGS.map(|name| blake3::hash(&fs::read(self.folder.join(name)).unwrap_or_default()));
+        let of_file = |name| blake3::hash(&fs::read(self.folder.join(name)).unwrap_or_default());
+        let configs = self.metadata_digest.map_or_else(|| CONFIGS.map(of_file).to_vec(), |digest| vec![digest]);
         let mut hasher = blake3::Hasher::new();
         for part in configs.iter().chain(digests.iter().flatten()) {
             hasher.update(part.as_bytes());

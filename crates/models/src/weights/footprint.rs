@@ -18,6 +18,8 @@ pub struct Footprint {
     pub widest_matmul: usize,
     /// Whether the text model's matrices are stored as floats, which `--quantize` can shrink.
     pub has_floats: bool,
+    /// Whether a matrix has groups of 16, or f32 scales in a 16-bit model. The tuned CUDA ops read neither.
+    pub has_fine_scales: bool,
     /// Tensors that are never read, with their stored sizes.
     pub skipped: Vec<(String, usize)>,
     /// The skipped tensors that no family ignores on purpose.

@@ -5,10 +5,7 @@ use rayon::prelude::*;
 use tailrace_mlx::{Array, Dtype, Quantized};
 use tailrace_ops::{Matrix, Ops, Storage};
 
-use super::{Rows, source::Format};
-
-/// Reads are cut to about this many elements, which spreads them over threads and bounds their buffers.
-const READ_ELEMENTS: usize = 1 << 18;
+use super::{Rows, scheme::QuantScheme};
 
 /// The sources of a stack of like matrices. A lone matrix is a stack of one.
 #[derive(Debug)]
@@ -18,19 +15,19 @@ pub struct Layout {
 }
 
 impl Layout {
-    /// One layout for each run of rows with one format: only those can share an array.
+    /// One layout for each run of rows with one scheme: only those can share an array.
     pub(super) fn split(members: Vec<Vec<Rows>>) -> Result<Vec<Self>> {
-        let formats = |member: &[Rows]| member.iter().map(|rows| rows.format).collect::<Vec<_>>();
+        let schemes = |member: &[Rows]| member.iter().map(|rows| rows.scheme).collect::<Vec<_>>();
         for member in &members {
             let name = &member[0].name;
             let first = &members[0][0].name;
             ensure!(
-                formats(member) == formats(&members[0]),
+                schemes(member) == schemes(&members[0]),
                 "{name} is not quantised as {first} is, so they cannot be stacked"
             );
         }
         let mut end = 0;
-        let runs = members[0].chunk_by(|a, b| a.format == b.format).map(|run| {
+        let runs = members[0].chunk_by(|a, b| a.scheme == b.scheme).map(|run| {
             end += run.len();
             Self { members: members.iter().map(|member| member[end - run.len()..end].to_vec()).collect() }
         });
@@ -43,6 +40,10 @@ impl Layout {
 
     pub fn columns(&self) -> usize {
         self.members[0][0].columns
+    }
+
+    pub(super) fn scheme(&self) -> QuantScheme {
+        self.members[0][0].scheme
     }
 
     /// The size of one of its matrices.
@@ -60,9 +61,9 @@ impl Layout {
         let shape = |width| slots.into_iter().chain([self.rows(), width]).collect::<Vec<_>>();
         let arrays: Vec<Array> =
             self.arrays(dtype).into_iter().map(|(width, dtype)| new(&shape(width), dtype)).collect();
-        Matrix::new(match self.members[0][0].format {
-            Format::Dense => Storage::Dense(arrays[0].clone()),
-            Format::Quantized { bits, group } => {
+        Matrix::new(match self.scheme() {
+            QuantScheme::Dense => Storage::Dense(arrays[0].clone()),
+            QuantScheme::Affine { bits, group, .. } => {
                 let [words, scales, biases] = [0, 1, 2].map(|index| arrays[index].clone());
                 Storage::Quantized(Quantized { words, scales, biases, bits, group })
             }
@@ -76,10 +77,10 @@ impl Layout {
         let mut regions = Vec::new();
         for (layout, matrix) in targets {
             let arrays = matrix.arrays();
-            let rows_per_read = (READ_ELEMENTS / layout.columns()).max(1);
             for &(member, slot) in placements {
                 let mut next_row = slot * layout.rows();
                 for rows in &layout.members[member] {
+                    let rows_per_read = rows.rows_per_read();
                     for first in (0..rows.count()).step_by(rows_per_read) {
                         let count = rows_per_read.min(rows.count() - first);
                         reads.push((rows.slice(first, count), arrays.len()));
@@ -109,6 +110,6 @@ impl Layout {
     }
 
     fn arrays(&self, dtype: Dtype) -> Vec<(usize, Dtype)> {
-        self.members[0][0].format.arrays(self.columns(), dtype)
+        self.scheme().arrays(self.columns(), dtype)
     }
 }

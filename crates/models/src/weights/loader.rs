@@ -2,16 +2,30 @@
 
 use std::{cell::RefCell, collections::BTreeSet, rc::Rc};
 
-use anyhow::{Context, Result};
-use tailrace_mlx::{Array, Dtype};
-use tailrace_ops::{Matrix, Ops};
+use anyhow::{Context, Result, ensure};
+use tailrace_mlx::{Array, Dtype, device::Device};
+use tailrace_ops::{Form, Matrix, Ops};
 
 use super::{
-    Checkpoint, ExpertOffload, Footprint, Layout, LoadOptions, Precision, Rows, source::Format, tensor::Tensor,
+    Checkpoint, ExpertOffload, Footprint, Layout, LoadOptions, Precision, Rows, scheme::QuantScheme, tensor::Tensor,
 };
 
-/// Endings of tensors that no family needs: rotary tables, and the scales for quantising activations.
-const NEVER_NEEDED: [&str; 4] = ["rotary_emb.inv_freq", "activation_scale", "input_scale", "position_ids"];
+/// Endings of tensors that no family needs: rotary tables, stored shapes, and the scales for quantising activations
+/// or the KV cache.
+const NEVER_NEEDED: [&str; 12] = [
+    "rotary_emb.inv_freq",
+    "rope_freqs.weight",
+    "position_ids",
+    "weight_shape",
+    "activation_scale",
+    "input_scale",
+    "input_scale_ub",
+    "input_global_scale",
+    "input_zero_point",
+    ".k_scale",
+    ".v_scale",
+    ".kv_scale",
+];
 
 pub struct Loader<'a> {
     pub checkpoint: &'a Checkpoint,
@@ -75,13 +89,14 @@ impl<'a> Loader<'a> {
         self.ignored.borrow_mut().push(prefix);
     }
 
-    /// The format in memory of a float matrix with this many columns.
-    pub(super) fn format(&self, columns: usize, precision: Precision) -> Format {
+    /// The scheme of a float matrix with this many columns.
+    pub(super) fn float_scheme(&self, columns: usize, precision: Precision) -> QuantScheme {
+        let scales = self.ops.dtype();
         let group = [64, 32].into_iter().find(|&group| columns.is_multiple_of(group));
         match (self.options.quantize.zip(group), precision) {
-            (Some((bits, group)), Precision::Any) => Format::Quantized { bits, group },
-            (Some((_, group)), Precision::AtLeast8Bits) => Format::Quantized { bits: 8, group },
-            _ => Format::Dense,
+            (Some((bits, group)), Precision::Any) => QuantScheme::Affine { bits, group, scales },
+            (Some((_, group)), Precision::AtLeast8Bits) => QuantScheme::Affine { bits: 8, group, scales },
+            _ => QuantScheme::Dense,
         }
     }
 
@@ -113,6 +128,14 @@ impl<'a> Loader<'a> {
 
     /// Allocates a matrix for each layout, and reads the first `filled` members in.
     pub fn load(&self, layouts: &[Layout], slots: Option<usize>, filled: usize) -> Result<Vec<Matrix>> {
+        if layouts.iter().any(|layout| !layout.scheme().suits_cuda_kernels(self.ops.dtype())) {
+            self.footprint.borrow_mut().has_fine_scales = true;
+            let runs_cuda_kernels = self.ops.device() == Device::Cuda && self.ops.form() == Form::Tuned;
+            ensure!(
+                !runs_cuda_kernels,
+                "the tuned CUDA ops cannot read f32 scales or groups of 16; use --ops portable"
+            );
+        }
         // MLX allocates nothing for an array that is never evaluated.
         let new = |shape: &[usize], dtype| {
             if self.is_dry_run { Array::zeros(shape, dtype) } else { self.ops.zeros(shape, dtype) }

@@ -1,4 +1,4 @@
-//! Affine quantisation on the host, by the rule that `mlx_lm.convert` uses, and its inverse.
+//! Affine quantisation on the host, by the rule that `mlx_lm.convert` uses.
 
 /// Packs `floats` into `words`, and returns each group's scale and bias. `bits` is 4 or 8.
 pub fn quantize(floats: &[f32], bits: usize, group: usize, words: &mut [u8]) -> (Vec<f32>, Vec<f32>) {
@@ -35,21 +35,12 @@ fn scale_and_bias(values: &[f32], levels: f32) -> (f32, f32) {
     if steps_to_edge == 0.0 { (step, 0.0) } else { (edge / steps_to_edge, edge) }
 }
 
-pub fn dequantize(words: &[u8], scales: &[f32], biases: &[f32], bits: usize, group: usize) -> Vec<f32> {
-    let value = |index: usize| {
-        let byte = index * bits / 8;
-        let shift = index * bits % 8;
-        let window = u16::from_le_bytes([words[byte], words.get(byte + 1).copied().unwrap_or(0)]);
-        f32::from(window >> shift & ((1 << bits) - 1)) * scales[index / group] + biases[index / group]
-    };
-    (0..scales.len() * group).map(value).collect()
-}
-
 #[cfg(test)]
 mod tests {
     use tailrace_mlx::Array;
 
     use super::*;
+    use crate::weights::formats::codes::{Codes, unpack};
 
     fn sample() -> Vec<f32> {
         let mut values: Vec<f32> = (0..512).map(|at| (at as f32 * 1.7).sin() + (at / 64) as f32 * 0.3 - 1.0).collect();
@@ -75,7 +66,7 @@ mod tests {
             let words = quantized.words.to_vec::<u32>();
             let scales = quantized.scales.to_vec();
             let biases = quantized.biases.to_vec();
-            let values = dequantize(bytemuck::cast_slice(&words), &scales, &biases, bits, 32);
+            let values = Codes { codes: unpack(bytemuck::cast_slice(&words), bits), scales, biases }.floats();
             assert!(values.iter().zip(quantized.dequantize().to_vec::<f32>()).all(|(a, b)| (a - b).abs() < 1e-6));
         }
     }

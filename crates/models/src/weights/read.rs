@@ -11,8 +11,8 @@ use tailrace_ops::{Linear, Matrix};
 
 use super::{
     Precision, Rows, Weights,
-    detect::wrong_shape,
-    source::{Format, Source, random},
+    scheme::QuantScheme,
+    source::{Source, random},
 };
 
 impl Weights<'_> {
@@ -25,7 +25,7 @@ impl Weights<'_> {
         }
         let tensor = self.loader.claim(&self.path)?;
         let squeezed = |shape: &[usize]| shape.iter().copied().filter(|&dim| dim != 1).collect::<Vec<_>>();
-        ensure!(squeezed(&tensor.shape) == squeezed(shape), wrong_shape(tensor, shape));
+        ensure!(squeezed(&tensor.shape) == squeezed(shape), tensor.wrong_shape(shape));
         if self.loader.is_dry_run { Ok(vec![0.0; size]) } else { tensor.read_floats(0..size) }
     }
 
@@ -74,16 +74,18 @@ impl Weights<'_> {
 
     fn rows_from(&self, source: Source, shape: &[usize]) -> Rows {
         let (&columns, leading) = shape.split_last().expect("a matrix has columns");
-        let format = match source {
-            Source::Quantized { bits, group, .. } => Format::Quantized { bits, group },
-            _ => self.loader.format(columns, self.precision),
+        let dtype = self.loader.ops.dtype();
+        let scheme = match &source {
+            Source::Affine(stored) => QuantScheme::Affine { bits: stored.bits, group: stored.group, scales: dtype },
+            Source::Repacked(stored) => stored.grid().scheme(dtype),
+            _ => self.loader.float_scheme(columns, self.precision),
         };
         Rows {
             source: Arc::new(source),
             name: self.path.as_str().into(),
             range: 0..leading.iter().product(),
             columns,
-            format,
+            scheme,
         }
     }
 

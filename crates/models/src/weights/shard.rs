@@ -1,4 +1,4 @@
-//! One open safetensors file, which refuses to be read once its contents have changed.
+//! One open file of weights, which refuses to be read once its contents have changed.
 //!
 //! Offloaded experts are read for as long as the server runs. A file that is deleted, or replaced by a rename, stays
 //! open and intact. One that is overwritten in place, as `cp` does, would mix the weights of two models.
@@ -47,10 +47,19 @@ impl Shard {
         Self { path, open: None }
     }
 
+    pub fn is_open(&self) -> bool {
+        self.open.is_some()
+    }
+
     /// Fails with [`FileChanged`] unless the bytes are those of the file that was opened.
     pub fn read_at(&self, offset: usize, into: &mut [u8]) -> Result<()> {
+        self.read_each([(offset, into)])
+    }
+
+    /// As [`Self::read_at`] for several pieces, with one check for them all.
+    pub fn read_each<'a>(&self, pieces: impl IntoIterator<Item = (usize, &'a mut [u8])>) -> Result<()> {
         let open = self.open.as_ref().context("only its header is here")?;
-        let read = open.file.read_exact_at(into, offset as u64);
+        let read = pieces.into_iter().try_for_each(|(offset, into)| open.file.read_exact_at(into, offset as u64));
         // A write updates the timestamps before the data, so a check after the read also catches a write during it.
         if !open.is_unchanged()? {
             return Err(FileChanged.into());

@@ -6,49 +6,28 @@ use anyhow::Result;
 use tailrace_mlx::Dtype;
 
 use super::{
-    quantize::{dequantize, quantize},
+    formats::{
+        codes::{Repack, pack},
+        fp8::Fp8,
+        mlx::MlxAffine,
+    },
+    quantize::quantize,
+    scheme::QuantScheme,
+    search::quantize_by_search,
     tensor::{Tensor, write_floats},
 };
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Format {
-    Dense,
-    Quantized { bits: usize, group: usize },
-}
-
-impl Format {
-    /// The width and type of each array that holds a matrix in this format.
-    pub fn arrays(self, columns: usize, dtype: Dtype) -> Vec<(usize, Dtype)> {
-        match self {
-            Self::Dense => vec![(columns, dtype)],
-            Self::Quantized { bits, group } => {
-                vec![(columns * bits / 32, Dtype::U32), (columns / group, dtype), (columns / group, dtype)]
-            }
-        }
-    }
-}
+/// Reads are cut to about this many elements, which spreads them over threads and bounds their buffers.
+const READ_ELEMENTS: usize = 1 << 18;
 
 #[derive(Debug)]
 pub enum Source {
     Float(Tensor),
-    /// Each scale multiplies a block of one of the stacked matrices, which have `rows` rows each.
-    Fp8 {
-        data: Tensor,
-        scales: Tensor,
-        rows: usize,
-        block: [usize; 2],
-    },
-    Quantized {
-        words: Tensor,
-        scales: Tensor,
-        biases: Tensor,
-        bits: usize,
-        group: usize,
-    },
+    Fp8(Fp8),
+    Affine(MlxAffine),
+    Repacked(Box<dyn Repack>),
     Computed(Vec<f32>),
-    Random {
-        seed: u32,
-    },
+    Random { seed: u32 },
 }
 
 /// Consecutive rows of a matrix. The rows of a stack are numbered right through it.
@@ -58,8 +37,8 @@ pub struct Rows {
     pub(super) name: Arc<str>,
     pub(super) range: Range<usize>,
     pub(super) columns: usize,
-    /// Their format once they are loaded.
-    pub(super) format: Format,
+    /// How they are held once they are loaded.
+    pub(super) scheme: QuantScheme,
 }
 
 impl Rows {
@@ -79,52 +58,41 @@ impl Rows {
             Source::Float(tensor) => tensor.read_floats(elements),
             Source::Computed(values) => Ok(values[elements].to_vec()),
             Source::Random { seed } => Ok(random(*seed, elements, (self.columns as f32).sqrt().recip())),
-            Source::Fp8 { data, scales, rows, block } => {
-                let mut floats = data.read_floats(elements)?;
-                let scales = scales.read_floats(0..scales.size())?;
-                let down = rows.div_ceil(block[0]);
-                let across = self.columns.div_ceil(block[1]);
-                for (row, values) in self.range.clone().zip(floats.chunks_mut(self.columns)) {
-                    // A stack may share one scale.
-                    let first = (row / rows * down + row % rows / block[0]) * across % scales.len();
-                    for (values, scale) in values.chunks_mut(block[1]).zip(&scales[first..]) {
-                        values.iter_mut().for_each(|value| *value *= scale);
-                    }
-                }
-                Ok(floats)
-            }
-            Source::Quantized { words, scales, biases, bits, group } => {
-                let mut bytes = vec![0; elements.len() * bits / 8];
-                words.read_bytes(elements.start * bits / 8, &mut bytes)?;
-                let groups = elements.start / group..elements.end / group;
-                Ok(dequantize(
-                    &bytes,
-                    &scales.read_floats(groups.clone())?,
-                    &biases.read_floats(groups)?,
-                    *bits,
-                    *group,
-                ))
-            }
+            Source::Fp8(stored) => stored.read_floats(self.range.clone()),
+            Source::Affine(stored) => stored.read_floats(elements),
+            Source::Repacked(stored) => Ok(stored.read(self.range.clone())?.floats()),
         }
     }
 
-    /// Fills these rows' share of each array of their format.
+    pub(super) fn rows_per_read(&self) -> usize {
+        let fewest = if let Source::Repacked(stored) = &*self.source { stored.rows_per_read() } else { 1 };
+        (READ_ELEMENTS / self.columns).max(fewest)
+    }
+
+    /// Fills these rows' share of each array of their scheme.
     pub(super) fn read_into(&self, dtype: Dtype, arrays: &mut [&mut [u8]]) -> Result<()> {
         let first = self.range.start * self.columns;
-        match (&*self.source, self.format) {
-            (Source::Float(tensor), Format::Dense) => tensor.read_as(first, dtype, arrays[0])?,
-            (Source::Quantized { words, scales, biases, bits, group }, _) => {
-                words.read_bytes(first * bits / 8, arrays[0])?;
-                scales.read_as(first / group, dtype, arrays[1])?;
-                biases.read_as(first / group, dtype, arrays[2])?;
+        let QuantScheme::Affine { bits, group, scales: scale_dtype } = self.scheme else {
+            return match &*self.source {
+                Source::Float(tensor) => tensor.read_as(first, dtype, arrays[0]),
+                _ => self.read_floats().map(|floats| write_floats(&floats, dtype, arrays[0])),
+            };
+        };
+        let (scales, biases) = match &*self.source {
+            Source::Affine(stored) => return stored.read_into(first, scale_dtype, arrays),
+            Source::Repacked(stored) => {
+                let codes = stored.read(self.range.clone())?;
+                pack(&codes.codes, bits, arrays[0]);
+                codes.factors(group).into()
             }
-            (_, Format::Dense) => write_floats(&self.read_floats()?, dtype, arrays[0]),
-            (_, Format::Quantized { bits, group }) => {
-                let (scales, biases) = quantize(&self.read_floats()?, bits, group, arrays[0]);
-                write_floats(&scales, dtype, arrays[1]);
-                write_floats(&biases, dtype, arrays[2]);
+            // Random weights have no quality to keep, and at 8 bits rounding keeps it.
+            source if bits == 8 || matches!(source, Source::Random { .. }) => {
+                quantize(&self.read_floats()?, bits, group, arrays[0])
             }
-        }
+            _ => quantize_by_search(&self.read_floats()?, group, scale_dtype, arrays[0]),
+        };
+        write_floats(&scales, scale_dtype, arrays[1]);
+        write_floats(&biases, scale_dtype, arrays[2]);
         Ok(())
     }
 }

@@ -1,6 +1,6 @@
 //! The checkpoint's tokenizer.
 
-use std::sync::Arc;
+use std::{path::Path, sync::Arc};
 
 use tailrace_types::TokenId;
 use tokenizers::{DecoderWrapper, Model, OffsetType, PreTokenizer};
@@ -32,13 +32,13 @@ pub(crate) struct Tokenizer {
 
 impl Tokenizer {
     /// From `tokenizer.json`, or else `tekken.json`.
-    pub fn load(checkpoint: &Checkpoint) -> Result<Self, LoadError> {
-        let path = checkpoint.folder.join("tokenizer.json");
+    pub fn load(folder: &Path, checkpoint: &Checkpoint) -> Result<Self, LoadError> {
+        let path = folder.join("tokenizer.json");
         if let Some(json) = read_text(&path)? {
             let parsed = Self::parse(&json).and_then(|tokenizer| tokenizer.with_mistral_split(checkpoint));
             return parsed.map_err(|error| LoadError::new(&path, error));
         }
-        let tekken = checkpoint.folder.join("tekken.json");
+        let tekken = folder.join("tekken.json");
         let missing = || LoadError::new(&path, "the file is missing, and there is no tekken.json");
         Self::parse_tekken(&read_text(&tekken)?.ok_or_else(missing)?).map_err(|error| LoadError::new(&tekken, error))
     }
@@ -57,7 +57,7 @@ impl Tokenizer {
         Ok(self)
     }
 
-    fn parse(json: &str) -> tokenizers::Result<Self> {
+    pub fn parse(json: &str) -> tokenizers::Result<Self> {
         Self::new(tokenizers::Tokenizer::from_bytes(json)?)
     }
 

@@ -1,0 +1,34 @@
+//! How a matrix is held in memory. File formats are sources that yield these schemes, and kernels know nothing else.
+
+use tailrace_mlx::Dtype;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum QuantScheme {
+    Dense,
+    /// A weight is `scale * code + bias`, with a scale and a bias of type `scales` for each `group` along a row.
+    Affine {
+        bits: usize,
+        group: usize,
+        scales: Dtype,
+    },
+}
+
+impl QuantScheme {
+    /// The width and type of each array that holds such a matrix in a model of precision `dtype`.
+    pub fn arrays(self, columns: usize, dtype: Dtype) -> Vec<(usize, Dtype)> {
+        match self {
+            Self::Dense => vec![(columns, dtype)],
+            Self::Affine { bits, group, scales } => {
+                vec![(columns * bits / 32, Dtype::U32), (columns / group, scales), (columns / group, scales)]
+            }
+        }
+    }
+
+    /// Whether the tuned CUDA kernels can read it. They take scales in the model's precision, for 32 weights or more.
+    pub fn suits_cuda_kernels(self, dtype: Dtype) -> bool {
+        match self {
+            Self::Dense => true,
+            Self::Affine { group, scales, .. } => group >= 32 && scales == dtype,
+        }
+    }
+}

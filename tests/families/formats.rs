@@ -1,0 +1,210 @@
+//! Each format of weights, in files that its own tools wrote, against what those tools make of them.
+
+use std::{
+    collections::BTreeMap,
+    fs,
+    path::{Path, PathBuf},
+};
+
+use ring::digest::{SHA256, digest};
+use serde::Deserialize;
+use serde_json::{Value, json};
+use tailrace_mlx::{Array, Dtype, device::Device};
+use tailrace_models::{Checkpoint, LoadOptions, load_matrix};
+use tailrace_ops::{Form, Ops, Storage};
+use tailrace_runner::Settings;
+use tailrace_types::TokenId;
+
+use crate::{
+    harness::{Running, assert_close, edited, fixture, fixtures_folder, plan, portable, read_json, settings},
+    loading::{assert_refused, assert_still_right, edit_header},
+};
+
+#[derive(Deserialize)]
+struct Reference {
+    tokens: Vec<TokenId>,
+    logprobs: Vec<f32>,
+    matrices: BTreeMap<String, Dequantized>,
+}
+
+#[derive(Deserialize)]
+struct Dequantized {
+    shape: Vec<usize>,
+    /// Of the weights in f32.
+    sha256: String,
+}
+
+fn folder(name: &str) -> PathBuf {
+    fixtures_folder().join("formats").join(name)
+}
+
+/// Runs `check` on each folder inside this one, and reports all that fail.
+pub fn each_folder(parent: &Path, fewest: usize, check: impl Fn(&Path)) {
+    let folders: Vec<PathBuf> = fs::read_dir(parent).unwrap().map(|entry| entry.unwrap().path()).collect();
+    assert!(folders.len() >= fewest, "fixtures are missing");
+    let failure = |it: &PathBuf| tailrace_mlx::catch(|| check(it)).err().map(|error| format!("{it:?}: {error}"));
+    let failures: Vec<String> = folders.iter().filter_map(failure).collect();
+    assert!(failures.is_empty(), "{}", failures.join("\n"));
+}
+
+/// `tolerance` is for f32. In the checkpoint's own 16 bits, rounding may move a router, so the median is judged.
+pub fn check_logprobs(model: &Path, reference: &Path, tolerance: f32) {
+    let reference: Reference = read_json(reference);
+    for settings in [settings(), portable()] {
+        for dtype in [Some(Dtype::F32), None] {
+            let settings = Settings { dtype, ..settings.clone() };
+            let footprint = plan(model, &settings).footprint;
+            assert_eq!(footprint.unexplained, [""; 0]);
+            if footprint.has_fine_scales && settings.device == Device::Cuda && settings.form == Form::Tuned {
+                continue;
+            }
+            let what = format!("{:?} in {dtype:?}", settings.form);
+            let logprobs = Running::new(model, settings).prompt_logprobs(reference.tokens.clone()).prompt_logprobs;
+            if dtype.is_some() {
+                let worst = assert_close(&logprobs, &reference.logprobs, tolerance, &what);
+                println!("{model:?}, {what}: within {worst:.5}");
+            }
+            let mut errors: Vec<f32> = logprobs.iter().zip(&reference.logprobs).map(|(a, b)| (a - b).abs()).collect();
+            errors.sort_by(f32::total_cmp);
+            assert!(errors[errors.len() / 2] < 0.06, "{what}: {errors:?}");
+        }
+    }
+}
+
+/// Whatever the model's precision, codes must stand for the tool's weights bit for bit.
+pub fn check_weights(model: &Path, reference: &Path) {
+    let checkpoint = Checkpoint::open(model).unwrap();
+    for (module, expected) in read_json::<Reference>(reference).matrices {
+        for dtype in [Dtype::F32, Dtype::F16, Dtype::Bf16] {
+            let ops = Ops::new(Device::best(), Form::Portable, dtype, 1);
+            let storage =
+                load_matrix(&checkpoint, &ops, &LoadOptions::default(), &module, &expected.shape).unwrap().storage;
+            if dtype == Dtype::F32 || matches!(storage, Storage::Quantized(_)) {
+                // Adding zero turns -0 into 0.
+                let bytes: Vec<u8> = values(&storage).into_iter().flat_map(|it| (it + 0.0).to_le_bytes()).collect();
+                let hex: String = digest(&SHA256, &bytes).as_ref().iter().map(|byte| format!("{byte:02x}")).collect();
+                assert_eq!(hex, expected.sha256, "{module} in {dtype}");
+            }
+        }
+    }
+}
+
+fn floats(array: &Array) -> Vec<f32> {
+    array.cast(Dtype::F32).to_vec()
+}
+
+fn values(storage: &Storage) -> Vec<f32> {
+    let matrix = match storage {
+        Storage::Dense(array) => return floats(array),
+        Storage::Quantized(matrix) => matrix,
+    };
+    let words = matrix.words.to_vec::<u32>();
+    let [scales, biases] = [&matrix.scales, &matrix.biases].map(floats);
+    let bit = |at: usize| words[at / 32] >> (at % 32) & 1;
+    let code = |index: usize| (0..matrix.bits).map(|place| bit(index * matrix.bits + place) << place).sum::<u32>();
+    let value = |index: usize| scales[index / matrix.group] * code(index) as f32 + biases[index / matrix.group];
+    (0..scales.len() * matrix.group).map(value).collect()
+}
+
+#[test]
+fn every_format_gives_its_own_tools_weights() {
+    each_folder(&folder(""), 6, |folder| check_weights(folder, &folder.join("reference.json")));
+}
+
+#[test]
+fn every_format_runs_as_transformers_runs_those_weights() {
+    each_folder(&folder(""), 6, |folder| check_logprobs(folder, &folder.join("reference.json"), 0.001));
+}
+
+#[test]
+fn scales_are_widened_only_where_16_bits_would_round_them() {
+    let has_fine_scales =
+        |name, dtype| plan(&folder(name), &Settings { dtype, ..portable() }).footprint.has_fine_scales;
+    assert!(!has_fine_scales("gptq-symmetric", None));
+    assert!(has_fine_scales("gptq-symmetric", Some(Dtype::Bf16)) && has_fine_scales("awq", None));
+}
+
+#[test]
+fn other_formats_are_refused_from_the_config_with_what_to_fetch() {
+    let compressed = |rest: Value| json!({ "quant_method": "compressed-tensors", "config_groups": { "0": rest } });
+    let rotations = json!({ "config_groups": { "u": { "apply": [{ "location": "output" }] } } });
+    for (section, name) in [
+        (json!({ "quant_method": "bitsandbytes" }), "bitsandbytes"),
+        (json!({ "load_in_4bit": true }), "bitsandbytes"),
+        (json!({ "quant_method": "exl3" }), "exl3"),
+        (json!({ "quant_method": "awq", "version": "gemv" }), "gemv"),
+        (json!({ "quant_method": "gptq", "checkpoint_format": "marlin" }), "marlin"),
+        (json!({ "quant_method": "gptq", "desc_act": true, "group_size": 128 }), "desc_act"),
+        (json!({ "quant_method": "modelopt", "quant_algo": "W4A8_AWQ" }), "W4A8_AWQ"),
+        (compressed(json!({ "format": "marlin-24" })), "marlin-24"),
+        (compressed(json!({ "weights": { "actorder": "group" } })), "actorder"),
+        (json!({ "quant_method": "compressed-tensors", "transform_config": rotations }), "transform"),
+    ] {
+        let copy = edited(&folder("awq"), |config| config["quantization_config"] = section);
+        let error = format!("{:#}", Checkpoint::random(copy.path()).err().unwrap());
+        assert!(error.contains(name) && error.contains("fetch"), "{error}");
+    }
+}
+
+#[test]
+fn tensors_that_contradict_their_config_are_named() {
+    let copy = edited(&folder("gptq"), |config| config["quantization_config"]["sym"] = json!(true));
+    assert_refused(copy.path(), &["qzeros", "symmetric"]);
+    let copy = edited(&folder("awq"), |config| config["intermediate_size"] = json!(128));
+    assert_refused(copy.path(), &["gate_proj.qweight", "[64, 12]", "[64, 16]"]);
+
+    let copy = edited(&folder("gptq"), |_| {});
+    let mut start = 0;
+    let name = "model.layers.0.mlp.up_proj.g_idx";
+    edit_header(copy.path(), |header| start = header[name]["data_offsets"][0].as_u64().unwrap() as usize);
+    let file = copy.path().join("model.safetensors");
+    let mut bytes = fs::read(&file).unwrap();
+    let data = 8 + usize::from_le_bytes(bytes[..8].try_into().unwrap());
+    bytes[data + start] = 1;
+    fs::write(&file, bytes).unwrap();
+    assert_refused(copy.path(), &[name, "act-order"]);
+}
+
+#[test]
+fn gptqs_second_version_does_not_shift_its_zeros() {
+    let copy = edited(&folder("gptq"), |config| config["quantization_config"]["checkpoint_format"] = json!("gptq_v2"));
+    let ops = Ops::new(Device::best(), Form::Portable, Dtype::F32, 1);
+    let [first, second] = [&folder("gptq"), copy.path()].map(|folder| {
+        let checkpoint = Checkpoint::open(folder).unwrap();
+        let matrix =
+            load_matrix(&checkpoint, &ops, &LoadOptions::default(), "model.layers.0.self_attn.q_proj", &[64, 64]);
+        let Storage::Quantized(matrix) = matrix.unwrap().storage else { panic!("it is dense") };
+        [&matrix.scales, &matrix.biases].map(floats)
+    });
+    assert_eq!(first[0].iter().zip(&first[1]).map(|(scale, bias)| bias + scale).collect::<Vec<_>>(), second[1]);
+}
+
+#[test]
+fn searching_for_four_bit_scales_errs_less_than_mlxs_rounding() {
+    let checkpoint = Checkpoint::open(&fixture("llama").folder).unwrap();
+    let ops = Ops::new(Device::best(), Form::Portable, Dtype::Bf16, 1);
+    let [exact, searched] = [None, Some(4)].map(|quantize| {
+        let options = LoadOptions { quantize, ..LoadOptions::default() };
+        values(&load_matrix(&checkpoint, &ops, &options, "model.layers.0.mlp.up_proj", &[128, 64]).unwrap().storage)
+    });
+    let rounded = floats(&Array::from_slice(&exact, &[128, 64]).quantize(4, 64).dequantize());
+    let error = |values: &[f32]| values.iter().zip(&exact).map(|(a, b)| (a - b).powi(2)).sum::<f32>();
+    assert!(error(&searched) < 0.92 * error(&rounded), "{} against {}", error(&searched), error(&rounded));
+}
+
+#[test]
+fn a_resaved_qwen3_5_keeps_its_tower_and_its_layers() {
+    let whole = plan(&fixture("qwen3_5").folder, &settings()).footprint;
+    let copy = fixture("qwen3_5").edited(|_| {});
+    edit_header(copy.path(), |header| {
+        let resaved = |name: &str| match name.strip_prefix("mtp.") {
+            Some(rest) => format!("language_model.mtp.{rest}"),
+            None => name
+                .replace(".language_model", &".language_model".repeat(3))
+                .replace("model.visual", "model.language_model.visual"),
+        };
+        *header = header.iter().map(|(name, entry)| (resaved(name), entry.clone())).collect();
+    });
+    assert_eq!(plan(copy.path(), &settings()).footprint, whole);
+    assert_still_right("qwen3_5", copy.path());
+}
