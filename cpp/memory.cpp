@@ -19,7 +19,7 @@ void limit_memory(size_t total, size_t pool) {
   mx::set_memory_limit(total);
   mx::set_cache_limit(pool);
 #ifdef __GLIBC__
-  // Left alone, glibc raises this threshold as it goes, and freed KV caches of many sizes then stay resident as holes.
+  // Left alone, glibc raises this threshold as it goes, and freed buffers of many sizes then stay resident as holes.
   mallopt(M_MMAP_THRESHOLD, 128 << 10);
 #endif
 }
@@ -29,7 +29,7 @@ void wire_memory(size_t bytes) { mx::set_wired_limit(bytes); }
 void clear_pool() {
   mx::clear_cache();
 #ifdef __GLIBC__
-  // The KV caches of short sequences are under the mmap threshold, so they leave holes that only this returns.
+  // Small buffers are under the mmap threshold, so they leave holes that only this returns.
   if (!uses_gpu()) malloc_trim(0);
 #endif
 }

@@ -1,12 +1,11 @@
-//! Gives blocks to sequences, caches what they compute, and evicts.
+//! Gives blocks to sequences, and caches the full blocks that they compute.
 
-use tailrace_types::{Action, BLOCK_SIZE, BlockId, KvCacheSpec, LayerGroup, NO_BLOCK, PoolSize, SlotId, Unit};
+use tailrace_types::{Action, BLOCK_SIZE, BlockId, KvCacheSpec, LayerGroup, NO_BLOCK, PoolSize, Unit};
 
 use crate::{
     allocation::{Allocation, Room},
     digest::Symbol,
     group::Group,
-    tree::Parent,
 };
 
 /// The books of the pool. Sliding blocks and recurrent states hang in trees of their own, under the full blocks.
@@ -38,11 +37,6 @@ impl KvAllocator {
             recurrent: Group::new(size.recurrent_slots),
             clock: 0,
         }
-    }
-
-    /// Whether a sequence can resume from any cached entry, and not only where `checkpoint` was called.
-    pub fn resumes_anywhere(&self) -> bool {
-        self.window.is_none() && self.spec.can_rewind()
     }
 
     /// The layer groups that the model has.
@@ -165,91 +159,9 @@ impl KvAllocator {
         }
     }
 
-    /// Copies the recurrent state for a later `checkpoint`, as it is after `entries`. False if there is no room.
-    pub fn snapshot(&mut self, allocation: &mut Allocation, entries: usize) -> bool {
-        let Some(slot) = allocation.slot.filter(|_| self.recurrent.pool.available() > 0) else { return false };
-        let copy = self.take(Unit::Recurrent, 1, None)[0];
-        self.actions.push(Action::Copy { from: Unit::Recurrent(slot), to: Unit::Recurrent(copy) });
-        allocation.snapshots.push((entries, copy));
-        true
-    }
-
-    /// Caches what it takes to resume after `entries` committed entries: the window there, and the snapshot.
-    /// Call it before `slide`.
-    pub fn checkpoint(&mut self, allocation: &mut Allocation, entries: usize) {
-        let snapshot = allocation.snapshots.extract_if(.., |(at, _)| *at == entries).last().map(|(_, slot)| slot);
-        self.cache_resume_point(allocation, entries, snapshot);
-        snapshot.into_iter().for_each(|slot| self.unpin(Unit::Recurrent(slot)));
-    }
-
-    /// The same for a sequence's last committed entry. Its own recurrent state is cached, so it must compute no more.
-    pub fn checkpoint_end(&mut self, allocation: &Allocation) {
-        self.cache_resume_point(allocation, allocation.committed(), allocation.slot);
-    }
-
-    fn cache_resume_point(&mut self, allocation: &Allocation, entries: usize, state: Option<SlotId>) {
-        if !self.caching || entries == 0 {
-            return;
-        }
-        let blocks = entries.div_ceil(BLOCK_SIZE);
-        if self.window.is_some() {
-            for index in self.first_visible(entries).max(allocation.left_behind)..blocks {
-                let (parent, symbols) = allocation.edge(index, allocation.committed());
-                let cached = self.sliding.insert(parent, symbols, allocation.tables.sliding[index]);
-                self.touch(Unit::Block(LayerGroup::Sliding, cached));
-            }
-        }
-        if let Some(state) = state {
-            let (parent, symbols) = allocation.edge(blocks - 1, entries);
-            match self.recurrent.tree.child(parent, symbols) {
-                Some(twin) => self.touch(Unit::Recurrent(twin)),
-                None => self.recurrent.insert_new(parent, symbols, state),
-            }
-        }
-    }
-
     /// Unpins all that a sequence holds, last block first, so that a cached block is never evicted before its children.
     pub fn free(&mut self, allocation: Allocation) {
         allocation.units().rev().for_each(|unit| self.unpin(unit));
-    }
-
-    /// Frees a sequence whose entries may be NaN. They leave the cache, unless a running sequence shares them.
-    pub fn purge(&mut self, allocation: Allocation) {
-        for unit in allocation.units() {
-            if self.refs(unit) == 1 {
-                self.discard(unit);
-            }
-        }
-        self.free(allocation);
-    }
-
-    /// Forgets a unit whose contents are lost, and all that was cached after it.
-    pub fn discard(&mut self, unit: Unit) {
-        self.uncache(unit);
-        let (group, id) = self.locate_mut(unit);
-        group.pool.invalidate(id);
-    }
-
-    /// The unit that `evict` would free, and when it was last used.
-    pub fn least_recent(&self) -> Option<(u64, Unit)> {
-        let oldest =
-            |group: &Group, kind: fn(BlockId) -> Unit| group.pool.least_recent().map(|(at, id)| (at, kind(id)));
-        let full = oldest(&self.full, |id| Unit::Block(LayerGroup::Full, id));
-        let sliding = oldest(&self.sliding, |id| Unit::Block(LayerGroup::Sliding, id));
-        [full, sliding, oldest(&self.recurrent, Unit::Recurrent)].into_iter().flatten().min()
-    }
-
-    /// Frees the cached unit that was used least recently. False if there is none.
-    pub fn evict(&mut self) -> bool {
-        self.least_recent().map(|(_, unit)| self.uncache(unit)).is_some()
-    }
-
-    /// Forgets everything, once every allocation has been freed.
-    pub fn clear(&mut self) {
-        while self.evict() {}
-        [&mut self.full, &mut self.sliding, &mut self.recurrent]
-            .into_iter()
-            .for_each(|group| group.pool.invalidate_all());
     }
 
     /// Pinned or cached.
@@ -276,23 +188,6 @@ impl KvAllocator {
         count(&self.full) * self.spec.full_block_bytes
             + count(&self.sliding) * self.spec.sliding_block_bytes
             + count(&self.recurrent) * self.spec.recurrent_bytes
-    }
-
-    pub(crate) fn uncache(&mut self, unit: Unit) {
-        let mut doomed = vec![unit];
-        while let Some(unit) = doomed.pop() {
-            doomed.extend(self.children(unit));
-            let (group, id) = self.locate_mut(unit);
-            group.remove(id);
-        }
-    }
-
-    pub(crate) fn children(&self, unit: Unit) -> Vec<Unit> {
-        let Unit::Block(LayerGroup::Full, block) = unit else { return Vec::new() };
-        let parent = Parent::Block(block);
-        let full = self.full.tree.children(parent).map(|id| Unit::Block(LayerGroup::Full, id));
-        let sliding = self.sliding.tree.children(parent).map(|id| Unit::Block(LayerGroup::Sliding, id));
-        full.chain(sliding).chain(self.recurrent.tree.children(parent).map(Unit::Recurrent)).collect()
     }
 
     pub(crate) fn refs(&self, unit: Unit) -> usize {

@@ -4,7 +4,9 @@
 
 mod allocation;
 mod allocator;
+mod checkpoint;
 mod digest;
+mod evict;
 mod group;
 mod integrity;
 mod lookup;

@@ -10,10 +10,8 @@ use crate::{
     step::{PlanBuilder, Turn},
 };
 
-/// A prompt waits for another's prefill only if that saves it this many tokens, or all of them.
-const WORTH_WAITING: usize = BLOCK_SIZE;
-/// The same for prompts of one request, whose client waits for them all anyway.
-const WORTH_WAITING_IN_GROUP: usize = 8;
+/// A mark where two prompts part must save this many tokens.
+const WORTH_A_MARK: usize = BLOCK_SIZE;
 
 /// How a waiting sequence would start.
 pub(crate) struct Start {
@@ -38,7 +36,7 @@ impl Scheduler {
                 continue;
             }
             let Some(start) = self.room_for(&self.sequences[&id]) else { return };
-            if !self.waits_for_older(id, &start) {
+            if !self.waits_for_older(id, start.in_memory, start.position.tokens) {
                 self.start(id, start, builder);
             }
         }
@@ -63,46 +61,6 @@ impl Scheduler {
         let fits = self.cache.allocator.can_open(&hit, sequence.room_at(position))
             && self.cache.encodings.can_pin(&tiles.collect());
         fits.then_some(Start { hit, position, in_memory, limit })
-    }
-
-    /// Whether an older sequence is about to cache what this one would compute, as the first of `n` choices does.
-    /// If need be, it is asked to leave a mark there.
-    fn waits_for_older(&mut self, id: SequenceId, start: &Start) -> bool {
-        let sequence = &self.sequences[&id];
-        // What another is about to cache is as good as what the disk has.
-        let reused = start.in_memory.max(start.position.tokens.saturating_sub(WORTH_WAITING));
-        let prefilling = |older: &&Sequence| older.num_committed_tokens() < older.prompt().tokens.len();
-        let promise = self.sequences.range(..id).find_map(|(older_id, older)| {
-            let mark = self.promised(sequence, Some(older).filter(prefilling)?, reused)?;
-            Some((*older_id, mark))
-        });
-        let Some((older, mark)) = promise else { return false };
-        let older = self.sequences.get_mut(&older).and_then(|older| older.running.as_mut());
-        older.filter(|older| mark >= older.num_computed_tokens).into_iter().for_each(|older| older.add_mark(mark));
-        true
-    }
-
-    /// How many of a sequence's tokens a prefilling one will have cached, if that is worth waiting for.
-    fn promised(&self, sequence: &Sequence, older: &Sequence, reused: usize) -> Option<usize> {
-        let running = older.running.as_ref().filter(|_| self.cache.is_on())?;
-        let limit = sequence.history.len() - 1;
-        let mut shared = sequence.history.shared_prompt(&older.history);
-        if sequence.needs_prompt_logprobs() {
-            let has_the_same = older.prompt_logprobs == sequence.prompt_logprobs && !older.ended;
-            shared = shared.min(self.cache.rememberable_logprobs(older)).checked_sub(1).filter(|_| has_the_same)?;
-        }
-        shared = shared.min(limit).min(if older.ended { running.num_computed_tokens } else { usize::MAX });
-
-        let worth = if older.group == sequence.group { WORTH_WAITING_IN_GROUP } else { WORTH_WAITING };
-        let passed = running.checkpoints.iter().filter(|_| sequence.needs_prompt_logprobs());
-        let nearest_mark = passed.chain(&running.marks).copied().filter(|mark| *mark <= shared).max().unwrap_or(0);
-        let can_mark = shared >= running.num_computed_tokens && shared >= nearest_mark + worth;
-        let promised = if self.cache.allocator.resumes_anywhere() || can_mark { shared } else { nearest_mark };
-        // Log-probabilities are remembered only once the whole prompt has them.
-        let is_to_come = sequence.needs_prompt_logprobs()
-            || promised > older.num_committed_tokens()
-            || running.marks.contains(&promised);
-        (is_to_come && promised > reused && (shared == limit || promised >= reused + worth)).then_some(promised)
     }
 
     fn start(&mut self, id: SequenceId, start: Start, builder: &mut PlanBuilder) {
@@ -132,8 +90,8 @@ impl Scheduler {
             running.marks.retain(|mark| *mark >= position.tokens);
             // Two prompts have parted here with nothing to resume from, and more are likely to.
             let parting = sequence.history.position(hit.matched, position.trims).tokens;
-            if parting >= position.tokens + WORTH_WAITING
-                && running.marks.iter().all(|mark| mark.abs_diff(parting) >= WORTH_WAITING)
+            if parting >= position.tokens + WORTH_A_MARK
+                && running.marks.iter().all(|mark| mark.abs_diff(parting) >= WORTH_A_MARK)
             {
                 running.add_mark(parting);
             }

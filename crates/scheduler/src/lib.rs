@@ -17,6 +17,7 @@ mod misses;
 mod restore;
 mod scheduler;
 mod sequence;
+mod sharing;
 mod stats;
 mod step;
 mod window;
