@@ -5,6 +5,9 @@
 // which lets it be replayed.
 #include "attention_tiles.cuh"
 
+// With few sequences the kernel starts early and memory is idle, so more tiles than fit in shared memory are asked for.
+constexpr int PREFETCHED_TILES = 2;
+
 // Block x is a split, y a slice of up to 16 heads of one group, and z a sequence. A warp takes a quarter of each tile.
 KERNEL(THREADS) decode_attention(const __grid_constant__ Attention attention, Step step, Plan plan) {
   extern __shared__ uint4 memory[];
@@ -15,6 +18,8 @@ KERNEL(THREADS) decode_attention(const __grid_constant__ Attention attention, St
   // The new key, then the queries, while they are being placed.
   float* raw = reinterpret_cast<float*>(buffers + STAGES * TILE_SIZE);
 
+  // The loads below form a chain, and a layer's weights have pushed their lines out of the caches.
+  if (int pair = threadIdx.x * 8; pair < attention.rope.pairs) prefetch(attention.rope.frequencies + pair), prefetch(attention.rope.axes + pair);
   Sequence sequence = step.sequences[blockIdx.z];
   TokenPlan own_plan = plan.of(sequence.row);
   int2 visible = attention.visible(sequence, 0);
@@ -30,15 +35,18 @@ KERNEL(THREADS) decode_attention(const __grid_constant__ Attention attention, St
   int first_head = kv_head * group + 16 * part, heads = min(16, group - 16 * part);
 
   const u32* table = attention.table(sequence);
+  prefetch(step.tokens + sequence.row);
+  prefetch(table + sequence.kv_len / BLOCK_SIZE);
   Tiles tiles{attention, buffers, table, kv_head, slice, begin, end, {visible.x, sequence.kv_len}};
   tiles.stage_first();
-  i64 new_row = kv_head * attention.pool_rows + pool_row(table, sequence.kv_len);
+  u32 last_block = __ldg(table + sequence.kv_len / BLOCK_SIZE);
   const Token& token = step.tokens[sequence.row];
   if (attention.query_norm.weight && threadIdx.x * 16 < attention.query_norm.span) prefetch(attention.query_norm.weight + threadIdx.x * 16);
   if (attention.key_norm.weight && threadIdx.x * 16 < attention.key_norm.span) prefetch(attention.key_norm.weight + threadIdx.x * 16);
   find_rotations(rotations, attention.rope, token);
   float scaling = attention.scaling(token);
   for (int at = threadIdx.x; at < 16 * KEY_PITCH / 8; at += THREADS) memory[at] = {};
+  if (plan.decode_splits > 1) tiles.prefetch_next<PREFETCHED_TILES>();
   await_inputs();
 
   const Real* key_source = attention.keys[sequence.row] + kv_head * KEY_DIM;
@@ -80,6 +88,7 @@ KERNEL(THREADS) decode_attention(const __grid_constant__ Attention attention, St
   tiles.each([&](int entry) {
     Real *keys = tiles.keys_at(entry), *values = tiles.values_at(entry);
     if (int row = sequence.kv_len - entry; row < BLOCK_SIZE) {
+      i64 new_row = kv_head * attention.pool_rows + i64(last_block) * BLOCK_SIZE + row;
       for (int i = threadIdx.x; i < KEY_DIM; i += THREADS) keys[row * KEY_PITCH + i] = new_key[i];
       for (int i = threadIdx.x; i < SLICE && !LATENT; i += THREADS) values[row * VALUE_PITCH + i] = new_value[i];
       if (part + slice == 0 && warp_index() == 2) attention.cached_keys.store(new_row, 0, [&](int i) { return widen(new_key[i]); });
@@ -112,7 +121,7 @@ KERNEL(THREADS) decode_attention(const __grid_constant__ Attention attention, St
       weights[warp] = power_of_two(warp_results[warp][head].x - top);
       total += weights[warp] * warp_results[warp][head].y;
     }
-    float* partial = plan.partial(attention, own_plan.first_partial + own_plan.item_partials + blockIdx.x, first_head + head);
+    float* partial = plan.partial(own_plan.first_partial + own_plan.item_partials + blockIdx.x, first_head + head);
     bool is_whole = plan.decode_splits + own_plan.item_partials == 1;
     each_dimension<SLICE>(SLICE, [&](int i) {
       float sum = 0;

@@ -59,7 +59,7 @@ struct ItemShare {
           softmax.each_pair(half, [&](int i, float2 sums) { out[i / 2] = pair_of(sums.x * factor, sums.y * factor); });
         }
       } else {
-        float* partial = plan.partial(attention, plan.tokens[own].first_partial + item.partial, head(query));
+        float* partial = plan.partial(plan.tokens[own].first_partial + item.partial, head(query));
         softmax.each_pair(half, [&](int i, float2 sums) { *reinterpret_cast<float2*>(partial + slice * SLICE + i) = sums; });
         if (slice + place_in_quad() == 0) *reinterpret_cast<float2*>(partial + VALUE_DIM) = {softmax.top[half], total};
       }

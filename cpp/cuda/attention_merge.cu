@@ -22,16 +22,15 @@ INLINE void merge_partials(const Attention& attention, const Step& step, const P
   if (count == 0 || head >= attention.heads) return;
 
   float top = -LARGEST, total = 0, y[WIDTH] = {};
-  int stride = attention.heads * PARTIAL_SIZE;
   for (int first = 0; first < count; first += BATCH) {
-    const float* partial = plan.partial(attention, own_plan.first_partial + first, head);
+    const float* partial = plan.partial(own_plan.first_partial + first, head);
     int present = min(BATCH, count - first);
     // Each lane weighs one partial result.
     float2 own = {-INFINITY, 0};
-    if (lane_index() < present) own = *reinterpret_cast<const float2*>(partial + lane_index() * stride + VALUE_DIM);
+    if (lane_index() < present) own = *reinterpret_cast<const float2*>(partial + lane_index() * PARTIAL_SIZE + VALUE_DIM);
     Sums sums[BATCH];
     UNROLL for (int i = 0; i < BATCH; i++) {
-      sums[i] = i < present && dimension < VALUE_DIM ? *reinterpret_cast<const Sums*>(partial + i * stride + dimension) : Sums{};
+      sums[i] = i < present && dimension < VALUE_DIM ? *reinterpret_cast<const Sums*>(partial + i * PARTIAL_SIZE + dimension) : Sums{};
     }
     float new_top = fmaxf(top, across_lanes(own.x, Max()));
     float fade = power_of_two(top - new_top), weight = power_of_two(own.x - new_top);
@@ -47,6 +46,9 @@ INLINE void merge_partials(const Attention& attention, const Step& step, const P
   UNROLL for (int j = 0; j < WIDTH; j++) attention.store(row, head, dimension + j, __fdividef(y[j], total));
 }
 
+// Asking for few resident blocks lets the compiler spend registers on having a whole batch of loads in flight.
+#define MERGE_KERNEL extern "C" __global__ __launch_bounds__(128, 4) void
+
 // For a few tokens with many parts each, and for many tokens with a few.
-KERNEL(128) merge_few_tokens(Attention attention, Step step, Plan plan) { merge_partials<1, 32>(attention, step, plan); }
-KERNEL(128) merge_many_tokens(Attention attention, Step step, Plan plan) { merge_partials<4, 10>(attention, step, plan); }
+MERGE_KERNEL merge_few_tokens(Attention attention, Step step, Plan plan) { merge_partials<1, 32>(attention, step, plan); }
+MERGE_KERNEL merge_many_tokens(Attention attention, Step step, Plan plan) { merge_partials<4, 10>(attention, step, plan); }

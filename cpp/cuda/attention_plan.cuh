@@ -34,15 +34,13 @@ struct Plan {
   const TokenPlan* tokens;
   const int* order;
   const WorkItem* items;
-  // [partial results, heads, PARTIAL_SIZE]
+  // [heads, capacity, PARTIAL_SIZE]
   float* partials;
-  int decode_splits, padding;
+  int decode_splits, capacity;
 
   INLINE TokenPlan of(int row) const { return tokens ? tokens[row] : TokenPlan{row * decode_splits, 0, 0}; }
 
-  INLINE float* partial(const Attention& attention, int index, int head) const {
-    return partials + (i64(index) * attention.heads + head) * PARTIAL_SIZE;
-  }
+  INLINE float* partial(int index, int head) const { return partials + (i64(head) * capacity + index) * PARTIAL_SIZE; }
 
   INLINE Splits splits_of(const TokenPlan& token, int2 visible) const {
     int begin = max(token.own_begin, visible.x / BLOCK_SIZE * BLOCK_SIZE);

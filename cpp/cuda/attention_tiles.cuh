@@ -31,7 +31,7 @@ struct Tiles {
   // The pool row of the block of `entry`. Each block is asked for once, in order.
   INLINE i64 take_block(int entry) {
     i64 first_row = kv_head * attention.pool_rows + i64(next_block) * BLOCK_SIZE;
-    next_block = table[min(entry + BLOCK_SIZE, end - 1) / BLOCK_SIZE];
+    next_block = __ldg(table + min(entry + BLOCK_SIZE, end - 1) / BLOCK_SIZE);
     return first_row;
   }
 
@@ -65,9 +65,21 @@ struct Tiles {
   }
 
   INLINE void stage_first() {
-    next_block = table[begin / BLOCK_SIZE];
+    next_block = __ldg(table + begin / BLOCK_SIZE);
     if (LOADS_AHEAD) load_levels(begin);
     _Pragma("unroll 1") for (int i = 0; i < STAGES; i++) stage(begin + i * BLOCK_SIZE);
+  }
+
+  // Asks the L2 cache for the COUNT tiles after those that `stage_first` takes.
+  template <int COUNT>
+  INLINE void prefetch_next() const {
+    UNROLL for (int i = 0; i < COUNT; i++) {
+      int entry = begin + (STAGES + LOADS_AHEAD + i) * BLOCK_SIZE;
+      if (entry >= end) break;
+      i64 first_row = kv_head * attention.pool_rows + i64(__ldg(table + entry / BLOCK_SIZE)) * BLOCK_SIZE;
+      attention.cached_keys.prefetch_block<THREADS>(first_row);
+      if (!LATENT) attention.cached_values.prefetch_block<THREADS>(first_row);
+    }
   }
 
   template <typename Visit>

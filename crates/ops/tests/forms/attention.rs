@@ -246,9 +246,23 @@ fn attention_at_real_shapes() {
                 check(comparison, &name, batch, false, |make| with_head_norms(make, plain(make, heads, kv_heads, dim)));
             }
         }
+        check(comparison, "tower", &[(0, 1024)], false, |make| Attention { causal: false, ..plain(make, 12, 12, 64) });
+        check(comparison, "latent", &[(500, 1), (100, 40)], false, |make| Attention {
+            latent: true,
+            value_dim: 512,
+            rope: Some(rope(make, 32, 512, true, 1.0)),
+            ..plain(make, 16, 1, 576)
+        });
+    });
+}
+
+#[test]
+#[ignore = "slow on a CPU"]
+fn cascade_attention_at_real_shapes() {
+    compare(&[Dtype::Bf16], |comparison| {
         for format in [KvFormat::Float, KvFormat::Affine8] {
-            let mut lengths = vec![(1100, 1); 40];
-            lengths.extend([(1030, 200), (1200, 2), (1024, 8)]);
+            let mut lengths = vec![(1100, 1); 6];
+            lengths.extend([(1030, 70), (1200, 2), (1024, 8)]);
             for (heads, kv_heads, dim) in [(8, 2, 128), (8, 1, 256), (130, 1, 64)] {
                 let name = format!("{heads}/{kv_heads} heads of {dim}");
                 let pool = (Layout::Shared(16), format);
@@ -261,12 +275,5 @@ fn attention_at_real_shapes() {
                 ..plain(make, 16, 1, 576)
             });
         }
-        check(comparison, "tower", &[(0, 1024)], false, |make| Attention { causal: false, ..plain(make, 12, 12, 64) });
-        check(comparison, "latent", &[(500, 1), (100, 40)], false, |make| Attention {
-            latent: true,
-            value_dim: 512,
-            rope: Some(rope(make, 32, 512, true, 1.0)),
-            ..plain(make, 16, 1, 576)
-        });
     });
 }

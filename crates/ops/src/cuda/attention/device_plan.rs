@@ -14,13 +14,18 @@ pub struct PlanLayout {
     lists: [u64; 3],
     partials: u64,
     decode_splits: u32,
-    padding: u32,
+    capacity: u32,
 }
 
 impl PlanLayout {
     /// For sequences that all decode and share nothing.
     pub fn decodes_only(partials: &Array, decode_splits: usize) -> Self {
-        Self { partials: address(partials), decode_splits: decode_splits as u32, ..Self::zeroed() }
+        Self {
+            partials: address(partials),
+            decode_splits: decode_splits as u32,
+            capacity: partials.dim(1) as u32,
+            ..Self::zeroed()
+        }
     }
 }
 

@@ -166,7 +166,7 @@ impl Call<'_> {
     }
 
     fn partials(&self, count: usize) -> Array {
-        self.cuda.scratch(&[count, self.spec.heads, self.partial_width()], Dtype::F32)
+        self.cuda.scratch(&[self.spec.heads, count, self.partial_width()], Dtype::F32)
     }
 
     fn launches(&self, decode: &Tiled, plan: PlanLayout, splits: usize, items: usize, merges: bool) -> Vec<Launch> {
