@@ -62,6 +62,11 @@ INLINE uint4 unpack(const Chunk& chunk, int octet, u32 affine) {
     asm("lop3.b32 %0, %1, 0x000f000f, %2, 0xea;" : "=r"(raised) : "r"(chunk.words[octet] >> 4 * i), "r"(BASE));
     u32 levels = pair_fma(raised, ONE, BASE | 0x80008000);
     pairs[i] = pair_fma(levels, __byte_perm(affine, 0, 0x1010), __byte_perm(affine, 0, 0x3232));
+#elif BITS == 8
+    // The same trick in f32, with the byte in the mantissa of 32768.
+    float scale = first_of(affine), offset = second_of(affine) - 32768 * scale;
+    auto weight = [&](int byte) { return __uint_as_float(__byte_perm(chunk.words[2 * octet + i / 2], 0x47000000, 0x7404 | byte << 4)) * scale + offset; };
+    pairs[i] = pair_of(weight(i % 2 * 2), weight(i % 2 * 2 + 1));
 #else
     float weights[2];
     UNROLL for (int half = 0; half < 2; half++) {

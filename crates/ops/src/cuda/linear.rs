@@ -18,6 +18,8 @@ use crate::{AroundNorm, Fused, HiddenStates, Linear, Matrix};
 /// Beyond this many tokens, it is faster to dequantise the whole matrix and call cuBLASLt.
 const MOST_TILED: usize = 128;
 const MOST_ON_HOPPER: usize = 384;
+/// Hopper's kernel does SwiGLU as it goes, where cuBLASLt needs another pass.
+const MOST_SWIGLU_ON_HOPPER: usize = 768;
 
 impl Cuda {
     pub(super) fn run_linear(&self, x: &HiddenStates, linear: &Linear, fused: Fused<'_>) -> HiddenStates {
@@ -34,7 +36,7 @@ impl Cuda {
         let epilogue = Epilogue::of(&fused, optional_address(&linear.bias), &out);
         let fuses = linear.parts.len() == 1 && self.can_fuse(&linear.parts[0], &x, tokens);
         let on_hopper = !fuses
-            && tokens <= MOST_ON_HOPPER
+            && tokens <= if epilogue.is_bare_swiglu() { MOST_SWIGLU_ON_HOPPER } else { MOST_ON_HOPPER }
             && self.suits_hopper(&linear.parts)
             && linear.parts.iter().all(|part| self.suits_tensor_cores(part, Rows::of(&x)));
         // `fused_linear` multiplies by the norm's weights before it divides by the RMS, which could overflow f16.
