@@ -150,4 +150,9 @@ pub trait Download {
 
     /// Each array's bytes, as words.
     fn wait(self: Box<Self>) -> Vec<Vec<u32>>;
+
+    /// Waits, and lends each array's bytes in turn, which may spare a copy.
+    fn read(self: Box<Self>, visit: &mut dyn FnMut(&[u8])) {
+        self.wait().iter().for_each(|words| visit(bytemuck::cast_slice(words)));
+    }
 }

@@ -58,11 +58,12 @@ impl Exported {
     pub fn wait(self) -> Vec<Vec<u8>> {
         let size = self.pieces.iter().map(|piece| piece.heads * piece.head_bytes()).sum();
         let mut units: Vec<_> = (0..self.count).map(|_| Vec::with_capacity(size)).collect();
-        for (words, piece) in self.download.wait().into_iter().zip(&self.pieces) {
-            for (index, rows) in bytemuck::cast_slice::<_, u8>(&words).chunks(piece.head_bytes().max(1)).enumerate() {
+        let mut lengths = self.pieces.iter().map(|piece| piece.head_bytes().max(1));
+        self.download.read(&mut |bytes| {
+            for (index, rows) in bytes.chunks(lengths.next().expect("each array is a piece")).enumerate() {
                 units[index % self.count].extend_from_slice(rows);
             }
-        }
+        });
         units
     }
 }

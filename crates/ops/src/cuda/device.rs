@@ -11,12 +11,12 @@ use super::{
     attention::DevicePlan,
     blas::{Blas, WORKSPACE_BYTES},
     block_tables::DeviceTables,
-    download::PinnedBuffers,
     gpu::Gpu,
     graph::{Recording, Variant},
     kernels::{Kernels, Module},
     launch::Launch,
     memory::Allocator,
+    pinned::PinnedBuffers,
     step::CapturedStep,
     table::Table,
 };

@@ -10,7 +10,6 @@ mod blas;
 mod block_tables;
 mod compiler;
 mod device;
-mod download;
 mod experts;
 mod fused;
 mod gpu;
@@ -24,6 +23,7 @@ mod libraries;
 mod linear;
 mod matmul;
 mod memory;
+mod pinned;
 mod recurrent;
 mod rows;
 mod sampling;
@@ -63,9 +63,7 @@ impl Backend for Cuda {
     }
 
     unsafe fn overwrite(&self, regions: &[(&Array, Range<usize>)], fill: &mut dyn FnMut(Vec<&mut [u8]>)) {
-        let mut staged: Vec<_> = regions.iter().map(|(_, range)| vec![0; range.len()]).collect();
-        fill(staged.iter_mut().map(Vec::as_mut_slice).collect());
-        regions.iter().zip(&staged).for_each(|((array, range), bytes)| self.write(array, range.start, bytes));
+        self.write_regions(regions, fill);
     }
 
     fn download(&self, arrays: Vec<Array>) -> Box<dyn Download> {

@@ -1,10 +1,15 @@
 //! Copies between the host, MLX's arrays and this back end's.
 
+use std::ops::{Range, RangeInclusive};
+
 use cudarc::driver::{result, sys};
 use tailrace_mlx::{Array, Dtype, cuda};
 
 use super::{device::Cuda, gpu::check, memory::address};
 use crate::{Download, HiddenStates};
+
+/// Uploads of these sizes go through pinned memory, which is kept for the next one.
+const PINNED_UPLOAD_BYTES: RangeInclusive<usize> = 256 << 10..=64 << 20;
 
 impl Cuda {
     pub(super) fn zeroed(&self, shape: &[usize], dtype: Dtype) -> Array {
@@ -25,6 +30,16 @@ impl Cuda {
         let target = address(array) + offset as u64;
         // SAFETY: the bytes fit, and the driver has its own copy of pageable memory by the time it returns.
         check(unsafe { result::memcpy_htod_async(target, bytes, self.gpu.stream) }, "uploading");
+    }
+
+    /// The ranges lie inside their arrays.
+    pub(super) fn write_regions(&self, regions: &[(&Array, Range<usize>)], fill: &mut dyn FnMut(Vec<&mut [u8]>)) {
+        if PINNED_UPLOAD_BYTES.contains(&regions.iter().map(|(_, range)| range.len()).sum()) {
+            return self.pinned_buffers.upload(regions, fill, &self.gpu);
+        }
+        let mut staged: Vec<_> = regions.iter().map(|(_, range)| vec![0; range.len()]).collect();
+        fill(staged.iter_mut().map(Vec::as_mut_slice).collect());
+        regions.iter().zip(&staged).for_each(|((array, range), bytes)| self.write(array, range.start, bytes));
     }
 
     pub(super) fn copy_in(&self, array: &Array) -> Array {
