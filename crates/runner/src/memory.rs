@@ -24,7 +24,7 @@ const METAL_WORKSPACE_BYTES: usize = 512 * MIB;
 /// What `nvidia-smi` counts beside arrays on an H200: the context and loaded kernels, then each layer of each size of
 /// decode graph. A card with fewer multiprocessors has a smaller context.
 const CUDA_CONTEXT_BYTES: usize = 640 * MIB;
-const CUDA_GRAPH_LAYER_BYTES: usize = 192 << 10;
+const CUDA_GRAPH_LAYER_BYTES: usize = 64 << 10;
 /// cuBLASLt's workspace, attention's partial results, and a matrix dequantised for a long prompt.
 const CUDA_WORKSPACE_BYTES: usize = 384 * MIB;
 /// A model is refused unless one sequence of this length fits beside it.
