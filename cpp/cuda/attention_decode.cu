@@ -5,9 +5,6 @@
 // which lets it be replayed.
 #include "attention_tiles.cuh"
 
-// With few sequences the kernel starts early and memory is idle, so more tiles than fit in shared memory are asked for.
-constexpr int PREFETCHED_TILES = 2;
-
 // Block x is a split, y a slice of up to 16 heads of one group, and z a sequence. A warp takes a quarter of each tile.
 KERNEL(THREADS) decode_attention(const __grid_constant__ Attention attention, Step step, Plan plan) {
   extern __shared__ uint4 memory[];
@@ -46,7 +43,6 @@ KERNEL(THREADS) decode_attention(const __grid_constant__ Attention attention, St
   find_rotations(rotations, attention.rope, token);
   float scaling = attention.scaling(token);
   for (int at = threadIdx.x; at < 16 * KEY_PITCH / 8; at += THREADS) memory[at] = {};
-  if (plan.decode_splits > 1) tiles.prefetch_next<PREFETCHED_TILES>();
   await_inputs();
 
   const Real* key_source = attention.keys[sequence.row] + kv_head * KEY_DIM;

@@ -70,18 +70,6 @@ struct Tiles {
     _Pragma("unroll 1") for (int i = 0; i < STAGES; i++) stage(begin + i * BLOCK_SIZE);
   }
 
-  // Asks the L2 cache for the COUNT tiles after those that `stage_first` takes.
-  template <int COUNT>
-  INLINE void prefetch_next() const {
-    UNROLL for (int i = 0; i < COUNT; i++) {
-      int entry = begin + (STAGES + LOADS_AHEAD + i) * BLOCK_SIZE;
-      if (entry >= end) break;
-      i64 first_row = kv_head * attention.pool_rows + i64(__ldg(table + entry / BLOCK_SIZE)) * BLOCK_SIZE;
-      attention.cached_keys.prefetch_block<THREADS>(first_row);
-      if (!LATENT) attention.cached_values.prefetch_block<THREADS>(first_row);
-    }
-  }
-
   template <typename Visit>
   INLINE void each(Visit visit) {
     for (int entry = begin; entry < end; entry += BLOCK_SIZE) {

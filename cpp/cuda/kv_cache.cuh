@@ -36,13 +36,6 @@ struct Entries {
     return levels(row)[dimension] * widen(scales[group]) + widen(biases[group]);
   }
 
-  template <int THREADS>
-  INLINE void prefetch_block(i64 first_row) const {
-    constexpr int ROW_BYTES = KV_BITS ? PADDED : DIM * sizeof(Real);
-    const u8* first = static_cast<const u8*>(data) + first_row * ROW_BYTES;
-    for (int at = threadIdx.x * 128; at < BLOCK_SIZE * ROW_BYTES; at += THREADS * 128) prefetch(first + at);
-  }
-
   INLINE void store_affine(i64 row, int group, const Levels& levels) const {
     scales[row * GROUPS + group] = levels.scale;
     biases[row * GROUPS + group] = levels.bias;
