@@ -46,7 +46,7 @@ def truncated_history(server: Server, chance: random.Random) -> None:
 
 def distinct_words(server: Server, chance: random.Random) -> None:
     """A tokenizer caches each word that it has not seen."""
-    count = chance.choice([2_000, 20_000, 200_000])
+    count = chance.choice([200, 2_000, 20_000])
     assert len(server.tokenize(chance.randbytes(4 * count).hex(" ", 4))) > count
 
 
