@@ -141,7 +141,7 @@ def vision(args: argparse.Namespace) -> list[Row]:
     peer = Transformers(model, args.threads, args.torch_dtype)
     with serve_on_cpu(args.tailrace, model, args.threads) as tailrace:
         # The single tiles also warm both engines up for the one long run.
-        for name, split, seeds in [("one tile", False, range(args.repeats + 1)), ("own recipe", True, range(-1, 0))]:
+        for name, split, seeds in [("one tile", False, range(args.repeats + 1)), ("own tiles", True, range(-1, 0))]:
             images = [photo_sized_png(seed) for seed in seeds]
             ours, tokens = min(tailrace.first_token(png, split) for png in images)
             theirs, peer_tokens = min(peer.first_token(png, split) for png in images)

@@ -228,7 +228,7 @@ fn a_model_that_cannot_fit_is_refused_with_remedies() {
 }
 
 #[test]
-fn a_cpu_keeps_headroom_and_room_for_recent_images_out_of_the_kv_cache_budget() {
+fn a_cpu_keeps_headroom_and_room_for_images_out_of_the_kv_cache_budget() {
     let held_back = |name: &str, spare: usize| {
         let cpu = Settings { device: tailrace_mlx::device::Device::Cpu, ..settings() };
         let mut plan = plan(&fixture(name).folder, &cpu);
@@ -237,6 +237,6 @@ fn a_cpu_keeps_headroom_and_room_for_recent_images_out_of_the_kv_cache_budget() 
     };
     assert_eq!(held_back("llama", 64 << 10), 0);
     assert_eq!(held_back("llama", 320 << 20), 64 << 20);
-    assert_eq!(held_back("idefics3", 320 << 20), (64 + 20) << 20);
-    assert_eq!(held_back("idefics3", 8 << 30), (64 + 256) << 20);
+    assert_eq!(held_back("idefics3", 320 << 20), (64 + 20 + 40) << 20);
+    assert_eq!(held_back("idefics3", 8 << 30), (64 + 256 + 1024) << 20);
 }

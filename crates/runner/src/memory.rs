@@ -143,10 +143,8 @@ impl MemoryPlan {
             return spare - growth;
         }
         let headroom = (ample / 4).min(HEADROOM_BYTES);
-        spare
-            - growth
-            - headroom
-            - if self.footprint.tower > 0 { recent_tile_bytes(spare) + open_tile_bytes(ample) } else { 0 }
+        let tiles = if self.footprint.tower > 0 { recent_tile_bytes(spare) + open_tile_bytes(spare) } else { 0 };
+        spare.saturating_sub(growth + headroom + tiles)
     }
 
     pub fn pool_size(&self) -> PoolSize {
