@@ -9,7 +9,7 @@ use tailrace_runner::{ModelRunner, Settings};
 use tailrace_types::{Input, Plan};
 
 use crate::{
-    harness::{Fixture, TOLERANCE, assert_close, each_fixture, settings},
+    harness::{Fixture, TOLERANCE, assert_close, each_fixture, may_be_portable, settings},
     plans::{chunk, force, load, logprobs, prefill},
 };
 
@@ -51,7 +51,7 @@ impl ForcedDecode {
     fn load(fixture: &Fixture, dtype: Dtype) -> Self {
         let settings = Settings { dtype: Some(dtype), ..settings() };
         let runner = load(fixture, &settings);
-        assert!(runner.ops().form() == Form::Tuned || settings.device == Device::Metal);
+        assert!(runner.ops().form() == Form::Tuned || may_be_portable(&runner));
         let forward_passes = Rc::<Cell<usize>>::default();
         Self { runner: runner.wrap_model(|model| Box::new(Counted(model, forward_passes.clone()))), forward_passes }
     }
@@ -80,7 +80,8 @@ fn bf16_decode_follows_the_reference_and_a_graph_changes_no_bit() {
         let mut bf16 = ForcedDecode::load(fixture, Dtype::Bf16);
         let replayed = bf16.run(fixture);
         // On CUDA only the prefill, since the graphs were captured while loading.
-        assert_eq!(bf16.forward_passes.take(), if Device::best() == Device::Cuda { 1 } else { 1 + STEPS });
+        let has_graphs = Device::best() == Device::Cuda && bf16.runner.ops().form() == Form::Tuned;
+        assert_eq!(bf16.forward_passes.take(), if has_graphs { 1 } else { 1 + STEPS });
         let mut errors: Vec<f32> = replayed.iter().zip(&expected).map(|(got, wanted)| (got - wanted).abs()).collect();
         errors.sort_by(f32::total_cmp);
         let median = errors[errors.len() / 2];

@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use serde_json::Value;
+use tailrace_ops::Form;
 use tailrace_runner::{Settings, SingleSequence};
 use tailrace_types::{Input, Plan};
 
@@ -14,7 +16,10 @@ use crate::{
 fn measure(fixture: &Fixture, settings: &Settings) -> (usize, usize, bool) {
     let mut runner = load(fixture, settings);
     let ops = runner.ops().clone();
-    let layers = runner.loaded().model.spec().layers.len();
+    let config: Value = read_json(&fixture.folder.join("config.json"));
+    // Not every layer is in the KV cache.
+    let declared = config.get("text_config").unwrap_or(&config)["num_hidden_layers"].as_u64();
+    let layers = declared.map_or(runner.loaded().model.spec().layers.len(), |count| count as usize);
     let is_dense = runner.plan().footprint.experts == 0 && runner.plan().demand.spec.can_rewind();
     let mut sequence = SingleSequence::new(&mut runner);
     sequence.step(&fixture.tokens(8)).unwrap();
@@ -28,11 +33,14 @@ fn tuned_layers_are_a_few_nodes() {
         return;
     }
     each_fixture(|fixture| {
+        if load(fixture, &settings()).ops().form() == Form::Portable {
+            return;
+        }
         let (nodes, layers, is_dense) = measure(fixture, &settings());
-        assert!(
-            (5 * layers..=layers * if is_dense { 10 } else { 16 }).contains(&nodes),
-            "{nodes} nodes in {layers} layers"
-        );
+        // Gemma 4 norms its values and both of its branches, scales each layer, and may embed a token again in each.
+        let extra = if fixture.name.starts_with("gemma4") { 4 } else { 0 };
+        let most = extra + if is_dense { 10 } else { 16 };
+        assert!((5 * layers..=layers * most).contains(&nodes), "{nodes} nodes in {layers} layers");
     });
 }
 

@@ -94,6 +94,15 @@ pub fn plan(folder: &Path, settings: &Settings) -> MemoryPlan {
     MemoryPlan::new(&Checkpoint::open(folder).unwrap(), settings).unwrap()
 }
 
+/// Metal has no tuned form, and CUDA's may lack an extension that the model needs.
+pub fn may_be_portable(runner: &ModelRunner) -> bool {
+    match runner.ops().device() {
+        Device::Cpu => false,
+        Device::Cuda => !runner.plan().footprint.extensions.is_empty(),
+        Device::Metal => true,
+    }
+}
+
 pub fn portable() -> Settings {
     Settings { form: Form::Portable, ..settings() }
 }
@@ -162,7 +171,7 @@ impl Running {
         let engine = Engine::start_with_disk(config, disk, move || {
             let runner = ModelRunner::load(&checkpoint, &settings).map_err(|error| format!("{error:#}"))?;
             // A silent fall-back would leave the tuned form untested.
-            assert!(runner.ops().form() == settings.form || settings.device == Device::Metal);
+            assert!(runner.ops().form() == settings.form || may_be_portable(&runner));
             Ok(Box::new(change(runner)) as Box<dyn Runner>)
         });
         engine.blocking_ready().unwrap();

@@ -33,6 +33,7 @@ pub fn chunk(runner: &ModelRunner, index: usize, start: usize, input: Input, dra
         prompt: Arc::default(),
         start,
         trimmed: 0..0,
+        is_short: false,
         input,
         drafts,
         sample: true,

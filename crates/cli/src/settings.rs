@@ -32,6 +32,9 @@ pub struct ModelArgs {
     /// Leave the vision tower out
     #[arg(long, action = ArgAction::Set, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_parser = BoolishValueParser::new(), hide_possible_values = true, value_name = "BOOL")]
     pub text_only: bool,
+    /// Scale larger images down to this many pixels, where the model takes images of any size
+    #[arg(long, value_name = "PIXELS", value_parser = clap::builder::RangedU64ValueParser::<usize>::new().range(4096..))]
+    pub image_pixel_budget: usize,
     /// Where to run
     #[arg(long, ignore_case = true)]
     pub device: DeviceChoice,

@@ -50,7 +50,13 @@ impl ModelArgs {
                 Precision::F16 => Dtype::F16,
             }),
             threads,
-            load: LoadOptions { quantize: self.quantize, text_only: self.text_only, expert_slots },
+            load: LoadOptions {
+                quantize: self.quantize,
+                text_only: self.text_only,
+                expert_slots,
+                longest_sequence: self.max_model_len,
+                image_pixel_budget: Some(self.image_pixel_budget),
+            },
             memory_limit: self.memory_limit,
             prefill_chunk_size: self.prefill_chunk_size.map_or(usual_chunk, NonZeroUsize::get),
             max_sequences: self.max_sequences.map(NonZeroUsize::get),
@@ -126,17 +132,19 @@ impl ModelArgs {
             progress_interval,
             prepare_threads: prompts.prepare_threads.get(),
         };
-        Generator::new(engine, prompts.processor(&folder)?, config).map_err(|error| anyhow!("{error}"))
+        Generator::new(engine, prompts.processor(&folder, self.image_pixel_budget)?, config)
+            .map_err(|error| anyhow!("{error}"))
     }
 }
 
 impl PromptArgs {
-    fn processor(&self, folder: &Path) -> Result<Processor> {
+    fn processor(&self, folder: &Path, image_pixel_budget: usize) -> Result<Processor> {
         let chat_template = self.chat_template.as_deref().map(read_text).transpose()?;
         let options = tailrace_prompt::Options {
             chat_template,
             tool_format: self.tool_format,
             max_image_pixels: self.max_image_pixels,
+            image_pixel_budget: Some(image_pixel_budget),
         };
         Ok(Processor::load(folder, &options)?)
     }

@@ -59,6 +59,8 @@ impl FakeRunner {
         let info = ModelInfo {
             vocab_size: 1 << 16,
             context_length: 4096,
+            short_context: None,
+            bidirectional_tokens: 0,
             takes_images: true,
             kv_cache: KvCacheSpec { full_block_bytes: 1024 * BLOCK_SIZE, ..KvCacheSpec::default() },
             pool: PoolSize { full_blocks: 15 << 10, encoding_bytes: 64 << 20, ..PoolSize::default() },

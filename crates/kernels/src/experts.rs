@@ -1,4 +1,4 @@
-//! Routed gated MLPs. Tokens are grouped by expert, and many experts share each parallel region.
+//! Routed MLPs. Tokens are grouped by expert, and many experts share each parallel region.
 
 use std::ops::Range;
 
@@ -22,9 +22,12 @@ pub struct Experts<'a> {
     /// `[tokens, top_k]`. An index outside the stack is left for another call.
     pub indices: &'a [u32],
     pub count: usize,
-    /// Their outputs are the gate, then the up projection.
+    /// Their outputs are the gate, if `gated`, then the up projection.
     pub gate_up: &'a [Matrix<'a>],
+    pub gated: bool,
     pub down: Matrix<'a>,
+    /// A row for each expert: the bias of `gate_up`, then that of `down`.
+    pub biases: Option<[Matrix<'a>; 2]>,
     pub activation: Activation,
 }
 
@@ -93,21 +96,38 @@ impl Cpu {
             .collect();
         let each = || runs.iter().zip(matrices.chunks(spec.gate_up.len() + 1).map(|own| own.split_at(own.len() - 1)));
 
+        let [gate_up_biases, down_biases] = [0, 1].map(|index| {
+            let stack = spec.biases.as_ref().map(|biases| &biases[index])?;
+            let mut widened = vec![0.0; runs.len() * stack.cols];
+            self.embed(stack, &runs.iter().map(|run| run.expert).collect::<Vec<_>>(), 1.0, &mut widened);
+            Some(widened)
+        });
+
         let mut free = &mut *hidden;
-        let matmuls = each().map(|(run, (gate_up, _))| Matmul {
-            linear: Linear { activation: Some(spec.activation), gated: true, ..Linear::new(spec.input, gate_up) },
+        let matmuls = each().enumerate().map(|(index, (run, (gate_up, _)))| Matmul {
+            linear: Linear {
+                bias: bias_of(&gate_up_biases, index, runs.len()),
+                activation: Some(spec.activation),
+                gated: spec.gated,
+                ..Linear::new(spec.input, gate_up)
+            },
             picks: Some(&tokens[run.places.clone()]),
             out: RowsMut::take(&mut free, run.places.len(), inner),
         });
         self.matmuls(&matmuls.collect::<Vec<_>>());
 
-        let matmuls = each().map(|(run, (_, down))| {
+        let matmuls = each().enumerate().map(|(index, (run, (_, down)))| {
             let input = &hidden[(run.places.start - places.start) * inner..][..run.places.len() * inner];
             let out = RowsMut::take(&mut results, run.places.len(), width);
-            Matmul { linear: Linear::new(Rows::new(input, inner), down), picks: None, out }
+            let bias = bias_of(&down_biases, index, runs.len());
+            Matmul { linear: Linear { bias, ..Linear::new(Rows::new(input, inner), down) }, picks: None, out }
         });
         self.matmuls(&matmuls.collect::<Vec<_>>());
     }
+}
+
+fn bias_of(biases: &Option<Vec<f32>>, run: usize, runs: usize) -> Option<&[f32]> {
+    biases.as_ref().map(|all| &all[piece(run, all.len() / runs, all.len())])
 }
 
 impl Experts<'_> {

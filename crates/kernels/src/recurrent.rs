@@ -6,8 +6,11 @@ use crate::{
     Activation, Cpu, Rows,
     rows::RowsMut,
     scratch::Scratch,
-    simd::{LANES, Vector, math, vectorised},
+    simd::{LANES, Lanes, Vector, math, vectorised},
 };
+
+/// The most channels of a selective scan in one task.
+const SCAN_CHANNELS: usize = 128;
 
 /// One sequence of a batch.
 #[derive(Debug)]
@@ -19,12 +22,21 @@ pub struct RecurrentState<'a> {
     pub commits: bool,
 }
 
-/// A causal depthwise convolution, followed by SiLU. Its state is the last `[taps - 1, channels]` inputs.
+/// A causal depthwise convolution. Its state is the last `[taps - 1, channels]` inputs.
 #[derive(Debug, Clone, Copy)]
 pub struct Conv<'a> {
     /// `[taps, channels]`. The last tap meets the current token.
     pub weight: Rows<'a>,
     pub bias: Option<&'a [f32]>,
+    pub activation: Option<Activation>,
+}
+
+/// Mamba-1, with a state of `[channels, state_dim]`.
+#[derive(Debug, Clone, Copy)]
+pub struct SelectiveScan<'a> {
+    /// `[channels, state_dim]`.
+    pub rate: Rows<'a>,
+    pub skip: &'a [f32],
 }
 
 /// Mamba-2, with a state of `[heads, head_dim, state_dim]`.
@@ -72,7 +84,9 @@ impl Cpu {
                         *out += value * weight;
                     }
                 }
-                Activation::Silu.apply::<V>(out);
+                if let Some(activation) = conv.activation {
+                    activation.apply::<V>(out);
+                }
             });
         });
         for RecurrentState { tokens, state, .. } in sequences.iter_mut().filter(|sequence| sequence.commits) {
@@ -98,6 +112,33 @@ impl Cpu {
             vectorised!(self.isa, V => {
                 for ((row, x), out) in state.chunks_mut(state_dim).zip(x).zip(out) {
                     *out = update_and_read::<V>(row, decay, step * x, b, c) + ssm.skip[head] * x;
+                }
+            });
+        });
+    }
+
+    /// The inputs are `x`, a step for each of its channels, and `[B, C]`.
+    pub fn selective_scan(
+        &self,
+        [x, steps, bc]: [Rows; 3],
+        scan: &SelectiveScan,
+        sequences: &mut [RecurrentState],
+        out: &mut [f32],
+    ) {
+        let state_dim = scan.rate.width;
+        let channels = (1..=SCAN_CHANNELS).rfind(|&count| x.width.is_multiple_of(count)).unwrap_or(1);
+        self.scan(sequences, x.width / channels, channels, out, &|group, token, state, out| {
+            let (b, c) = bc.row(token).split_at(state_dim);
+            vectorised!(self.isa, V => {
+                for ((channel, row), out) in (group * channels..).zip(state.chunks_mut(state_dim)).zip(out) {
+                    let input = x.row(token)[channel];
+                    let step = softplus(steps.row(token)[channel]);
+                    let factors = scan.rate.row(channel).chunks(LANES).zip(b.chunks(LANES));
+                    for (row, (rate, b)) in row.chunks_mut(LANES).zip(factors) {
+                        let decay = math::exp_negative(V::read_some(rate, 0.0) * V::splat(step));
+                        (V::read_some(row, 0.0) * decay + V::read_some(b, 0.0) * V::splat(step * input)).write_some(row);
+                    }
+                    *out = math::dot::<V>(row, c) + scan.skip[channel] * input;
                 }
             });
         });

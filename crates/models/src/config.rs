@@ -75,6 +75,15 @@ impl Config {
         config
     }
 
+    /// Replaces keys, for a family that spells them in its own way or ignores them.
+    pub(crate) fn with(&self, overrides: Value) -> Self {
+        let mut config = self.clone();
+        config
+            .fields
+            .extend(overrides.as_object().into_iter().flatten().map(|(key, value)| (key.clone(), value.clone())));
+        config
+    }
+
     /// Takes these keys from `other` where this config lacks them.
     pub(crate) fn inheriting(mut self, other: &Self, keys: &[&str]) -> Self {
         for &key in keys {
@@ -92,6 +101,12 @@ impl Config {
             "gelu_pytorch_tanh" | "gelu_new" | "gelu_fast" => Activation::GeluTanh,
             other => bail!("`{}{key}` is {other:?}; supported: silu, gelu and gelu_pytorch_tanh", self.path),
         })
+    }
+
+    /// For a layer whose activation is part of its op.
+    pub(crate) fn expect_silu(&self, key: &str) -> Result<()> {
+        ensure!(self.activation(key, "silu")? == Activation::Silu, "`{}{key}` must be silu in this family", self.path);
+        Ok(())
     }
 
     pub(crate) fn declared_dtype(&self) -> Option<Dtype> {

@@ -1,8 +1,9 @@
 //! The stack of layers that every family is built as.
 
-use tailrace_ops::{Batch, Fused, HiddenStates, LayerCacheSpec, Linear, Matrix, Norm, Ops};
+use tailrace_ops::{Batch, Fused, HiddenStates, LayerCacheSpec, Linear, Matrix, Norm, Ops, Pointwise};
+use tailrace_types::TokenId;
 
-use crate::layers::Layer;
+use crate::layers::{ForwardContext, Layer, PerLayerEmbedding};
 
 /// A language model. The KV cache is passed in with each batch.
 pub trait LanguageModel {
@@ -11,6 +12,8 @@ pub trait LanguageModel {
     fn embed(&self, ops: &Ops, batch: &Batch<'_>) -> HiddenStates;
 
     /// Runs the layers over embedded tokens. Returns the final hidden states of `logit_rows`, or of all rows.
+    ///
+    /// Any columns of `x` past the hidden size are deepstack features, to be added after each of the first layers.
     fn forward(&self, ops: &Ops, x: HiddenStates, batch: &mut Batch<'_>, logit_rows: Option<&[usize]>) -> HiddenStates;
 
     /// In f32.
@@ -22,6 +25,11 @@ pub struct ModelSpec {
     pub vocab_size: usize,
     pub hidden_size: usize,
     pub context_length: usize,
+    /// See [`tailrace_types::ModelInfo::short_context`].
+    pub short_context: Option<usize>,
+    /// What must stand in for an image's tokens, in a model that looks at them as well as at the image's features.
+    pub pad_token: Option<TokenId>,
+    /// Of the layers that cache anything.
     pub layers: Vec<LayerCacheSpec>,
 }
 
@@ -29,10 +37,12 @@ pub(crate) struct Decoder {
     pub spec: ModelSpec,
     pub embedding: Matrix,
     pub embedding_scale: f32,
+    pub per_layer_embedding: Option<PerLayerEmbedding>,
     pub layers: Vec<Layer>,
     pub norm: Norm,
     pub lm_head: Linear,
     pub logit_scale: f32,
+    pub logit_cap: Option<f32>,
 }
 
 impl LanguageModel for Decoder {
@@ -45,13 +55,27 @@ impl LanguageModel for Decoder {
     }
 
     fn forward(&self, ops: &Ops, x: HiddenStates, batch: &mut Batch<'_>, logit_rows: Option<&[usize]>) -> HiddenStates {
-        let last = self.layers.len() - 1;
-        let layers = self.layers.iter().enumerate();
-        layers.fold(x, |x, (index, layer)| layer.apply(ops, &x, batch, index, logit_rows.filter(|_| index == last)))
+        let hidden = self.spec.hidden_size;
+        let deepstack = (x.width() > hidden).then(|| x.to_array().pieces(1, &vec![hidden; x.width() / hidden]));
+        let mut deepstack = deepstack.into_iter().flatten().map(HiddenStates::new);
+        let mut x = deepstack.next().unwrap_or(x);
+        let per_layer_inputs = self.per_layer_embedding.as_ref().map(|embedding| embedding.embed(ops, &x, batch));
+        let mut context = ForwardContext { per_layer_inputs, ..ForwardContext::new(ops, batch) };
+        for (index, layer) in self.layers.iter().enumerate() {
+            context.layer = index;
+            context.logit_rows = logit_rows.filter(|_| index + 1 == self.layers.len());
+            x = layer.apply(&mut context, &x);
+            context.cache_layer += usize::from(layer.mixer.cache_spec().is_some());
+            if let Some(features) = deepstack.next().filter(|_| x.count() > 0) {
+                x = HiddenStates::new(x.to_array() + context.narrowed(&features).to_array());
+            }
+        }
+        x
     }
 
     fn logits(&self, ops: &Ops, hidden: &HiddenStates) -> HiddenStates {
         let fused = Fused { norm: Some(&self.norm), scale: self.logit_scale, f32_output: true, ..Fused::default() };
-        ops.linear(hidden, &self.lm_head, fused)
+        let logits = ops.linear(hidden, &self.lm_head, fused);
+        self.logit_cap.map_or(logits.clone(), |cap| ops.pointwise(&logits, Pointwise::SoftCap(cap)))
     }
 }

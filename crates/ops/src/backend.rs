@@ -5,8 +5,8 @@ use std::ops::Range;
 use tailrace_mlx::{Array, Dtype, device::Memory};
 
 use crate::{
-    AroundNorm, Attention, Batch, Conv, Experts, Fused, GatedDelta, HiddenStates, Linear, Matrix, Norm, Projections,
-    Rope, Router, Routing, SamplingParams, Ssm, Storage, Waves,
+    AroundNorm, Attention, Batch, Conv, Experts, Extension, Fused, GatedDelta, HiddenStates, Linear, Matrix, Norm,
+    Pointwise, Projections, Rope, Router, Routing, SamplingParams, SelectiveScan, Ssm, Storage, Waves,
 };
 
 /// One form of every op. [`crate::Ops`] has checked shapes and types, and failures unwind to `tailrace_mlx::catch`.
@@ -19,6 +19,11 @@ pub(crate) trait Backend {
 
     /// Of norm weights, biases and convolution taps.
     fn vector_dtype(&self) -> Dtype;
+
+    /// Whether it has kernels for this. If not, it is never asked for it.
+    fn implements(&self, _extension: Extension) -> bool {
+        false
+    }
 
     /// An array in this back end's own memory.
     fn zeros(&self, shape: &[usize], dtype: Dtype) -> Array;
@@ -53,6 +58,11 @@ pub(crate) trait Backend {
 
     fn linear(&self, x: &HiddenStates, linear: &Linear, fused: Fused<'_>) -> HiddenStates;
 
+    /// The result has the type of `x`.
+    fn pointwise(&self, _x: &HiddenStates, _function: Pointwise<'_>) -> HiddenStates {
+        unreachable!("`Ops` has checked that the form implements it")
+    }
+
     /// `x` has one head for each matrix of the stack. A head's leading columns go through its matrix, and any that are
     /// left follow the matmul unchanged.
     fn linear_by_head(&self, x: &HiddenStates, stack: &Matrix) -> HiddenStates;
@@ -77,6 +87,17 @@ pub(crate) trait Backend {
         batch: &mut Batch<'_>,
         layer: usize,
     ) -> HiddenStates;
+
+    /// The inputs are `x`, a step for each of its channels, and `[B, C]`.
+    fn selective_scan(
+        &self,
+        _inputs: [&HiddenStates; 3],
+        _scan: &SelectiveScan,
+        _batch: &mut Batch<'_>,
+        _layer: usize,
+    ) -> HiddenStates {
+        unreachable!("`Ops` has checked that the form implements it")
+    }
 
     /// `dt_beta` holds every value head's step, then every value head's beta.
     fn gated_delta(

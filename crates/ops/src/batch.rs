@@ -5,7 +5,7 @@ use std::ops::Range;
 use tailrace_mlx::Array;
 use tailrace_types::{BlockTables, SequenceId, SlotId};
 
-use crate::{KvCache, Uncommitted};
+use crate::{Attention, ImageMask, KvCache, Uncommitted};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Token {
@@ -47,6 +47,8 @@ pub struct BatchSequence {
     pub recurrent: Option<SlotId>,
     /// Its last tokens are guesses, so recurrent ops read its state but do not write it.
     pub has_drafts: bool,
+    /// The entries of each image, among those of this step, for [`crate::Attention::images`].
+    pub images: Vec<Range<usize>>,
 }
 
 impl<'a> Batch<'a> {
@@ -71,6 +73,11 @@ impl BatchSequence {
     /// Entries in its KV cache after this step.
     pub fn end(&self) -> usize {
         self.kv_len + self.rows.len()
+    }
+
+    /// The ranges of entries within which `attention` looks both ways.
+    pub(crate) fn bidirectional(&self, attention: &Attention) -> &[Range<usize>] {
+        if attention.images == ImageMask::Causal { &[] } else { &self.images }
     }
 
     pub(crate) fn slot(&self) -> SlotId {

@@ -4,8 +4,9 @@
 use tailrace_mlx::{Array, Dtype};
 
 use crate::{
-    AroundNorm, Attention, Batch, Conv, Experts, Form, Fused, GatedDelta, HiddenStates, Linear, Matrix, Norm, Ops,
-    Projections, Router, Routing, SamplingParams, Ssm, Token, Waves, drafts::RecurrentOp,
+    Activation, AroundNorm, Attention, Batch, Conv, Experts, Extension, Form, Fused, GatedDelta, HiddenStates, Linear,
+    Matrix, Norm, Ops, Pointwise, Projections, Router, Routing, SamplingParams, SelectiveScan, Ssm, Token, Waves,
+    drafts::RecurrentOp,
 };
 
 impl Ops {
@@ -67,6 +68,7 @@ impl Ops {
         }
         assert!(linear.bias.as_ref().is_none_or(|bias| bias.size() == linear.outputs()), "linear: wrong bias");
         assert!(!fused.gated || fused.activation.is_some() && linear.outputs().is_multiple_of(2), "linear: no gate");
+        self.require(fused.activation.and_then(Activation::extension));
         if let Some(norm) = fused.norm {
             assert!(norm.span == x.width() && norm.weight.size() == norm.span, "linear: {norm:?} does not fit {x:?}");
         }
@@ -77,6 +79,17 @@ impl Ops {
             self.expect("linear", residual, x.count(), fused.output_width(linear));
         }
         self.run("linear", &[Some(x), fused.gate, fused.residual], || self.backend.linear(x, linear, fused))
+    }
+
+    pub fn pointwise(&self, x: &HiddenStates, function: Pointwise<'_>) -> HiddenStates {
+        self.require([Extension::Pointwise]);
+        assert!([Dtype::F32, self.activation_dtype()].contains(&x.dtype()), "pointwise: cannot take {x:?}");
+        let factors = if let Pointwise::Multiply(factors) = function { Some(factors) } else { None };
+        if let Some(factors) = factors.filter(|factors| (factors.width(), factors.dtype()) != (1, Dtype::F32)) {
+            expect_as("pointwise", factors, x.count(), x.width(), x.dtype());
+        }
+        assert!(factors.is_none_or(|factors| factors.count() == x.count()), "pointwise: each token needs a factor");
+        self.run("pointwise", &[Some(x), factors], || self.backend.pointwise(x, function))
     }
 
     pub fn linear_by_head(&self, x: &HiddenStates, stack: &Matrix) -> HiddenStates {
@@ -98,7 +111,16 @@ impl Ops {
         for (input, width) in all.iter().zip(widths).filter_map(|(input, width)| Some(((*input)?, width))) {
             self.expect("attend", input, batch.token_count(), width);
         }
+        self.require(spec.extensions());
+        for sequence in &batch.sequences {
+            for image in sequence.bidirectional(spec) {
+                self.require([Extension::BidirectionalImages]);
+                assert!(image.end <= sequence.end(), "attend: an image reaches past its chunk");
+            }
+        }
         assert!(spec.window != Some(0), "attend: the window is empty");
+        assert!(!spec.chunked || spec.causal && spec.window.is_some(), "attend: chunks need a causal window");
+        assert!(spec.sinks.as_ref().is_none_or(|sinks| sinks.size() == heads), "attend: each head needs a sink");
         assert!(heads.is_multiple_of(kv_heads), "attend: {heads} heads cannot share {kv_heads} key heads");
         assert!(spec.latent == inputs.values.is_none() && (!spec.latent || value_dim <= key_dim), "attend: no values");
         assert!(spec.rope.as_ref().is_none_or(|rope| rope.first + 2 * rope.pairs() <= key_dim), "attend: wide rope");
@@ -114,6 +136,7 @@ impl Ops {
 
     pub fn conv(&self, x: &HiddenStates, conv: &Conv, batch: &mut Batch<'_>, layer: usize) -> HiddenStates {
         self.expect("conv", x, batch.token_count(), conv.channels());
+        self.require((!conv.is_activated).then_some(Extension::LinearConv));
         batch.cache.expect_conv(layer, [conv.taps() - 1, conv.channels()]);
         self.defer(batch, layer, &[x], || RecurrentOp::Conv(conv.clone()));
         self.run("conv", &[Some(x)], || self.backend.conv(x, conv, batch, layer))
@@ -133,6 +156,23 @@ impl Ops {
         batch.cache.expect_matrices("ssm", layer, [ssm.heads, ssm.head_dim, ssm.state_dim]);
         self.defer(batch, layer, &[xbc, dt], || RecurrentOp::Ssm(ssm.clone()));
         self.run("ssm", &[Some(xbc), Some(dt)], || self.backend.ssm(xbc, dt, ssm, batch, layer))
+    }
+
+    pub fn selective_scan(
+        &self,
+        inputs: [&HiddenStates; 3],
+        scan: &SelectiveScan,
+        batch: &mut Batch<'_>,
+        layer: usize,
+    ) -> HiddenStates {
+        self.require([Extension::SelectiveScan]);
+        let [_, channels, state_dim] = scan.matrices();
+        for (input, width) in inputs.into_iter().zip([channels, channels, 2 * state_dim]) {
+            self.expect("selective_scan", input, batch.token_count(), width);
+        }
+        batch.cache.expect_matrices("selective_scan", layer, scan.matrices());
+        self.defer(batch, layer, &inputs, || RecurrentOp::SelectiveScan(scan.clone()));
+        self.run("selective_scan", &inputs.map(Some), || self.backend.selective_scan(inputs, scan, batch, layer))
     }
 
     pub fn gated_delta(
@@ -156,6 +196,10 @@ impl Ops {
     pub fn route(&self, logits: &HiddenStates, router: &Router) -> Routing {
         let experts = logits.width();
         expect_as("route", logits, logits.count(), router.bias.as_ref().map_or(experts, Array::size), Dtype::F32);
+        if let Some(scales) = &router.expert_scales {
+            self.require([Extension::ExpertScales]);
+            assert_eq!(scales.size(), experts, "route: each expert needs a scale");
+        }
         let eligible = router.groups.map_or(experts, |groups| {
             let size = experts / groups.count;
             assert!(size * groups.count == experts && groups.kept <= groups.count && groups.ranked_by <= size);
@@ -185,7 +229,14 @@ impl Ops {
         self.expect("experts", residual, x.count(), down.rows());
         let waves =
             &mut waves.inspect(|wave| assert_eq!(wave.shape(), weights.shape(), "experts: each needs a weight"));
-        assert_eq!(gate_up.outputs(), 2 * down.columns(), "experts: the projections do not meet");
+        self.require(experts.extensions());
+        assert!(
+            [down.columns(), 2 * down.columns()].contains(&gate_up.outputs()),
+            "experts: the projections do not meet"
+        );
+        for (bias, width) in experts.biases.iter().flatten().zip([gate_up.outputs(), down.rows()]) {
+            assert_eq!([bias.count(), bias.rows(), bias.columns()], [down.count(), 1, width], "experts: wrong bias");
+        }
         assert!(gate_up.parts.iter().all(|part| part.count() == down.count()), "experts: the stacks differ");
         let output =
             self.trace.timed_op("experts", || self.backend.experts(x, weights, waves, experts, scale, residual));
@@ -210,6 +261,13 @@ impl Ops {
             "logprobs: wrong targets, or too many asked for"
         );
         self.backend.logprobs(logits, targets, top)
+    }
+
+    fn require(&self, extensions: impl IntoIterator<Item = Extension>) {
+        for extension in extensions {
+            self.trace.extensions.borrow_mut().insert(extension);
+            assert!(self.implements(extension), "the tuned ops of {:?} lack {extension:?}", self.device());
+        }
     }
 
     fn expect(&self, op: &str, input: &HiddenStates, count: usize, width: usize) {

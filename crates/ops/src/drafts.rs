@@ -3,7 +3,7 @@
 //! A recurrent state cannot rewind, so a step leaves the state of a sequence with drafts as it was, and keeps that
 //! sequence's inputs to each recurrent op. Once it is known which drafts were right, the ops run again over those rows.
 
-use crate::{Batch, BatchSequence, Conv, GatedDelta, HiddenStates, KvCache, Ops, Ssm};
+use crate::{Batch, BatchSequence, Conv, GatedDelta, HiddenStates, KvCache, Ops, SelectiveScan, Ssm};
 
 /// The recurrent ops of a step, over the rows of its sequences that have drafts.
 #[derive(Default)]
@@ -21,6 +21,7 @@ struct Call {
 pub(crate) enum RecurrentOp {
     Conv(Conv),
     Ssm(Ssm),
+    SelectiveScan(SelectiveScan),
     GatedDelta(GatedDelta),
 }
 
@@ -48,6 +49,9 @@ impl Ops {
                 match op {
                     RecurrentOp::Conv(conv) => self.conv(&inputs[0], conv, batch, *layer),
                     RecurrentOp::Ssm(ssm) => self.ssm(&inputs[0], &inputs[1], ssm, batch, *layer),
+                    RecurrentOp::SelectiveScan(scan) => {
+                        self.selective_scan([0, 1, 2].map(|at| &inputs[at]), scan, batch, *layer)
+                    }
                     RecurrentOp::GatedDelta(delta) => self.gated_delta(&inputs[0], &inputs[1], delta, batch, *layer),
                 }
             });

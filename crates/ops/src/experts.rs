@@ -2,7 +2,7 @@
 
 use tailrace_mlx::Array;
 
-use crate::{Activation, Linear, Matrix};
+use crate::{Activation, Extension, Linear, Matrix};
 
 /// Chooses the `top_k` experts with the highest score plus bias, and weighs them by score alone.
 #[derive(Debug, Clone)]
@@ -16,6 +16,8 @@ pub struct Router {
     pub normalize: bool,
     /// Multiplies the weights last.
     pub scale: f32,
+    /// f32 `[experts]`, which multiply them too.
+    pub expert_scales: Option<Array>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -56,11 +58,26 @@ impl Routing {
 /// exactly one. Offload has several waves, and loads the experts of each into the stack as its item is taken.
 pub type Waves<'a> = &'a mut dyn ExactSizeIterator<Item = Array>;
 
-/// A stack of gated MLPs.
+/// A stack of MLPs.
 #[derive(Debug, Clone)]
 pub struct Experts {
-    /// Stacks whose outputs are the gate, then the up projection. It has no bias.
+    /// Stacks whose outputs are the gate, if there is one, then the up projection. It has no bias.
     pub gate_up: Linear,
     pub down: Matrix,
+    /// Dense stacks of one row for each expert: the bias of `gate_up`, then that of `down`.
+    pub biases: Option<[Matrix; 2]>,
     pub activation: Activation,
+}
+
+impl Experts {
+    pub fn is_gated(&self) -> bool {
+        self.gate_up.outputs() > self.down.columns()
+    }
+
+    pub fn extensions(&self) -> impl Iterator<Item = Extension> {
+        let biased = self.biases.is_some().then_some(Extension::ExpertBiases);
+        [self.activation.extension(), biased, (!self.is_gated()).then_some(Extension::UngatedExperts)]
+            .into_iter()
+            .flatten()
+    }
 }

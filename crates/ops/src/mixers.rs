@@ -4,13 +4,15 @@ use std::{cell::OnceCell, ops::Range, rc::Rc};
 
 use tailrace_mlx::Array;
 
-use crate::{HiddenStates, Norm};
+use crate::{Extension, HiddenStates, Norm};
 
 /// Rotary position embedding over `2 * pairs` consecutive dimensions of each head.
 #[derive(Debug)]
 pub struct Rope {
     /// f32 `[pairs]`. Pair `i` of a token rotates by `position[axes[i]] * frequencies[i]`.
     pub frequencies: Array,
+    /// LongRoPE's, which take their place for a token whose `position[1]` is negative. Every axis must then be 0.
+    pub short_frequencies: Option<Array>,
     /// u32 `[pairs]`, each 0, 1 or 2.
     pub axes: Array,
     /// The first dimension that rotates.
@@ -45,6 +47,13 @@ pub struct Attention {
     /// With `window`, it decides what a query sees: see [`Self::visible`].
     pub causal: bool,
     pub window: Option<usize>,
+    /// The entries form chunks of `window`, and a causal query sees only its own chunk.
+    pub chunked: bool,
+    pub images: ImageMask,
+    /// f32 `[heads]`: a score that joins each softmax and has no value.
+    pub sinks: Option<Array>,
+    /// An earlier call of this step wrote the same keys and values to this layer, so a form may skip the write.
+    pub is_written: bool,
     /// Clamps queries, keys and values to this magnitude.
     pub clip: Option<f32>,
     /// Over the first `span` dimensions of each head. A longer weight has `span` values for each head.
@@ -55,12 +64,35 @@ pub struct Attention {
     pub query_scaling: Option<QueryScaling>,
 }
 
+/// What a causal query inside one of [`crate::BatchSequence::images`] sees of that image.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum ImageMask {
+    Causal,
+    /// Also its later entries.
+    Ahead,
+    /// All of it, even beyond the window.
+    Whole,
+}
+
 impl Attention {
+    pub fn extensions(&self) -> impl Iterator<Item = Extension> {
+        let uses = [
+            (self.chunked, Extension::ChunkedAttention),
+            (self.sinks.is_some(), Extension::AttentionSinks),
+            (self.query_scaling.is_some_and(|scaling| scaling.offset != 0), Extension::QueryScalingOffset),
+            (self.rope.as_ref().is_some_and(|rope| rope.short_frequencies.is_some()), Extension::LongRope),
+        ];
+        uses.into_iter().filter_map(|(is_used, extension)| is_used.then_some(extension))
+    }
+
     /// The entries that the query at entry `own` attends to, in a KV cache of `len` entries that includes this step's.
     ///
     /// It sees those less than `window` away from its own, on both sides, or if it is causal, only up to its own.
     /// Every form follows this definition.
     pub fn visible(&self, own: usize, len: usize) -> Range<usize> {
+        if let Some(chunk) = self.window.filter(|_| self.chunked) {
+            return own - own % chunk..own + 1;
+        }
         visible_entries(self.causal, self.window, own, len)
     }
 }
@@ -71,16 +103,17 @@ pub(crate) fn visible_entries(causal: bool, window: Option<usize>, own: usize, l
     (own + 1).saturating_sub(window)..if causal { own + 1 } else { len.min(own.saturating_add(window)) }
 }
 
-/// Multiplies a query by `1 + beta * ln(1 + floor(position[0] / period))`.
+/// Multiplies a query by `1 + beta * ln(1 + floor((position[0] + offset) / period))`.
 #[derive(Debug, Clone, Copy)]
 pub struct QueryScaling {
     pub beta: f32,
     pub period: usize,
+    pub offset: i32,
 }
 
 impl QueryScaling {
     pub fn factor(&self, position: i32) -> f32 {
-        1.0 + self.beta * ((position / self.period as i32) as f32).ln_1p()
+        1.0 + self.beta * (((position + self.offset) / self.period as i32) as f32).ln_1p()
     }
 }
 
@@ -95,19 +128,21 @@ pub struct Projections<'a> {
     pub gate: Option<&'a HiddenStates>,
 }
 
-/// A causal depthwise convolution, followed by SiLU.
+/// A causal depthwise convolution.
 #[derive(Debug, Clone)]
 pub struct Conv {
     /// A vector `[taps, channels]`. The last tap meets the current token.
     pub weight: Array,
     pub bias: Option<Array>,
+    /// Whether SiLU follows it.
+    pub is_activated: bool,
     /// `[channels, taps, 1]`, which the stock op takes.
     pub(crate) channels_first: OnceCell<Array>,
 }
 
 impl Conv {
     pub fn new(weight: Array, bias: Option<Array>) -> Self {
-        Self { weight, bias, channels_first: OnceCell::new() }
+        Self { weight, bias, is_activated: true, channels_first: OnceCell::new() }
     }
 
     pub fn taps(&self) -> usize {
@@ -137,6 +172,28 @@ pub struct Ssm {
     pub rate: Array,
     pub dt_bias: Array,
     pub skip: Array,
+}
+
+/// Mamba-1, where each element of the state decays at its own rate. For each token and channel:
+///
+/// ```text
+/// dt = softplus(step)
+/// S  = exp(rate * dt) S + dt x B        [state_dim]
+/// y  = S · C + skip * x
+/// ```
+#[derive(Debug, Clone)]
+pub struct SelectiveScan {
+    /// f32 `[channels, state_dim]`, negative.
+    pub rate: Array,
+    /// f32 `[channels]`.
+    pub skip: Array,
+}
+
+impl SelectiveScan {
+    /// The shape of its state in the KV cache.
+    pub fn matrices(&self) -> [usize; 3] {
+        [1, self.rate.dim(0), self.rate.dim(1)]
+    }
 }
 
 /// Gated DeltaNet. The input is `[q, k, v]`; value head `h` uses key head `h / (value_heads / key_heads)`.

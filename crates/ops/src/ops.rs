@@ -11,7 +11,7 @@ use tailrace_mlx::{
     device::{Device, Memory},
 };
 
-use crate::{Download, HostTimes, Rope, RouterTap, backend::Backend, portable::Portable, trace::Trace};
+use crate::{Download, Extension, HostTimes, Rope, RouterTap, backend::Backend, portable::Portable, trace::Trace};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Form {
@@ -58,6 +58,10 @@ impl Ops {
 
     pub fn form(&self) -> Form {
         self.form
+    }
+
+    pub fn implements(&self, extension: Extension) -> bool {
+        self.backend.implements(extension)
     }
 
     pub fn dtype(&self) -> Dtype {
@@ -119,13 +123,18 @@ impl Ops {
         assert!(frequencies.len() == axes.len() && axes.iter().all(|&axis| axis < 3), "each pair needs an axis");
         let frequencies = self.upload(frequencies, &[axes.len()]);
         let axes = self.upload(axes, &[axes.len()]);
-        Rope { frequencies, axes, first, interleaved, scale, periods: OnceCell::new() }
+        Rope { frequencies, short_frequencies: None, axes, first, interleaved, scale, periods: OnceCell::new() }
     }
 
     /// Starts copying arrays to the host as four-byte words, behind every op so far.
     pub fn download(&self, arrays: Vec<Array>) -> Box<dyn Download> {
         assert!(arrays.iter().all(|array| array.bytes().is_multiple_of(4)), "cannot download {arrays:?}");
         self.backend.download(arrays)
+    }
+
+    /// Those that any call has needed.
+    pub fn used_extensions(&self) -> Vec<Extension> {
+        self.trace.extensions.borrow().iter().copied().collect()
     }
 
     /// Since the last call.

@@ -8,7 +8,7 @@ use std::cell::OnceCell;
 
 use tailrace_mlx::{Array, Quantized};
 
-use crate::HiddenStates;
+use crate::{Extension, HiddenStates};
 
 /// `[rows, columns]` with one row for each output, or a stack `[count, rows, columns]` of those.
 #[derive(Debug, Clone)]
@@ -106,11 +106,37 @@ pub struct Norm {
     pub bias: Option<Array>,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Activation {
     Silu,
     Gelu,
     GeluTanh,
+    SquaredRelu,
+    /// `x sigmoid(alpha x)` of the gate capped at `limit`, times one more than the up projection clamped to `±limit`.
+    ClampedSwiglu {
+        alpha: f32,
+        limit: f32,
+    },
+}
+
+impl Activation {
+    pub fn extension(self) -> Option<Extension> {
+        match self {
+            Self::Silu | Self::Gelu | Self::GeluTanh => None,
+            Self::SquaredRelu => Some(Extension::SquaredRelu),
+            Self::ClampedSwiglu { .. } => Some(Extension::ClampedSwiglu),
+        }
+    }
+}
+
+/// What `pointwise` does to each value.
+#[derive(Debug, Clone, Copy)]
+pub enum Pointwise<'a> {
+    Scale(f32),
+    /// By a factor for each value, or by an f32 `[tokens, 1]`.
+    Multiply(&'a HiddenStates),
+    /// `cap * tanh(x / cap)`.
+    SoftCap(f32),
 }
 
 /// What `linear` does around its matmul: `residual + scale * sigmoid(gate) * activate(W norm(x) + bias)`.

@@ -37,7 +37,8 @@ impl<'a> Job<'a> {
     }
 
     pub fn render(&self, messages: &[&Message], ending: Ending) -> Result<String, PromptError> {
-        self.template.render(&self.processor.literals, self.chat, messages, ending)
+        let text = self.template.render(&self.processor.literals, self.chat, messages, ending)?;
+        Ok(if self.images.is_empty() { text } else { self.processor.vision()?.with_margins(text) })
     }
 
     /// The opening instructions, then the messages from `start` on.

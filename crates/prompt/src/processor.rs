@@ -27,6 +27,8 @@ pub struct Options {
     pub tool_format: Option<ToolFormat>,
     /// Larger images are refused before they are decoded. `None` takes a limit that suits the image's format.
     pub max_image_pixels: Option<u64>,
+    /// Larger images are scaled down to this, in the families that take an image at its own size.
+    pub image_pixel_budget: Option<usize>,
 }
 
 /// `prepare`, `encode` and `constraint` are CPU work: call them off the async threads.
@@ -55,7 +57,7 @@ impl Processor {
             (checkpoint, tokenizer)
         };
         let vocabulary = &tokenizer.vocabulary;
-        let vision = Vision::new(&checkpoint, &tokenizer, options.max_image_pixels);
+        let vision = Vision::new(&checkpoint, &tokenizer, options);
 
         let mut named_tokens = checkpoint.named_tokens();
         if tokenizer.tekken_version.is_some() {

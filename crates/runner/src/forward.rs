@@ -102,6 +102,13 @@ impl Forward<'_> {
                 }
             }
             batch.tokens.extend(chunk.drafts.iter().copied().map(Token::Id));
+            let images = image_tokens(&chunk.prompt, chunk.start..chunk.start + chunk.token_count());
+            if let Some(pad) = self.loaded.model.spec().pad_token {
+                for token in images.iter().flat_map(|image| image.tokens.clone()) {
+                    batch.tokens[batch.positions.len() + token - chunk.start] = Token::Id(pad);
+                }
+            }
+            let entry = |token: usize| token - chunk.trimmed.len();
             batch.sequences.push(BatchSequence {
                 id: chunk.sequence,
                 rows: batch.positions.len()..batch.tokens.len(),
@@ -109,6 +116,7 @@ impl Forward<'_> {
                 tables: chunk.tables.clone(),
                 recurrent: chunk.recurrent,
                 has_drafts,
+                images: images.iter().map(|image| entry(image.tokens.start)..entry(image.tokens.end)).collect(),
             });
             batch.positions.extend(positions(chunk, self.loaded.tower.as_ref()));
         }
@@ -151,7 +159,12 @@ fn spliced(embedded: HiddenStates, splices: &[(usize, Array)]) -> HiddenStates {
     if splices.is_empty() {
         return embedded;
     }
-    let text = embedded.to_array();
+    let mut text = embedded.to_array();
+    // Text has zeros where an image has deepstack features.
+    let deepstack = splices[0].1.dim(1) - embedded.width();
+    if deepstack > 0 {
+        text = Array::concatenate(&[text, Array::zeros(&[embedded.count(), deepstack], embedded.dtype())], 1);
+    }
     let mut pieces = Vec::new();
     let mut next_row = 0;
     for (row, features) in splices {

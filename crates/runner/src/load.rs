@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result};
 use tailrace_mlx::device::{self, Device};
-use tailrace_models::{Checkpoint, LoadOptions, load};
+use tailrace_models::{Checkpoint, LoadOptions, VisionTower, load};
 use tailrace_types::ModelInfo;
 
 use crate::{MemoryPlan, ModelRunner, Settings, warm_up::warm_up};
@@ -25,17 +25,22 @@ impl ModelRunner {
                 device::wire_memory(plan.limit.min(settings.device.usable_memory().unwrap_or(0)));
             }
         })?;
-        let loaded = load(checkpoint, &ops, &LoadOptions { expert_slots: plan.expert_slots, ..settings.load.clone() })?;
+        let loaded =
+            load(checkpoint, &ops, &LoadOptions { expert_slots: plan.expert_slots, ..settings.load_options() })?;
         let spec = loaded.model.spec();
         let info = ModelInfo {
             vocab_size: spec.vocab_size,
             context_length: spec.context_length,
+            short_context: spec.short_context,
+            bidirectional_tokens: loaded.tower.as_ref().map_or(0, VisionTower::bidirectional_features),
             takes_images: loaded.tower.is_some(),
             kv_cache: plan.demand.spec,
             pool: plan.pool_size(),
             has_own_memory: settings.has_own_memory(),
             max_sequences: plan.demand.max_sequences,
-            bytes_per_feature: spec.hidden_size * ops.activation_dtype().size(),
+            bytes_per_feature: loaded.tower.as_ref().map_or(1, VisionTower::feature_depth)
+                * spec.hidden_size
+                * ops.activation_dtype().size(),
             // Cost is taken to be proportional to the weights that a patch, or a token, passes through.
             tokens_per_feature: loaded.tower.as_ref().map_or(1, |tower| {
                 (tower.patches_per_feature() * plan.footprint.tower).div_ceil(plan.footprint.read_per_token())

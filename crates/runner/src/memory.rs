@@ -67,7 +67,7 @@ impl MemoryPlan {
 
     pub(crate) fn with_ops(checkpoint: &Checkpoint, settings: &Settings, ops: &Ops) -> Result<Self> {
         ensure!(settings.kv_bits.is_none_or(|bits| bits == 8), "the KV cache can be quantised to 8 bits only");
-        let dry_model = dry_run(checkpoint, ops, &settings.load)?;
+        let dry_model = dry_run(checkpoint, ops, &settings.load_options())?;
         let limit = settings.memory_limit.map_or_else(|| default_limit(settings.device), Ok)?;
         let plan_for = |max_sequences| Self::for_sequences(&dry_model, settings, ops, limit, max_sequences);
         let usual = plan_for(settings.max_sequences.unwrap_or(USUAL_SEQUENCES));
@@ -89,9 +89,13 @@ impl MemoryPlan {
     ) -> Self {
         let spec = dry_model.model.spec();
         let footprint = dry_model.footprint.clone();
-        let step_tokens = settings.prefill_chunk_size.max(max_sequences);
-        let text = step_tokens * (footprint.widest_matmul + 3 * spec.hidden_size);
-        let activations = text.max(dry_model.tower.as_ref().map_or(0, VisionTower::most_activations));
+        let tower = dry_model.tower.as_ref();
+        // A chunk runs on to the end of an image that it may not cut.
+        let step_tokens =
+            settings.prefill_chunk_size.max(max_sequences) + tower.map_or(0, VisionTower::bidirectional_features);
+        let text = step_tokens
+            * (footprint.widest_matmul + (2 + tower.map_or(1, VisionTower::feature_depth)) * spec.hidden_size);
+        let activations = text.max(tower.map_or(0, VisionTower::most_activations));
         // A lazy graph allocates ahead of the device, and keeps the intermediates that tuned ops never make.
         // CUDA keeps the experts' outputs in f32.
         let copies = match (ops.form(), settings.device) {

@@ -34,17 +34,19 @@ impl Demand {
         let model = loaded.model.spec();
         let format = settings.kv_format();
         let spec = LayerCacheSpec::total(&model.layers, format, ops);
-        let span = |windows: usize| windows * spec.window + settings.prefill_chunk_size;
+        let tower = loaded.tower.as_ref();
+        let longest_chunk = settings.prefill_chunk_size + tower.map_or(0, VisionTower::bidirectional_features);
+        let span = |windows: usize| windows * spec.window + longest_chunk;
         // A trim moves the window back over older entries, so those are kept too.
         let entries = settings.max_kv_size.map_or(span(1), |cap| cap.clamp(span(1), span(3)));
-        let tower = loaded.tower.as_ref();
         Self {
             format,
             spec,
             context_length: model.context_length,
             max_sequences,
             window_blocks: if spec.window > 0 { entries.div_ceil(BLOCK_SIZE) + 2 } else { 0 },
-            feature_bytes: tower.map_or(0, |_| model.hidden_size * ops.activation_dtype().size()),
+            feature_bytes: tower
+                .map_or(0, |tower| tower.feature_depth() * model.hidden_size * ops.activation_dtype().size()),
             tile_features: tower.map_or(0, VisionTower::most_features),
         }
     }

@@ -58,7 +58,9 @@ pub(crate) fn positions(chunk: &Chunk, tower: Option<&VisionTower>) -> Vec<[i32;
     }
     let mut position = distance(prompt, 0..chunk.start, tower) - distance(prompt, chunk.trimmed.clone(), tower);
     let positions = places.into_iter().map(|(offsets, advance)| {
-        let own = offsets.map(|offset| position + offset as i32);
+        // A negative row picks LongRoPE's short frequencies.
+        let own =
+            if chunk.is_short { [position, -1, position] } else { offsets.map(|offset| position + offset as i32) };
         position += advance as i32;
         own
     });

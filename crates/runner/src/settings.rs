@@ -34,18 +34,34 @@ impl Settings {
         self.device == Device::Cuda
     }
 
+    pub(crate) fn load_options(&self) -> LoadOptions {
+        let longest_sequence = self.load.longest_sequence.into_iter().chain(self.max_kv_size).min();
+        LoadOptions { longest_sequence, ..self.load.clone() }
+    }
+
+    /// In the portable form, if the tuned one lacks something that the model needs.
     pub(crate) fn ops(&self, checkpoint: &Checkpoint) -> anyhow::Result<Ops> {
         let dtype = self.dtype.unwrap_or_else(|| checkpoint.dtype());
         let ops = |form| tailrace_mlx::catch(|| Ops::new(self.device, form, dtype, self.threads));
-        if self.device == Device::Cuda && self.form == Form::Tuned {
-            let portable = ops(Form::Portable)?;
-            if dry_run(checkpoint, &portable, &self.load)?.footprint.has_fine_scales {
-                tracing::warn!(
-                    "the tuned CUDA ops cannot read this checkpoint's f32 scales or groups of 16, so it runs in the slower portable form"
-                );
-                return Ok(portable);
-            }
+        if self.device != Device::Cuda || self.form != Form::Tuned {
+            return Ok(ops(self.form)?);
         }
-        Ok(ops(self.form)?)
+        let portable = ops(Form::Portable)?;
+        let footprint = dry_run(checkpoint, &portable, &self.load_options())?.footprint;
+        if footprint.has_fine_scales {
+            tracing::warn!(
+                "the tuned CUDA ops cannot read this checkpoint's f32 scales or groups of 16, so it runs in the slower portable form"
+            );
+            return Ok(portable);
+        }
+        let tuned = ops(Form::Tuned)?;
+        let missing: Vec<_> = footprint.extensions.into_iter().filter(|&it| !tuned.implements(it)).collect();
+        if missing.is_empty() {
+            return Ok(tuned);
+        }
+        tracing::warn!(
+            "the tuned CUDA ops lack {missing:?}, which this model needs, so it runs in the slower portable form"
+        );
+        Ok(portable)
     }
 }

@@ -65,6 +65,7 @@ impl<'a> SingleSequence<'a> {
             prompt: Arc::default(),
             start: self.num_computed_tokens,
             trimmed: self.trimmed.clone(),
+            is_short: false,
             input: Input::Tokens(tokens.to_vec()),
             drafts: Vec::new(),
             sample: true,

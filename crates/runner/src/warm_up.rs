@@ -51,6 +51,7 @@ fn capture_graphs(runner: &mut ModelRunner) -> Result<(), StepError> {
             prompt: Arc::default(),
             start: 0,
             trimmed: 0..0,
+            is_short: false,
             input: Input::Tokens(vec![0]),
             drafts: Vec::new(),
             sample: true,

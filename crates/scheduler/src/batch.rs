@@ -26,7 +26,7 @@ impl Scheduler {
             }
             let may_overspend = budget == whole;
             if self.encode_tiles(id, &mut budget, may_overspend, builder) && budget > 0 {
-                budget -= self.push_chunk(id, budget, builder);
+                budget = budget.saturating_sub(self.push_chunk(id, budget, builder));
             }
         }
         if decoded < self.limits.config.prefill_chunk_size {
@@ -43,11 +43,15 @@ impl Scheduler {
     }
 
     /// The tokens of a sequence's next chunk. It ends at a trim, and where a recurrent state must be saved.
+    ///
+    /// It stops before an image that it may not cut, or if it begins with that image, goes over the budget.
     fn next_span(&self, id: SequenceId, budget: usize) -> Range<usize> {
         let sequence = &self.sequences[&id];
         let running = sequence.running.as_ref().expect("the sequence is running");
         let start = running.num_computed_tokens;
-        let end = (start + budget.min(sequence.remaining())).min(sequence.history.window.next_trim(running.trims));
+        let uncut = sequence.uncut(start + budget.min(sequence.remaining()));
+        let end = if uncut.start > start { uncut.start } else { uncut.end }
+            .min(sequence.history.window.next_trim(running.trims));
         let mark = running.marks.iter().find(|mark| **mark > start && running.allocation.slot().is_some());
         start..mark.map_or(end, |mark| end.min(*mark))
     }
@@ -84,14 +88,19 @@ impl Scheduler {
         let mut span = self.next_span(id, budget);
         let sequence = self.sequences.get_mut(&id).expect("the sequence is running");
         let target = span.start + sequence.remaining();
-        let history = &sequence.history;
         let running = sequence.running.as_mut().expect("the sequence is running");
-        let allocation = &mut running.allocation;
-        let trimmed = history.window.trimmed(running.trims);
-        span.end = self.cache.allocator.allocate_up_to(allocation, span.end - trimmed.len()) + trimmed.len();
+        let trimmed = sequence.history.window.trimmed(running.trims);
+        let room =
+            self.cache.allocator.allocate_up_to(&mut running.allocation, span.end - trimmed.len()) + trimmed.len();
+        if room < span.end {
+            span.end = sequence.uncut(room).start;
+        }
         if span.is_empty() {
             return 0;
         }
+        let history = &sequence.history;
+        let running = sequence.running.as_mut().expect("the sequence is running");
+        let allocation = &mut running.allocation;
         if allocation.slot().is_some() {
             let entries = span.start - trimmed.len();
             running.marks.retain(|mark| *mark != span.start || self.cache.allocator.snapshot(allocation, entries));
@@ -110,6 +119,7 @@ impl Scheduler {
             prompt: history.prompt.clone(),
             start: span.start,
             trimmed,
+            is_short: history.short_limit().is_some(),
             input: if is_known { Input::Tokens(history.tokens(span.clone()).collect()) } else { Input::LastSampled },
             drafts: Vec::new(),
             sample,

@@ -15,6 +15,14 @@ pub(crate) struct History {
     /// The root of its entries after each number of trims. Entries that survive a trim still depend on the tokens that
     /// it dropped, so each trim starts a new tree, named by all the tokens before it.
     roots: Vec<Digest>,
+    short: Option<Short>,
+}
+
+/// While a sequence is within LongRoPE's original context, its entries have a tree of their own.
+#[derive(Debug, Clone, Copy)]
+struct Short {
+    limit: usize,
+    long_root: Digest,
 }
 
 /// A place in a history. At a trim there are two: just before it, and just after.
@@ -25,10 +33,32 @@ pub(crate) struct Position {
 }
 
 impl History {
-    pub fn new(prompt: Arc<Prompt>, window: Window, salt: &str) -> Self {
-        let mut history = Self { prompt, window, generated: Vec::new(), roots: vec![Digest::root(salt)] };
+    pub fn new(prompt: Arc<Prompt>, window: Window, salt: &str, short_context: Option<usize>) -> Self {
+        let long_root = Digest::root(salt);
+        // Trimming keeps a sequence within its cap for good.
+        let limit = short_context.map(|limit| if window.cap <= limit { usize::MAX } else { limit });
+        let short = limit.filter(|&limit| prompt.tokens.len() <= limit).map(|limit| Short { limit, long_root });
+        let root = if short.is_some() { long_root.labelled("short") } else { long_root };
+        let mut history = Self { prompt, window, generated: Vec::new(), roots: vec![root], short };
         history.extend_roots();
         history
+    }
+
+    /// The most tokens that can be computed before all of them must be computed again, if it is short.
+    pub fn short_limit(&self) -> Option<usize> {
+        self.short.map(|short| short.limit)
+    }
+
+    pub fn has_outgrown_short_context(&self) -> bool {
+        self.short_limit().is_some_and(|limit| self.len() > limit)
+    }
+
+    /// Moves to the tree of long sequences. It must hold no entries.
+    pub fn lengthen(&mut self) {
+        if let Some(short) = self.short.take() {
+            self.roots = vec![short.long_root];
+            self.extend_roots();
+        }
     }
 
     pub fn len(&self) -> usize {

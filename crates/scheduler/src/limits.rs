@@ -131,7 +131,8 @@ impl Limits {
     fn holds_a_window(&self) -> bool {
         let spec = self.kv_cache();
         let windows = if self.cap().is_some() { 2 } else { 1 };
-        let needed = windows * (spec.window.div_ceil(BLOCK_SIZE) + 1);
+        let needed =
+            windows * (spec.window.div_ceil(BLOCK_SIZE) + 1) + self.model.bidirectional_tokens.div_ceil(BLOCK_SIZE);
         spec.sliding_block_bytes == 0 || self.model.pool.sliding_blocks >= needed
     }
 

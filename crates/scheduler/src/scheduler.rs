@@ -7,7 +7,7 @@ use tailrace_types::{EngineError, Plan, Request, Sampling, SequenceId, TokenId};
 use crate::{
     cache::PrefixCache,
     limits::Limits,
-    sequence::Sequence,
+    sequence::{OnDisk, Sequence},
     stats::Stats,
     step::{PlanBuilder, StepRecord, Turn},
 };
@@ -85,6 +85,13 @@ impl Scheduler {
             return None;
         }
         let mut builder = PlanBuilder::default();
+        if self.in_flight.is_empty() {
+            for sequence in self.sequences.values_mut().filter(|it| it.history.has_outgrown_short_context()) {
+                self.cache.release(sequence);
+                sequence.history.lengthen();
+                sequence.on_disk = OnDisk::Nothing;
+            }
+        }
         if let Some(disk) = &mut self.cache.disk {
             builder.record.exports = disk.export(&mut self.cache.allocator, self.limits.model.kv_cache);
         }
@@ -119,7 +126,9 @@ impl Scheduler {
 
     /// Preempting, trimming, drafting and finding a fault all need to know how the step in flight ended.
     fn can_look_ahead(&self) -> bool {
-        let needs_result = |sequence: &Sequence| sequence.drafter.is_some() || sequence.needs_trim();
+        let needs_result = |sequence: &Sequence| {
+            sequence.drafter.is_some() || sequence.needs_trim() || sequence.history.has_outgrown_short_context()
+        };
         self.in_flight.len() == 1
             && self.sequences.values().all(|sequence| sequence.suspect.is_none())
             && self.sequences.values().all(|sequence| sequence.running.is_none() || !needs_result(sequence))

@@ -1,6 +1,6 @@
 //! One request's progress. It closes the gap between the tokens that it has and those that have been computed.
 
-use std::collections::VecDeque;
+use std::{collections::VecDeque, ops::Range};
 
 use tailrace_kv_cache::{Allocation, Digest, Room, StoredUnit};
 use tailrace_types::{CacheMiss, Drafter, Logprobs, Prompt, Request, Sampling, SequenceId, Tile, TokenId, Usage};
@@ -26,6 +26,8 @@ pub(crate) struct Sequence {
     pub reply_limit: usize,
 
     pub history: History,
+    /// No chunk may end inside one of its images.
+    has_whole_images: bool,
     /// `None` while it waits.
     pub running: Option<Running>,
     /// It has finished or been cancelled, and only waits for its last step so that the cache gets that too.
@@ -94,7 +96,8 @@ impl Sequence {
             prompt_logprobs: request.prompt_logprobs,
             drafter: request.drafter,
             reply_limit: limits.reply_limit(&request.prompt, request.max_tokens),
-            history: History::new(request.prompt, window, &request.cache_salt),
+            history: History::new(request.prompt, window, &request.cache_salt, limits.model.short_context),
+            has_whole_images: limits.model.bidirectional_tokens > 0,
             running: None,
             ended: false,
             on_disk: OnDisk::Nothing,
@@ -150,7 +153,13 @@ impl Sequence {
     pub fn room_at(&self, Position { tokens, trims }: Position) -> Room {
         let window = self.history.window;
         let entries = |tokens: usize| (tokens.min(self.target()) - window.trimmed(trims).len()).min(window.cap);
-        Room { reserved: entries(usize::MAX), next: entries(tokens + 1) }
+        Room { reserved: entries(usize::MAX), next: entries(self.uncut(tokens + 1).end) }
+    }
+
+    /// The nearest places on either side of `tokens` at which a chunk may end.
+    pub fn uncut(&self, tokens: usize) -> Range<usize> {
+        let mut slots = self.prompt().tiles.iter().filter(|_| self.has_whole_images).flat_map(|tile| &tile.slots);
+        slots.find(|slot| slot.start < tokens && tokens < slot.end).cloned().unwrap_or(tokens..tokens)
     }
 
     /// Its blocks and the room that they should have, if it has something to compute.
@@ -193,9 +202,10 @@ impl Sequence {
         marks
     }
 
-    /// The last token of a reply is never computed.
+    /// The last token of a reply is never computed, and a short sequence stops where it must start again.
     pub fn final_target(&self) -> usize {
-        self.prompt().tokens.len().saturating_add(self.reply_limit.saturating_sub(1))
+        let last = self.prompt().tokens.len().saturating_add(self.reply_limit.saturating_sub(1));
+        last.min(self.history.short_limit().unwrap_or(usize::MAX))
     }
 
     fn target(&self) -> usize {

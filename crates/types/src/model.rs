@@ -8,6 +8,12 @@ pub struct ModelInfo {
     pub vocab_size: usize,
     /// The longest sequence that the model was trained for.
     pub context_length: usize,
+    /// LongRoPE's original context. A longer sequence has other frequencies in all its entries, so it shares none with
+    /// a shorter one, and a reply that outgrows this length is computed again.
+    pub short_context: Option<usize>,
+    /// The most tokens in an image whose tokens see each other both ways, and which no chunk may therefore cut. Zero
+    /// if images are causal.
+    pub bidirectional_tokens: usize,
     /// False for a text model, and for a vision model loaded without its tower.
     pub takes_images: bool,
     pub kv_cache: KvCacheSpec,

@@ -126,6 +126,8 @@ pub struct Chunk {
     pub start: usize,
     /// The tokens that trims have removed.
     pub trimmed: Range<usize>,
+    /// The sequence is no longer than [`crate::ModelInfo::short_context`].
+    pub is_short: bool,
     pub input: Input,
     /// Guesses at the tokens after `input`. Only with `sample`, and never with `prompt_logprobs`.
     ///

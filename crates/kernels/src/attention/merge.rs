@@ -35,7 +35,7 @@ impl Cpu {
             vectorised!(self.isa, V => {
                 for (head, out) in out.chunks_mut(dim).enumerate() {
                     let indices = places[token].iter().map(|(first, stride)| first + head / group * stride + head % group);
-                    join(indices.map(|index| &partials[index * partial_len(spec)..][..partial_len(spec)]), out);
+                    join(spec, head, indices.map(|index| &partials[index * partial_len(spec)..][..partial_len(spec)]), out);
                 }
             });
         });
@@ -43,10 +43,10 @@ impl Cpu {
 }
 
 #[inline(always)]
-fn join<'a>(partials: impl Iterator<Item = &'a [f32]> + Clone, out: &mut [f32]) {
+fn join<'a>(spec: &Attention, head: usize, partials: impl Iterator<Item = &'a [f32]> + Clone, out: &mut [f32]) {
     let dim = out.len();
     let peak = partials.clone().map(|partial| partial[dim]).fold(NO_SCORE, f32::max);
-    let mut total = 0.0;
+    let mut total = spec.sink_weight(head, peak);
     out.fill(0.0);
     for partial in partials {
         let share = (partial[dim] - peak).exp();

@@ -144,7 +144,7 @@ impl Cpu {
                 // SAFETY: the caller's promise.
                 let out = unsafe { out.part(token, index * dim..(index + 1) * dim) };
                 out.copy_from_slice(sums);
-                math::scale(out, total.recip());
+                math::scale(out, (total + head.spec.sink_weight(index, peak)).recip());
             }
         };
         vectorised!(self.isa, V => prefill::attend::<V>(head, queries.clone(), &mut finish));

@@ -7,6 +7,8 @@ use crate::{Cpu, scratch::Scratch, simd::vectorised};
 #[derive(Debug, Clone, Copy)]
 pub struct Rope<'a> {
     pub frequencies: &'a [f32],
+    /// In their place where `position[1]` is negative.
+    pub short_frequencies: Option<&'a [f32]>,
     pub axes: &'a [u32],
     /// The first dimension that rotates.
     pub first: usize,
@@ -26,6 +28,7 @@ impl Cpu {
     /// Rotates `[heads, rows, dim]` keys by `positions` on every axis, without scaling them again.
     pub fn shift_keys(&self, mut keys: Entries, [heads, dim]: [usize; 2], rope: &Rope, positions: i32) {
         self.for_each(&mut keys.split(heads), 1, &|keys| {
+            let rope = Rope { short_frequencies: None, ..*rope };
             let rotation = rope.rotation([positions; 3], 1.0);
             let mut key = Scratch::new(dim);
             vectorised!(self.isa, V => {
@@ -43,7 +46,8 @@ impl Rope<'_> {
     pub(super) fn rotation(&self, position: [i32; 3], scale: f32) -> Rotation<'_> {
         let pairs = self.frequencies.len();
         let mut table = Scratch::new(2 * pairs);
-        for (pair, (frequency, &axis)) in self.frequencies.iter().zip(self.axes).enumerate() {
+        let frequencies = self.short_frequencies.filter(|_| position[1] < 0).unwrap_or(self.frequencies);
+        for (pair, (frequency, &axis)) in frequencies.iter().zip(self.axes).enumerate() {
             let (sine, cosine) = (position[axis as usize] as f32 * frequency).sin_cos();
             table[pair] = sine * scale;
             table[pairs + pair] = cosine * scale;

@@ -138,6 +138,8 @@ mod tests {
             value_dim: 8,
             causal: true,
             window: None,
+            chunked: false,
+            sinks: None,
             clip: None,
             query_norm: None,
             key_norm: None,
@@ -152,8 +154,17 @@ mod tests {
             (50..74).collect(),
         ];
         let tokens = [0..1, 1..2, 2..5, 5..6];
-        let sequences: Vec<_> =
-            tables.iter().zip(tokens).map(|(table, tokens)| Sequence { tokens, kv_len: 1500, table }).collect();
+        let sequences: Vec<_> = tables
+            .iter()
+            .zip(tokens)
+            .map(|(table, tokens)| Sequence {
+                tokens,
+                kv_len: 1500,
+                table,
+                bidirectional: &[],
+                outreaches_window: false,
+            })
+            .collect();
         let mut reads = HashMap::new();
         let mut seen = [0; 6];
         for span in Spans::new(&spec, &sequences).partial {

@@ -20,6 +20,10 @@ pub struct Attention<'a> {
     pub causal: bool,
     /// A query sees only the entries that are less than this far from its own, on either side.
     pub window: Option<usize>,
+    /// The window is the query's own chunk of that many entries.
+    pub chunked: bool,
+    /// For each head, a score that joins the softmax and has no value.
+    pub sinks: Option<&'a [f32]>,
     pub clip: Option<f32>,
     /// Over the first `span` dimensions of each head.
     pub query_norm: Option<Norm<'a>>,
@@ -57,6 +61,10 @@ pub struct Sequence<'a> {
     pub kv_len: usize,
     /// Blocks that none of its tokens sees are never looked at.
     pub table: &'a [BlockId],
+    /// Ranges of entries whose queries also see the later entries of their range.
+    pub bidirectional: &'a [Range<usize>],
+    /// And the earlier ones, even beyond the window.
+    pub outreaches_window: bool,
 }
 
 #[inline(always)]
@@ -78,7 +86,16 @@ impl Attention<'_> {
         let own = sequence.kv_len + token;
         let len = sequence.kv_len + sequence.tokens.len();
         let window = self.window.unwrap_or(len);
-        (own + 1).saturating_sub(window)..if self.causal { own + 1 } else { len.min(own.saturating_add(window)) }
+        let first = if self.chunked { own - own % window } else { (own + 1).saturating_sub(window) };
+        let span = sequence.bidirectional.iter().find(|span| span.contains(&own));
+        let first = span.filter(|_| sequence.outreaches_window).map_or(first, |span| first.min(span.start));
+        first..if self.causal { span.map_or(own + 1, |span| span.end) } else { len.min(own.saturating_add(window)) }
+    }
+
+    /// What a head's sink adds to the sum of its weights, which are relative to the score `peak`.
+    #[inline(always)]
+    pub(super) fn sink_weight(&self, head: usize, peak: f32) -> f32 {
+        self.sinks.map_or(0.0, |sinks| (sinks[head] - peak).exp())
     }
 
     /// Writes a token's queries, already scaled, and then its keys.

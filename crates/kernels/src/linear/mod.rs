@@ -189,8 +189,10 @@ impl Batch<'_> {
             if let Some(activation) = linear.activation {
                 activation.apply::<V>(sums);
             }
-            if linear.gated {
-                math::multiply(sums, ups);
+            match linear.activation {
+                _ if !linear.gated => {}
+                Some(activation) => activation.gate(sums, ups),
+                None => math::multiply(sums, ups),
             }
             let scale = linear.gate.map_or(linear.scale, |gate| linear.scale / (1.0 + (-gate.row(token)[0]).exp()));
             // SAFETY: no other task has both this token and these columns.

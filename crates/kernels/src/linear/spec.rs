@@ -6,11 +6,17 @@ use crate::{
     simd::{LANES, Vector, math},
 };
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Activation {
     Silu,
     Gelu,
     GeluTanh,
+    SquaredRelu,
+    /// `x sigmoid(alpha x)` of the gate capped at `limit`, times one more than the up projection clamped to `±limit`.
+    ClampedSwiglu {
+        alpha: f32,
+        limit: f32,
+    },
 }
 
 impl Activation {
@@ -22,8 +28,24 @@ impl Activation {
                 Self::Silu => math::silu(x),
                 Self::Gelu => math::gelu(x),
                 Self::GeluTanh => math::gelu_tanh(x),
+                Self::SquaredRelu => x.if_below(V::zero(), V::zero(), x * x),
+                Self::ClampedSwiglu { alpha, limit } => {
+                    let capped = V::splat(limit).if_below(x, V::splat(limit), x);
+                    capped * math::sigmoid(capped * V::splat(alpha))
+                }
             };
             activated.write_some(chunk);
+        }
+    }
+
+    /// Multiplies activated gates by the up projection.
+    #[inline(always)]
+    pub(crate) fn gate(self, gates: &mut [f32], ups: &[f32]) {
+        match self {
+            Self::ClampedSwiglu { limit, .. } => {
+                gates.iter_mut().zip(ups).for_each(|(gate, up)| *gate *= up.clamp(-limit, limit) + 1.0);
+            }
+            _ => math::multiply(gates, ups),
         }
     }
 }

@@ -35,7 +35,7 @@ fn check(cpu: &Cpu, spec: &Attention, latent: bool, precision: Precision) {
     let mut end = 0;
     let sequences = tables.iter().zip(SEQUENCES).map(|(table, (kv_len, new, _))| {
         end += new;
-        Sequence { tokens: end - new..end, kv_len, table }
+        Sequence { tokens: end - new..end, kv_len, table, bidirectional: &[], outreaches_window: false }
     });
     let sequences: Vec<_> = sequences.collect();
     // Rows that no sequence has written hold NaN, which must never be read.
@@ -122,6 +122,8 @@ fn a_ragged_batch_matches_a_plain_softmax() {
             value_dim,
             causal,
             window,
+            chunked: false,
+            sinks: None,
             clip,
             query_norm,
             key_norm,

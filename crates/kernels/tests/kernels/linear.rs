@@ -207,6 +207,7 @@ fn activations_hold_over_their_whole_range() {
             Activation::Silu => x / (1.0 + (-x).exp()),
             Activation::Gelu => x * normal_below(x),
             Activation::GeluTanh => 0.5 * x * (1.0 + ((2.0 / PI).sqrt() * (x + 0.044_715 * x.powi(3))).tanh()),
+            other => unreachable!("{other:?} is compared with its portable form"),
         };
         for cpu in cpus() {
             let mut out = vec![0.0; inputs.len()];

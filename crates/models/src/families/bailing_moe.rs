@@ -9,7 +9,7 @@ use crate::{
     Config,
     decoder::Decoder,
     layers::{Biases, Layer, Moe, NormKind, Rotary, SelfAttention, TextBuilder},
-    weights::Weights,
+    weights::{Rows, Weights},
 };
 
 pub fn build(config: &Config, root: &Weights) -> Result<Decoder> {
@@ -49,10 +49,11 @@ pub fn build(config: &Config, root: &Weights) -> Result<Decoder> {
     };
     // A quantised head was normalised before it was quantised.
     let norms_head = config.flag("norm_head")? && !text.lm_head.is_quantized();
-    text.decoder_with_head(layer, |head| {
+    let adjust = |head: Rows| {
         let normalized = || Ok(with_unit_columns(head.read_floats()?, text.hidden));
         if norms_head { text.lm_head.computed(&[text.vocab_size, text.hidden], normalized) } else { Ok(head) }
-    })
+    };
+    text.decoder_within(Rotary::context_length(config)?, adjust, layer)
 }
 
 fn with_unit_columns(mut matrix: Vec<f32>, columns: usize) -> Vec<f32> {

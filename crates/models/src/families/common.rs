@@ -12,18 +12,19 @@ use crate::{
 
 impl TextBuilder<'_> {
     pub fn decoder(&self, layer: impl Fn(usize, &Weights) -> Result<Layer>) -> Result<Decoder> {
-        self.decoder_with_head(layer, Ok)
+        self.decoder_within(Rotary::context_length(&self.config)?, Ok, layer)
     }
 
     /// `adjust` may change the rows of an output layer that is not tied.
-    pub fn decoder_with_head(
+    pub fn decoder_within(
         &self,
-        layer: impl Fn(usize, &Weights) -> Result<Layer>,
+        context_length: usize,
         adjust: impl FnOnce(Rows) -> Result<Rows>,
+        layer: impl Fn(usize, &Weights) -> Result<Layer>,
     ) -> Result<Decoder> {
         let loader = self.body.loader;
         let shape = [self.vocab_size, self.hidden];
-        let embedding = self.body.at_any(&["embed_tokens", "word_embeddings"]);
+        let embedding = self.body.at_any(&["embed_tokens", "word_embeddings", "embeddings"]);
         let table = embedding.rows(&shape)?;
         loader.footprint.borrow_mut().has_floats = !embedding.is_quantized();
         let untied_head = self.untied_head(&table)?.map(adjust).transpose()?;
@@ -44,15 +45,26 @@ impl TextBuilder<'_> {
 
         let layers = (0..self.layers).map(|index| layer(index, &self.body.at("layers").at(index)));
         let layers: Vec<Layer> = layers.collect::<Result<_>>()?;
-        let context_length = Rotary::context_length(&self.config)?;
         let spec = ModelSpec {
             vocab_size: self.vocab_size,
             hidden_size: self.hidden,
             context_length,
-            layers: layers.iter().map(|layer| layer.mixer.cache_spec().within(context_length)).collect(),
+            short_context: None,
+            pad_token: None,
+            layers: layers.iter().filter_map(|layer| Some(layer.mixer.cache_spec()?.within(context_length))).collect(),
         };
-        let norm = self.norm(&self.body.at("norm"))?;
-        Ok(Decoder { spec, embedding, embedding_scale: 1.0, layers, norm, lm_head, logit_scale: 1.0 })
+        let norm = self.norm(&self.body.at_any(&["norm", "norm_f", "embedding_norm", "final_layernorm"]))?;
+        Ok(Decoder {
+            spec,
+            embedding,
+            embedding_scale: 1.0,
+            per_layer_embedding: None,
+            layers,
+            norm,
+            lm_head,
+            logit_scale: 1.0,
+            logit_cap: None,
+        })
     }
 
     /// The LM head, unless it is tied to the embeddings. As in transformers, a stored one that differs overrides the

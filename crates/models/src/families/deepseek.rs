@@ -30,10 +30,7 @@ pub fn build_v3(config: &Config, root: &Weights) -> Result<Decoder> {
         "routed_scaling_factor": 2.5, "topk_group": 4,
     });
     let text = TextBuilder::new(&config.with_defaults(defaults), root, NormKind::Rms)?;
-    let mut experts = experts(&text, "n_shared_experts", 2)?;
-    experts.router.scoring = Scoring::Sigmoid;
-    experts.router_bias = Some("gate.e_score_correction_bias");
-    decoder(&text, &experts)
+    decoder(&text, &v3_experts(&text)?)
 }
 
 pub fn build_mistral4(config: &Config, root: &Weights) -> Result<Decoder> {
@@ -59,6 +56,14 @@ pub(super) fn experts(text: &TextBuilder, shared_key: &str, ranked_by: usize) ->
         config.or("moe_shared_expert_intermediate_size", shape.inner)? * config.or(shared_key, 0usize)?;
     shape.shared = (shared_inner > 0).then_some(("mlp.shared_experts", shared_inner));
     Ok(shape)
+}
+
+/// The same with sigmoid scores, and a bias that only helps to choose.
+pub(super) fn v3_experts(text: &TextBuilder) -> Result<MoeShape> {
+    let mut experts = experts(text, "n_shared_experts", 2)?;
+    experts.router.scoring = Scoring::Sigmoid;
+    experts.router_bias = Some("gate.e_score_correction_bias");
+    Ok(experts)
 }
 
 fn decoder(text: &TextBuilder, experts: &MoeShape) -> Result<Decoder> {

@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 use serde_json::json;
-use tailrace_ops::Attention;
+use tailrace_ops::{Attention, ImageMask};
 
 use crate::{
     Config,
@@ -39,7 +39,12 @@ pub fn build(config: &Config, root: &Weights) -> Result<Decoder> {
         let window = windows[index];
         let norm = |name| text.norm(&layer.at(name)).map(Some);
         let scale = config.get::<f32>("query_pre_attn_scalar")?.sqrt().recip();
-        let spec = Attention { window, scale, ..text.attention(Some(if window.is_some() { &local } else { &global })) };
+        let spec = Attention {
+            window,
+            scale,
+            images: ImageMask::Ahead,
+            ..text.attention(Some(if window.is_some() { &local } else { &global }))
+        };
         let spec = text.with_head_norms(spec, &layer.at("self_attn"), ["q_norm", "k_norm"])?;
         let mut attention = SelfAttention::load(&text, layer, spec, Biases::all(config.flag("attention_bias")?))?;
         attention.output.norm = norm("post_attention_layernorm")?;

@@ -8,7 +8,7 @@ use crate::{
     Config,
     decoder::Decoder,
     layers::{
-        Biases, FeedForward, Layer, Mamba, Mixer, Mlp, Moe, MoeShape, NormKind, SelfAttention, TextBuilder,
+        Biases, FeedForward, Layer, Mamba, MambaShape, Mixer, Mlp, Moe, MoeShape, NormKind, SelfAttention, TextBuilder,
         softmax_top_k,
     },
     weights::Weights,
@@ -43,6 +43,19 @@ fn experts(text: &TextBuilder) -> Result<MoeShape> {
     softmax_top_k(text, "intermediate_size", true)
 }
 
+fn mamba_shape(text: &TextBuilder) -> Result<MambaShape> {
+    let config = &text.config;
+    Ok(MambaShape {
+        heads: config.size("mamba_n_heads")?,
+        inner: config.size("mamba_expand")? * text.hidden,
+        groups: config.size("mamba_n_groups")?,
+        state_dim: config.size("mamba_d_state")?,
+        taps: config.size("mamba_d_conv")?,
+        conv_bias: config.or("mamba_conv_bias", true)?,
+        projection_bias: config.flag("mamba_proj_bias")?,
+    })
+}
+
 fn decoder(
     config: &Config,
     root: &Weights,
@@ -57,7 +70,12 @@ fn decoder(
     let rope = has_positions.then(|| text.rope()).transpose()?;
     let decoder = text.decoder(|index, layer| {
         let mixer: Box<dyn Mixer> = if is_mamba[index] {
-            Box::new(Mamba::load(&text, layer)?)
+            Box::new(Mamba::load(
+                &text,
+                text.norm(&layer.at("input_layernorm"))?,
+                &layer.at("mamba"),
+                &mamba_shape(&text)?,
+            )?)
         } else {
             let spec = Attention { scale: multiplier("attention_multiplier")?, ..text.attention(rope.as_ref()) };
             Box::new(SelfAttention::load(&text, layer, spec, Biases::all(config.flag("attention_bias")?))?)

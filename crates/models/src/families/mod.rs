@@ -43,20 +43,29 @@ const TEXT_MODELS: &[(&str, Build)] = &[
     ("olmoe", olmoe::build),
     ("phimoe", phimoe::build),
     ("qwen2", qwen::build_qwen2),
+    ("qwen2_5_vl_text", qwen::build_qwen2_vl),
     ("qwen2_moe", qwen::build_qwen2_moe),
+    ("qwen2_vl_text", qwen::build_qwen2_vl),
     ("qwen3", qwen::build_qwen3),
     ("qwen3_5_moe_text", qwen3_5::build_moe),
     ("qwen3_5_text", qwen3_5::build_dense),
     ("qwen3_moe", qwen::build_qwen3_moe),
+    ("qwen3_vl_moe_text", qwen::build_qwen3_vl_moe),
+    ("qwen3_vl_text", qwen::build_qwen3_vl),
     ("stablelm", stablelm::build),
 ];
 
 /// Models that put a text model and a vision tower together, with the text model's usual type.
 const WRAPPERS: &[(&str, &str, Wrapper)] = &[
+    ("gemma3", "gemma3_text", vision::GEMMA3),
     ("idefics3", "llama", vision::IDEFICS3),
     ("mistral3", "mistral", vision::PIXTRAL),
-    ("qwen3_5", "qwen3_5_text", vision::QWEN),
-    ("qwen3_5_moe", "qwen3_5_moe_text", vision::QWEN),
+    ("qwen2_5_vl", "qwen2_5_vl_text", vision::QWEN2_5),
+    ("qwen2_vl", "qwen2_vl_text", vision::QWEN2),
+    ("qwen3_5", "qwen3_5_text", vision::QWEN3_5),
+    ("qwen3_5_moe", "qwen3_5_moe_text", vision::QWEN3_5),
+    ("qwen3_vl", "qwen3_vl_text", vision::QWEN3),
+    ("qwen3_vl_moe", "qwen3_vl_moe_text", vision::QWEN3),
     ("smolvlm", "llama", vision::IDEFICS3),
 ];
 

@@ -17,9 +17,7 @@ pub fn build(config: &Config, root: &Weights) -> Result<Decoder> {
     let experts = softmax_top_k(&text, "intermediate_size", config.flag("norm_topk_prob")?)?;
     text.decoder(|_, layer| {
         let spec = Attention { clip: config.optional("clip_qkv")?, ..text.attention(Some(&rope)) };
-        let mut attention = SelfAttention::load(&text, layer, spec, Biases::all(config.flag("attention_bias")?))?;
-        let norm = |name, heads: usize| text.norm_over(&layer.at("self_attn").at(name), heads * text.head_dim);
-        attention.full_width_norms = Some([norm("q_norm", text.heads)?, norm("k_norm", text.kv_heads)?]);
-        Ok(Layer::new(attention, Moe::load(&text, layer, &experts)?))
+        let attention = SelfAttention::load(&text, layer, spec, Biases::all(config.flag("attention_bias")?))?;
+        Ok(Layer::new(attention.with_full_width_norms(&text, layer)?, Moe::load(&text, layer, &experts)?))
     })
 }

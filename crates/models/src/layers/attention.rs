@@ -1,9 +1,9 @@
 //! Self-attention with grouped heads.
 
 use anyhow::Result;
-use tailrace_ops::{AroundNorm, Attention, Batch, HiddenStates, LayerCacheSpec, Linear, Norm, Ops, Projections};
+use tailrace_ops::{AroundNorm, Attention, HiddenStates, LayerCacheSpec, Linear, Norm, Projections};
 
-use super::{HParams, Mixer, Output, normed};
+use super::{ForwardContext, HParams, Mixer, Output, normed};
 use crate::weights::Weights;
 
 /// Which projections have a bias.
@@ -37,11 +37,19 @@ impl SelfAttention {
 
     /// From `q_proj`, `k_proj` and `v_proj`.
     pub fn separate(hparams: &HParams, norm: Norm, weights: &Weights, spec: Attention, biases: Biases) -> Result<Self> {
+        weights.loader.require(spec.extensions());
         let [queries, keys, values] = widths(&spec);
         let qkv =
             weights.joined(&[("q_proj", queries), ("k_proj", keys), ("v_proj", values)], hparams.hidden, biases.qkv)?;
         let output = hparams.output(&weights.at_any(&["o_proj", "out_proj"]), queries, biases.output)?;
         Ok(Self { norm, qkv, full_width_norms: None, spec, output })
+    }
+
+    /// Adds `q_norm` and `k_norm`, each over all of its heads.
+    pub fn with_full_width_norms(self, hparams: &HParams, layer: &Weights) -> Result<Self> {
+        let [queries, keys, _] = widths(&self.spec);
+        let norm = |name, width| hparams.norm_over(&layer.at("self_attn").at(name), width);
+        Ok(Self { full_width_norms: Some([norm("q_norm", queries)?, norm("k_norm", keys)?]), ..self })
     }
 
     /// From one matrix that holds all three, and the output's.
@@ -52,6 +60,7 @@ impl SelfAttention {
         spec: Attention,
         biases: Biases,
     ) -> Result<Self> {
+        qkv.loader.require(spec.extensions());
         let qkv = qkv.linear(widths(&spec).iter().sum(), hparams.hidden, biases.qkv)?;
         let output = hparams.output(&output, widths(&spec)[0], biases.output)?;
         Ok(Self { norm, qkv, full_width_norms: None, spec, output })
@@ -59,11 +68,12 @@ impl SelfAttention {
 }
 
 impl Mixer for SelfAttention {
-    fn cache_spec(&self) -> LayerCacheSpec {
-        LayerCacheSpec::of(&self.spec)
+    fn cache_spec(&self) -> Option<LayerCacheSpec> {
+        Some(LayerCacheSpec::of(&self.spec))
     }
 
-    fn mix(&self, ops: &Ops, x: &HiddenStates, batch: &mut Batch<'_>, layer: usize) -> HiddenStates {
+    fn mix(&self, context: &mut ForwardContext, x: &HiddenStates) -> HiddenStates {
+        let ForwardContext { ops, cache_layer: layer, .. } = *context;
         let [q, k, v] = widths(&self.spec);
         let projected = ops.linear(x, &self.qkv, normed(&self.norm));
         let [mut queries, mut keys, values, gate] = projected.split([q, k, v, projected.width() - q - k - v]);
@@ -73,7 +83,7 @@ impl Mixer for SelfAttention {
         }
         let gate = (gate.width() > 0).then_some(&gate);
         let inputs = Projections { queries: &queries, keys: &keys, values: Some(&values), gate };
-        self.output.add_to(ops, &ops.attend(inputs, &self.spec, batch, layer), x)
+        self.output.add_to(ops, &ops.attend(inputs, &self.spec, context.batch, layer), x)
     }
 }
 

@@ -2,11 +2,11 @@
 
 use std::convert::identity;
 
-use anyhow::Result;
-use tailrace_ops::{AroundNorm, Batch, Conv, GatedDelta, HiddenStates, LayerCacheSpec, Linear, Norm, Ops};
+use anyhow::{Result, ensure};
+use tailrace_ops::{AroundNorm, Conv, GatedDelta, HiddenStates, LayerCacheSpec, Linear, Norm};
 
 use super::{
-    HParams, Mixer, NormKind, Output, TextBuilder,
+    ForwardContext, HParams, Mixer, NormKind, Output, TextBuilder,
     hparams::{conv, exact_vector},
     normed,
 };
@@ -22,23 +22,36 @@ pub struct DeltaNet {
     output: Output,
 }
 
+#[derive(Clone, Copy)]
+pub struct DeltaShape {
+    pub key_heads: usize,
+    pub key_dim: usize,
+    pub value_heads: usize,
+    pub value_dim: usize,
+}
+
 impl DeltaNet {
-    pub fn load(text: &TextBuilder, layer: &Weights) -> Result<Self> {
+    /// `input` gives the queries, keys, values and gates, then each head's step, then each head's beta.
+    pub fn load(
+        text: &TextBuilder,
+        layer: &Weights,
+        input: fn(&Weights, DeltaShape, usize) -> Result<Linear>,
+    ) -> Result<Self> {
         let config = &text.config;
         let weights = layer.at("linear_attn");
         let key_heads = config.size("linear_num_key_heads")?;
         let key_dim = config.size("linear_key_head_dim")?;
         let value_heads = config.size("linear_num_value_heads")?;
         let value_dim = config.size("linear_value_head_dim")?;
+        ensure!(value_heads.is_multiple_of(key_heads), "`linear_num_value_heads` is not a multiple of the key heads");
+        config.expect_silu("hidden_act")?;
         let inner = value_heads * value_dim;
         let channels = 2 * key_heads * key_dim + inner;
-        let inputs =
-            [("in_proj_qkv", channels), ("in_proj_z", inner), ("in_proj_a", value_heads), ("in_proj_b", value_heads)];
         let rate = exact_vector(&weights.at("A_log"), value_heads, |log| -log.exp())?;
         let dt_bias = exact_vector(&weights.at("dt_bias"), value_heads, identity)?;
         Ok(Self {
             norm: text.norm(&layer.at("input_layernorm"))?,
-            input: weights.joined(&inputs, text.hidden, false)?,
+            input: input(&weights, DeltaShape { key_heads, key_dim, value_heads, value_dim }, text.hidden)?,
             conv: conv(&weights.at("conv1d"), channels, config.size("linear_conv_kernel_dim")?, false)?,
             delta: GatedDelta { key_heads, value_heads, key_dim, value_dim, rate, dt_bias, shaped: Default::default() },
             gated_norm: HParams { norm_kind: NormKind::Rms, ..text.hparams }
@@ -49,15 +62,22 @@ impl DeltaNet {
 }
 
 impl Mixer for DeltaNet {
-    fn cache_spec(&self) -> LayerCacheSpec {
+    fn cache_spec(&self) -> Option<LayerCacheSpec> {
         let matrices = [self.delta.value_heads, self.delta.value_dim, self.delta.key_dim];
-        LayerCacheSpec::Recurrent { conv: [self.conv.taps() - 1, self.conv.channels()], matrices }
+        Some(LayerCacheSpec::Recurrent { conv: [self.conv.taps() - 1, self.conv.channels()], matrices })
     }
 
-    fn mix(&self, ops: &Ops, x: &HiddenStates, batch: &mut Batch<'_>, layer: usize) -> HiddenStates {
+    fn mix(&self, context: &mut ForwardContext, x: &HiddenStates) -> HiddenStates {
+        let ForwardContext { ops, cache_layer: layer, .. } = *context;
         let widths = [self.conv.channels(), self.delta.value_heads * self.delta.value_dim, 2 * self.delta.value_heads];
         let [qkv, gate, dt_beta] = ops.linear(x, &self.input, normed(&self.norm)).split(widths);
-        let y = ops.gated_delta(&ops.conv(&qkv, &self.conv, batch, layer), &dt_beta, &self.delta, batch, layer);
+        let y = ops.gated_delta(
+            &ops.conv(&qkv, &self.conv, context.batch, layer),
+            &dt_beta,
+            &self.delta,
+            context.batch,
+            layer,
+        );
         let y = ops.norm(&y, &self.gated_norm, AroundNorm { gate_after: Some(&gate), ..AroundNorm::default() });
         self.output.add_to(ops, &y, x)
     }

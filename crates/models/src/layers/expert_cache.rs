@@ -34,7 +34,8 @@ impl ExpertCache {
         let assignments = ops.download(vec![routing.experts.clone()]).wait().remove(0);
         let mut slots = self.slots.borrow_mut();
         let waves = slots.plan(&assignments, routing.experts.dim(0));
-        let targets: Vec<_> = self.layouts.iter().zip(arena.gate_up.parts.iter().chain([&arena.down])).collect();
+        let stacks = arena.gate_up.parts.iter().chain([&arena.down]).chain(arena.biases.iter().flatten());
+        let targets: Vec<_> = self.layouts.iter().zip(stacks).collect();
         let expert_bytes: usize = self.layouts.iter().map(|layout| layout.member_bytes(ops.dtype())).sum();
 
         add_experts(&mut waves.iter().map(|wave| {

@@ -4,7 +4,7 @@ use std::rc::Rc;
 
 use anyhow::Result;
 use tailrace_mlx::{Array, Dtype};
-use tailrace_ops::{Activation, Attention, Conv, Norm, Rope};
+use tailrace_ops::{Activation, Attention, Conv, ImageMask, Norm, Rope};
 
 use super::Output;
 use crate::weights::Weights;
@@ -47,6 +47,15 @@ impl HParams {
         Ok(Norm { centered, span, eps: self.eps, weight: weights.upload(&weight), bias })
     }
 
+    /// An RMS norm with no learned weight.
+    pub fn weightless_norm(&self, weights: &Weights, span: usize) -> Norm {
+        self.rms_norm(weights, &vec![1.0; span])
+    }
+
+    pub fn rms_norm(&self, weights: &Weights, weight: &[f32]) -> Norm {
+        Norm { centered: false, span: weight.len(), eps: self.eps, weight: weights.upload(weight), bias: None }
+    }
+
     /// Plain causal attention, for a family to adjust.
     pub fn attention(&self, rope: Option<&Rc<Rope>>) -> Attention {
         Attention {
@@ -58,6 +67,10 @@ impl HParams {
             scale: (self.head_dim as f32).sqrt().recip(),
             causal: true,
             window: None,
+            chunked: false,
+            images: ImageMask::Causal,
+            sinks: None,
+            is_written: false,
             clip: None,
             query_norm: None,
             key_norm: None,

@@ -4,9 +4,9 @@
 use std::rc::Rc;
 
 use anyhow::Result;
-use tailrace_ops::{Attention, Batch, HiddenStates, LayerCacheSpec, Linear, Matrix, Norm, Ops, Projections, Rope};
+use tailrace_ops::{Attention, HiddenStates, LayerCacheSpec, Linear, Matrix, Norm, Projections, Rope};
 
-use super::{HParams, Mixer, Output, Rotary, TextBuilder, normed};
+use super::{ForwardContext, HParams, Mixer, Output, Rotary, TextBuilder, normed};
 use crate::weights::{Rows, Weights};
 
 /// The two inner norms do not follow `rms_norm_eps`.
@@ -94,11 +94,12 @@ fn head_maps(weights: &Weights, heads: usize, latent: usize, nope_dim: usize, va
 }
 
 impl Mixer for LatentAttention {
-    fn cache_spec(&self) -> LayerCacheSpec {
-        LayerCacheSpec::of(&self.spec)
+    fn cache_spec(&self) -> Option<LayerCacheSpec> {
+        Some(LayerCacheSpec::of(&self.spec))
     }
 
-    fn mix(&self, ops: &Ops, x: &HiddenStates, batch: &mut Batch<'_>, layer: usize) -> HiddenStates {
+    fn mix(&self, context: &mut ForwardContext, x: &HiddenStates) -> HiddenStates {
+        let ForwardContext { ops, cache_layer: layer, .. } = *context;
         let projected = ops.linear(x, &self.input, normed(&self.norm));
         let [mut queries, keys] = projected.split([projected.width() - self.spec.key_dim, self.spec.key_dim]);
         if let Some((norm, expand)) = &self.expand_queries {
@@ -108,7 +109,7 @@ impl Mixer for LatentAttention {
         let attended = ops.attend(
             Projections { queries: &queries, keys: &keys, values: None, gate: None },
             &self.spec,
-            batch,
+            context.batch,
             layer,
         );
         self.output.add_to(ops, &ops.linear_by_head(&attended, &self.out_of_latent), x)

@@ -1,19 +1,41 @@
 //! One transformer layer: a token mixer, then a feed-forward block.
 
-use tailrace_ops::{Batch, HiddenStates, LayerCacheSpec, Ops};
+use tailrace_ops::{HiddenStates, LayerCacheSpec};
+
+use super::ForwardContext;
 
 /// The token mixer of a layer: attention, or a recurrent block.
 pub(crate) trait Mixer {
-    fn cache_spec(&self) -> LayerCacheSpec;
+    /// `None` if it caches nothing of its own.
+    fn cache_spec(&self) -> Option<LayerCacheSpec>;
 
     /// `x` plus the block's output.
-    fn mix(&self, ops: &Ops, x: &HiddenStates, batch: &mut Batch<'_>, layer: usize) -> HiddenStates;
+    fn mix(&self, context: &mut ForwardContext, x: &HiddenStates) -> HiddenStates;
 }
 
 /// The feed-forward block of a layer, which treats each token separately.
 pub(crate) trait FeedForward {
     /// `residual` plus the block's output for `x`.
-    fn add_to(&self, ops: &Ops, x: &HiddenStates, residual: &HiddenStates) -> HiddenStates;
+    fn add_to(&self, context: &ForwardContext, x: &HiddenStates, residual: &HiddenStates) -> HiddenStates;
+}
+
+/// Stands for the block that a layer lacks.
+pub(crate) struct Identity;
+
+impl Mixer for Identity {
+    fn cache_spec(&self) -> Option<LayerCacheSpec> {
+        None
+    }
+
+    fn mix(&self, _: &mut ForwardContext, x: &HiddenStates) -> HiddenStates {
+        x.clone()
+    }
+}
+
+impl FeedForward for Identity {
+    fn add_to(&self, _: &ForwardContext, _: &HiddenStates, residual: &HiddenStates) -> HiddenStates {
+        residual.clone()
+    }
 }
 
 pub(crate) struct Layer {
@@ -28,21 +50,14 @@ impl Layer {
         Self { mixer: Box::new(mixer), feed_forward: Box::new(feed_forward), parallel: false }
     }
 
-    /// Every token goes through the mixer, to fill the KV cache. Only `logit_rows` go further.
-    pub fn apply(
-        &self,
-        ops: &Ops,
-        x: &HiddenStates,
-        batch: &mut Batch<'_>,
-        index: usize,
-        logit_rows: Option<&[usize]>,
-    ) -> HiddenStates {
-        let narrowed = |x: &HiddenStates| logit_rows.map_or_else(|| x.clone(), |rows| ops.select_rows(x, rows));
-        let mixed = narrowed(&self.mixer.mix(ops, x, batch, index));
+    /// Every token goes through the mixer, to fill the KV cache. Only the context's `logit_rows` go further.
+    pub fn apply(&self, context: &mut ForwardContext, x: &HiddenStates) -> HiddenStates {
+        let mixed = self.mixer.mix(context, x);
+        let mixed = context.narrowed(&mixed);
         match (mixed.count(), self.parallel) {
             (0, _) => mixed,
-            (_, true) => self.feed_forward.add_to(ops, &narrowed(x), &mixed),
-            (_, false) => self.feed_forward.add_to(ops, &mixed, &mixed),
+            (_, true) => self.feed_forward.add_to(context, &context.narrowed(x), &mixed),
+            (_, false) => self.feed_forward.add_to(context, &mixed, &mixed),
         }
     }
 }

@@ -4,10 +4,10 @@ use std::convert::identity;
 
 use anyhow::{Result, ensure};
 use serde_json::Value;
-use tailrace_ops::{AroundNorm, Batch, Conv, HiddenStates, LayerCacheSpec, Linear, Norm, Ops, Ssm};
+use tailrace_ops::{AroundNorm, Conv, HiddenStates, LayerCacheSpec, Linear, Norm, Ssm};
 
 use super::{
-    Mixer, Output, TextBuilder,
+    ForwardContext, Mixer, Output, TextBuilder,
     hparams::{conv, exact_vector},
     normed,
 };
@@ -23,17 +23,26 @@ pub struct Mamba {
     output: Output,
 }
 
+/// The sizes of a Mamba-2 block, which each family's config spells in its own way.
+pub struct MambaShape {
+    pub heads: usize,
+    pub inner: usize,
+    pub groups: usize,
+    pub state_dim: usize,
+    pub taps: usize,
+    pub conv_bias: bool,
+    pub projection_bias: bool,
+}
+
 impl Mamba {
-    pub fn load(text: &TextBuilder, layer: &Weights) -> Result<Self> {
+    pub fn load(text: &TextBuilder, norm: Norm, weights: &Weights, shape: &MambaShape) -> Result<Self> {
         let config = &text.config;
-        let weights = layer.at("mamba");
-        let heads = config.size("mamba_n_heads")?;
-        let groups = config.size("mamba_n_groups")?;
-        let state_dim = config.size("mamba_d_state")?;
-        let inner = config.size("mamba_expand")? * text.hidden;
-        ensure!(inner.is_multiple_of(heads) && heads.is_multiple_of(groups), "`mamba_n_heads` does not divide evenly");
+        let MambaShape { heads, inner, groups, state_dim, taps, conv_bias, projection_bias: biased } = *shape;
+        ensure!(
+            inner.is_multiple_of(heads) && heads.is_multiple_of(groups),
+            "the config's {heads} Mamba heads do not divide evenly"
+        );
         let channels = inner + 2 * groups * state_dim;
-        let biased = config.flag("mamba_proj_bias")?;
         // Configs spell infinity in several ways, none of them a JSON number, so anything else means no limit.
         let [shortest, longest] = config.or("time_step_limit", [Value::Null, Value::Null])?.map(|limit| limit.as_f64());
         let ssm = Ssm {
@@ -47,14 +56,9 @@ impl Mamba {
             skip: exact_vector(&weights.at("D"), heads, identity)?,
         };
         Ok(Self {
-            norm: text.norm(&layer.at("input_layernorm"))?,
+            norm,
             input: weights.at("in_proj").linear(inner + channels + heads, text.hidden, biased)?,
-            conv: conv(
-                &weights.at("conv1d"),
-                channels,
-                config.size("mamba_d_conv")?,
-                config.or("mamba_conv_bias", true)?,
-            )?,
+            conv: conv(&weights.at("conv1d"), channels, taps, conv_bias)?,
             ssm,
             gated_norm: Norm { span: inner / groups, ..text.norm_over(&weights.at("norm"), inner)? },
             output: text.output(&weights.at("out_proj"), inner, biased)?,
@@ -63,15 +67,16 @@ impl Mamba {
 }
 
 impl Mixer for Mamba {
-    fn cache_spec(&self) -> LayerCacheSpec {
+    fn cache_spec(&self) -> Option<LayerCacheSpec> {
         let matrices = [self.ssm.heads, self.ssm.head_dim, self.ssm.state_dim];
-        LayerCacheSpec::Recurrent { conv: [self.conv.taps() - 1, self.conv.channels()], matrices }
+        Some(LayerCacheSpec::Recurrent { conv: [self.conv.taps() - 1, self.conv.channels()], matrices })
     }
 
-    fn mix(&self, ops: &Ops, x: &HiddenStates, batch: &mut Batch<'_>, layer: usize) -> HiddenStates {
+    fn mix(&self, context: &mut ForwardContext, x: &HiddenStates) -> HiddenStates {
+        let ForwardContext { ops, cache_layer: layer, .. } = *context;
         let widths = [self.ssm.heads * self.ssm.head_dim, self.conv.channels(), self.ssm.heads];
         let [gate, xbc, dt] = ops.linear(x, &self.input, normed(&self.norm)).split(widths);
-        let y = ops.ssm(&ops.conv(&xbc, &self.conv, batch, layer), &dt, &self.ssm, batch, layer);
+        let y = ops.ssm(&ops.conv(&xbc, &self.conv, context.batch, layer), &dt, &self.ssm, context.batch, layer);
         let y = ops.norm(&y, &self.gated_norm, AroundNorm { gate_before: Some(&gate), ..AroundNorm::default() });
         self.output.add_to(ops, &y, x)
     }

@@ -1,12 +1,15 @@
-//! The mixture-of-experts (MoE) layer, and its loader for every layout of experts.
+//! The usual mixture-of-experts (MoE) layer: a router, routed experts, and perhaps a shared one.
 
-use std::{convert::identity, iter::once};
+use std::convert::identity;
 
 use anyhow::{Result, ensure};
-use tailrace_ops::{AroundNorm, Experts, Fused, HiddenStates, Linear, Norm, Ops, Router, Scoring, Waves};
+use tailrace_ops::{AroundNorm, Fused, HiddenStates, Linear, Norm, Ops, Router, Scoring};
 
-use super::{FeedForward, Mlp, TextBuilder, expert_cache::ExpertCache, hparams::exact_vector};
-use crate::weights::{Precision, Rows, Weights};
+use super::{FeedForward, ForwardContext, Mlp, RoutedExperts, TextBuilder, exact_vector, find_experts};
+use crate::{
+    Config,
+    weights::{Precision, Weights},
+};
 
 /// The sizes and routing of a family's experts.
 #[derive(Clone)]
@@ -20,15 +23,40 @@ pub struct MoeShape {
     pub shared: Option<(&'static str, usize)>,
     /// The shared expert is weighed by the sigmoid of `shared_expert_gate`.
     pub gates_shared: bool,
+    /// Fused experts are stored with their inputs first, even where their shapes cannot show it.
+    pub is_transposed: bool,
+}
+
+impl MoeShape {
+    /// The router, with its bias from the block's weights.
+    pub fn load_router(&self, weights: &Weights) -> Result<Router> {
+        let bias = self.router_bias.map(|name| exact_vector(&weights.at(name), self.experts, identity)).transpose()?;
+        Ok(Router { bias, ..self.router.clone() })
+    }
+}
+
+pub fn router_logits(ops: &Ops, x: &HiddenStates, gate: &Linear, norm: Option<&Norm>) -> HiddenStates {
+    ops.linear(x, gate, Fused { norm, f32_output: true, ..Fused::default() })
 }
 
 /// A softmax over all the experts, then the top `num_experts_per_tok`, with no shared expert.
 pub fn softmax_top_k(text: &TextBuilder, inner_key: &str, normalize: bool) -> Result<MoeShape> {
-    let config = &text.config;
+    top_k_of(&text.config, "num_experts_per_tok", inner_key, normalize)
+}
+
+pub fn top_k_of(config: &Config, top_k_key: &str, inner_key: &str, normalize: bool) -> Result<MoeShape> {
     let experts = config.size(config.spelling(&["num_experts", "num_local_experts", "n_routed_experts"]))?;
-    let top_k = config.size("num_experts_per_tok")?;
-    ensure!(top_k <= experts, "`num_experts_per_tok` is {top_k}, but there are only {experts} experts");
-    let router = Router { top_k, scoring: Scoring::Softmax, bias: None, groups: None, normalize, scale: 1.0 };
+    let top_k = config.size(top_k_key)?;
+    ensure!(top_k <= experts, "`{top_k_key}` is {top_k}, but there are only {experts} experts");
+    let router = Router {
+        top_k,
+        scoring: Scoring::Softmax,
+        bias: None,
+        groups: None,
+        normalize,
+        scale: 1.0,
+        expert_scales: None,
+    };
     Ok(MoeShape {
         experts,
         inner: config.size(inner_key)?,
@@ -36,6 +64,7 @@ pub fn softmax_top_k(text: &TextBuilder, inner_key: &str, normalize: bool) -> Re
         router_bias: None,
         shared: None,
         gates_shared: false,
+        is_transposed: false,
     })
 }
 
@@ -45,17 +74,14 @@ pub struct Moe {
     gate: Linear,
     router: Router,
     count: usize,
-    /// Every expert, or when they are offloaded, the slots that hold some of them.
-    experts: Experts,
-    expert_cache: Option<ExpertCache>,
+    experts: RoutedExperts,
     scale: f32,
     shared: Option<Mlp>,
 }
 
 impl Moe {
     pub fn load(text: &TextBuilder, layer: &Weights, shape: &MoeShape) -> Result<Self> {
-        let weights = layer.at_any(&["mlp", "block_sparse_moe"]);
-        let loader = layer.loader;
+        let weights = layer.at_any(&["mlp", "block_sparse_moe", "feed_forward"]);
         let count = shape.experts;
         let careful = weights.with_precision(Precision::AtLeast8Bits);
         let mut gate =
@@ -63,70 +89,31 @@ impl Moe {
         if shape.gates_shared {
             gate.push(careful.at("shared_expert_gate").rows(&[1, text.hidden])?);
         }
-        let bias = shape.router_bias.map(|name| exact_vector(&weights.at(name), count, identity)).transpose()?;
         let shared = shape.shared.map(|(name, inner)| Mlp::gated(text, None, &layer.at(name), inner, false));
-
-        let sources = (0..count).map(find_experts(&weights, count, shape.inner, text.hidden)?);
-        let (gate_up, down) =
-            sources.map(|rows| rows.map(|[gate, up, down]| (vec![gate, up], vec![down]))).collect::<Result<_>>()?;
-        let layouts = loader.expert_layouts(gate_up, down, shape.router.top_k)?;
-        let slots = loader.options.expert_slots.map_or(count, |slots| slots.min(count));
-        let mut parts = loader.load(&layouts, Some(slots), slots)?;
-        let down = parts.pop().expect("the last layout is the down projection");
         Ok(Self {
-            norm: text.norm(&layer.at("post_attention_layernorm"))?,
+            norm: text.norm(&layer.at_any(&["post_attention_layernorm", "ffn_norm", "pre_ff_layernorm"]))?,
             gate: weights.assemble(gate, None)?,
-            router: Router { bias, ..shape.router.clone() },
+            router: shape.load_router(&weights)?,
             count,
-            experts: Experts { gate_up: Linear { parts, bias: None }, down, activation: text.activation },
-            expert_cache: (slots < count).then(|| ExpertCache::new(layouts, count, slots, loader.offload.clone())),
+            experts: RoutedExperts::load(
+                &weights,
+                shape,
+                text.activation,
+                find_experts(&weights, shape, text.hidden)?,
+            )?,
             scale: text.residual_scale,
             shared: shared.transpose()?,
         })
     }
 }
 
-/// Gives an expert's gate, up and down rows.
-type ExpertRows<'a> = Box<dyn Fn(usize) -> Result<[Rows; 3]> + 'a>;
-
-/// The tensor names decide the layout, because transformers can save one family in several.
-fn find_experts<'a>(weights: &Weights<'a>, count: usize, inner: usize, hidden: usize) -> Result<ExpertRows<'a>> {
-    let stacked = weights.at("switch_mlp");
-    let fused = weights.at_any(&["experts.gate_up_proj", "input_linear"]);
-    if stacked.exists() {
-        let [gate, up] = ["gate_proj", "up_proj"].map(|name| stacked.at(name).rows(&[count, inner, hidden]));
-        let stacks = [gate?, up?, stacked.at("down_proj").rows(&[count, hidden, inner])?];
-        let expert_of =
-            move |rows: &Rows, expert: usize| rows.slice(expert * rows.count() / count, rows.count() / count);
-        Ok(Box::new(move |expert| Ok(stacks.each_ref().map(|rows| expert_of(rows, expert)))))
-    } else if fused.exists() {
-        let gate_up = fused.rows(&[count, 2 * inner, hidden])?;
-        let down = weights.at_any(&["experts.down_proj", "output_linear"]).rows(&[count, hidden, inner])?;
-        let half = move |index: usize| gate_up.slice(index * inner, inner);
-        Ok(Box::new(move |expert| Ok([half(2 * expert), half(2 * expert + 1), down.slice(expert * hidden, hidden)])))
-    } else {
-        let experts = weights.at("experts");
-        let is_numbered = (0..count).any(|expert| experts.at(expert).at("w1").exists());
-        let [gate, up, down] = if is_numbered { ["w1", "w3", "w2"] } else { ["gate_proj", "up_proj", "down_proj"] };
-        Ok(Box::new(move |expert| {
-            let rows = |name, shape: [usize; 2]| experts.at(expert).at(name).rows(&shape);
-            Ok([rows(gate, [inner, hidden])?, rows(up, [inner, hidden])?, rows(down, [hidden, inner])?])
-        }))
-    }
-}
-
 impl FeedForward for Moe {
-    fn add_to(&self, ops: &Ops, x: &HiddenStates, residual: &HiddenStates) -> HiddenStates {
+    fn add_to(&self, context: &ForwardContext, x: &HiddenStates, residual: &HiddenStates) -> HiddenStates {
+        let ops = context.ops;
         let x = ops.norm(x, &self.norm, AroundNorm::default());
-        let logits = ops.linear(&x, &self.gate, Fused { f32_output: true, ..Fused::default() });
+        let logits = router_logits(ops, &x, &self.gate, None);
         let [logits, shared_gate] = logits.split([self.count, logits.width() - self.count]);
-        let routing = ops.route(&logits, &self.router);
-        let add_experts =
-            |waves: Waves<'_>| ops.experts(&x, &routing.weights, waves, &self.experts, self.scale, residual);
-        let y = match &self.expert_cache {
-            Some(expert_cache) => expert_cache.run(ops, &self.experts, &routing, add_experts),
-            None => add_experts(&mut once(routing.experts.clone())),
-        };
+        let y = self.experts.add_to(ops, &x, &ops.route(&logits, &self.router), self.scale, residual);
         let Some(shared) = &self.shared else { return y };
         let gate = (shared_gate.width() > 0).then_some(&shared_gate);
         let fused = Fused { scale: self.scale, gate, residual: Some(&y), ..Fused::default() };

@@ -11,9 +11,12 @@ pub(crate) struct Output {
 }
 
 impl Output {
-    pub(super) fn add_to(&self, ops: &Ops, x: &HiddenStates, residual: &HiddenStates) -> HiddenStates {
+    pub fn add_to(&self, ops: &Ops, x: &HiddenStates, residual: &HiddenStates) -> HiddenStates {
+        self.apply(ops, x, Some(residual))
+    }
+
+    pub fn apply(&self, ops: &Ops, x: &HiddenStates, residual: Option<&HiddenStates>) -> HiddenStates {
         let scaled = Fused { scale: self.scale, ..Fused::default() };
-        let residual = Some(residual);
         match &self.norm {
             None => ops.linear(x, &self.linear, Fused { residual, ..scaled }),
             Some(norm) => {
@@ -23,6 +26,6 @@ impl Output {
     }
 }
 
-pub(super) fn normed(norm: &Norm) -> Fused<'_> {
+pub(crate) fn normed(norm: &Norm) -> Fused<'_> {
     Fused { norm: Some(norm), ..Fused::default() }
 }

@@ -45,6 +45,7 @@ impl Rotary {
         let mut frequencies: Vec<f64> =
             (0..width / 2).map(|pair| theta.powf(-2.0 * pair as f64 / width as f64)).collect();
         let mut scale = 1.0;
+        let mut turning = frequencies.len();
         match kind.as_str() {
             "default" | "dynamic" | "mrope" | "axial" => {}
             "linear" => slow_down(&mut frequencies, parameters.get("factor")?, |_, _| 1.0),
@@ -56,16 +57,43 @@ impl Rotary {
                 slow_down(&mut frequencies, parameters.get("factor")?, share);
             }
             "yarn" => scale = yarn(parameters, theta, &mut frequencies)?,
+            "proportional" => {
+                slow_down(&mut frequencies, parameters.or("factor", 1.0)?, |_, _| 1.0);
+                turning = (parameters.or("partial_rotary_factor", 1.0)? * width as f64) as usize / 2;
+            }
             "longrope" | "su" => scale = long_rope(parameters, &mut frequencies)?,
             other => {
-                bail!("the RoPE type {other:?} is unknown; supported: default, linear, dynamic, llama3, yarn, longrope")
+                bail!(
+                    "the RoPE type {other:?} is unknown; supported: default, linear, dynamic, llama3, yarn, longrope, proportional"
+                )
             }
         }
         let is_usable = !frequencies.is_empty() && frequencies.iter().all(|it| it.is_finite() && *it > 0.0);
         ensure!(is_usable && scale.is_finite(), "the config's RoPE parameters give no usable frequencies");
+        frequencies.iter_mut().skip(turning).for_each(|frequency| *frequency = 0.0);
         let axes = vec![0; width / 2];
         let frequencies = frequencies.into_iter().map(|it| it as f32).collect();
         Ok(Self { frequencies, axes, first: 0, interleaved: false, scale: scale as f32 })
+    }
+
+    /// Pairs follow time, row and column in turn, until the row and the column have as many as `mrope_section` says.
+    pub fn with_interleaved_axes(mut self, config: &Config, usual: [usize; 3]) -> Result<Self> {
+        let sections = Self::parameters(config)?.or("mrope_section", usual)?;
+        for (pair, axis) in self.axes.iter_mut().enumerate() {
+            *axis = if pair < 3 * sections[pair % 3] { pair as u32 % 3 } else { 0 };
+        }
+        Ok(self)
+    }
+
+    /// Time, row and column each have a run of pairs, as long as `mrope_section` says.
+    pub fn with_consecutive_axes(self, config: &Config, usual: [usize; 3]) -> Result<Self> {
+        let sections = Self::parameters(config)?.or("mrope_section", usual)?;
+        let pairs = self.axes.len();
+        ensure!(
+            sections.iter().all(|&it| it <= pairs) && sections.iter().sum::<usize>() == pairs,
+            "`mrope_section` must add up to {pairs}"
+        );
+        Ok(Self { axes: (0..3).flat_map(|axis| vec![axis; sections[axis as usize]]).collect(), ..self })
     }
 
     pub fn upload(&self, ops: &Ops) -> Rc<Rope> {
@@ -92,7 +120,7 @@ impl Rotary {
 
     pub fn query_scaling(parameters: &Config) -> Result<Option<QueryScaling>> {
         let Some(beta) = parameters.optional("llama_4_scaling_beta")? else { return Ok(None) };
-        Ok(Some(QueryScaling { beta, period: original_length(parameters)? as usize }))
+        Ok(Some(QueryScaling { beta, period: original_length(parameters)? as usize, offset: 0 }))
     }
 }
 

@@ -9,8 +9,8 @@ use super::{HParams, Mlp, NormKind, Rotary};
 use crate::{Config, weights::Weights};
 
 /// Where transformers, mlx-lm and mlx-vlm put the text model, alone or inside a vision model.
-const BODIES: [&str; 6] =
-    ["model", "model.language_model", "model.text_model", "language_model.model", "language_model", ""];
+const BODIES: [&str; 7] =
+    ["model", "model.language_model", "model.text_model", "language_model.model", "language_model", "backbone", ""];
 const HEADS: [&str; 2] = ["lm_head", "language_model.lm_head"];
 
 pub struct TextBuilder<'a> {
@@ -80,6 +80,17 @@ impl<'a> TextBuilder<'a> {
             .into_iter()
             .map(|slides| if slides { self.config.optional_size("sliding_window") } else { Ok(None) })
             .collect()
+    }
+
+    /// Whether each layer rotates. `no_rope_layers` has a 1 for those that do.
+    pub fn rope_layers(&self) -> Result<Vec<bool>> {
+        let listed: Vec<u8> = self.config.or("no_rope_layers", Vec::new())?;
+        if listed.is_empty() {
+            let interval = self.config.optional_size("no_rope_layer_interval")?.unwrap_or(4);
+            return Ok((1..=self.layers).map(|number| !number.is_multiple_of(interval)).collect());
+        }
+        ensure!(listed.len() >= self.layers, "`no_rope_layers` lists {} of {} layers", listed.len(), self.layers);
+        Ok(listed.into_iter().map(|rotates| rotates != 0).collect())
     }
 
     /// The usual gated MLP of a layer, with the norm before it.

@@ -7,6 +7,9 @@ use tailrace_types::Tile;
 use crate::{Config, weights::Weights};
 
 const CHANNELS: usize = 3;
+/// CLIP's mean and deviation.
+pub const CLIP_LEVELS: [[f32; 3]; 2] =
+    [[0.481_454_66, 0.457_827_5, 0.408_210_73], [0.268_629_54, 0.261_302_6, 0.275_777_1]];
 
 pub struct Patches {
     /// In pixels.

@@ -1,73 +1,134 @@
 //! Running a vision tower over one tile.
 
-use std::sync::Arc;
+use std::{ops::Range, sync::Arc};
 
-use tailrace_ops::{
-    Activation, AroundNorm, Batch, BatchSequence, Fused, HiddenStates, KvCache, KvFormat, Linear, Norm, Ops,
-};
+use tailrace_mlx::Array;
+use tailrace_ops::{Batch, BatchSequence, HiddenStates, KvCache, KvFormat, Ops};
 use tailrace_types::{BLOCK_SIZE, BlockId, BlockTables, PoolSize, Tile, TileKey};
 
-use super::patches::{Patches, PositionTable};
-use crate::layers::Layer;
+use super::{
+    merger::Merge,
+    patches::Patches,
+    stem::{Stem, upload},
+};
+use crate::layers::{ForwardContext, Layer};
 
 pub struct VisionTower {
     pub(super) patches: Patches,
-    pub(super) embedding: Linear,
-    pub(super) position_table: Option<PositionTable>,
-    pub(super) first_norm: Option<Norm>,
+    pub(super) stem: Box<dyn Stem>,
     pub(super) layers: Vec<Layer>,
-    pub(super) last_norm: Norm,
-    /// Merged patches are interleaved channel by channel, rather than laid end to end.
-    pub(super) merges_by_channel: bool,
-    pub(super) projector: Vec<(Linear, Option<Activation>)>,
-    /// The text model places an image's features by row and column, rather than one after another.
-    pub(super) is_spatial: bool,
+    pub(super) windows: Option<Windows>,
+    pub(super) merger: Box<dyn Merge>,
+    /// Mergers of the outputs of these layers, whose features are added after the text model's first layers.
+    pub(super) deepstack: Vec<(usize, Box<dyn Merge>)>,
+    pub(super) placement: Placement,
     /// The most patches that the image processor puts in a tile.
     pub(super) most_patches: usize,
-    pub(super) inner: usize,
+    /// How many activations are alive at once for each patch.
+    pub(super) patch_activations: usize,
+}
+
+/// How the text model treats a tile's features.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Placement {
+    /// As it does text.
+    Causal,
+    /// It gives them positions by row and column.
+    Spatial,
+    /// They see each other both ways.
+    Bidirectional,
+}
+
+/// In most layers a patch attends only within its square.
+pub(super) struct Windows {
+    /// In patches, and a multiple of the side that is merged.
+    pub side: usize,
+    pub full_layers: Vec<usize>,
 }
 
 impl VisionTower {
-    /// `[features, hidden]`, to stand in for the embeddings of the tile's slots.
+    /// A tower with no windows and no deepstack, whose features are treated as text is.
+    pub(super) fn new(
+        patches: Patches,
+        stem: impl Stem + 'static,
+        layers: Vec<Layer>,
+        merger: impl Merge + 'static,
+        most_patches: usize,
+        patch_activations: usize,
+    ) -> Self {
+        Self {
+            patches,
+            stem: Box::new(stem),
+            layers,
+            windows: None,
+            merger: Box::new(merger),
+            deepstack: Vec::new(),
+            placement: Placement::Causal,
+            most_patches,
+            patch_activations,
+        }
+    }
+
+    /// `[features, feature_depth * hidden]`: what stands in for the embeddings of the tile's slots, then the deepstack.
     pub fn encode(&self, ops: &Ops, tile: &Tile) -> HiddenStates {
-        let places = self.patches.places(tile);
-        let count = places.len();
+        let mut places = self.patches.places(tile);
         let merged = self.patches_per_feature();
-        assert_eq!(count / merged, tile.features(), "the tower and the image processor disagree on a tile's features");
-        let upload = |values: Vec<f32>| {
-            HiddenStates::new(ops.upload_as(&values, &[count, values.len() / count], ops.activation_dtype()))
-        };
+        assert_eq!(
+            places.len() / merged,
+            tile.features(),
+            "the tower and the image processor disagree on a tile's features"
+        );
         let grid = [tile.height, tile.width].map(|pixels| pixels / self.patches.side);
+        // The patches of a window become consecutive, and those of a feature stay so.
+        let window_side = self.windows.as_ref().map_or(usize::MAX, |windows| windows.side);
+        let window_of = |place: &[usize; 2]| place.map(|at| at / window_side);
+        places.sort_by_key(window_of);
+        let window_lengths: Vec<usize> = places.chunk_by(|a, b| window_of(a) == window_of(b)).map(<[_]>::len).collect();
 
         // No layer needs another's keys, so they share a scratch pool of one layer.
-        let size = PoolSize { full_blocks: count.div_ceil(BLOCK_SIZE), ..PoolSize::default() };
-        let mut cache = KvCache::new(ops, &[self.layers[0].mixer.cache_spec()], KvFormat::Float, size);
-        let tables =
-            BlockTables { full: Arc::new((0..size.full_blocks as BlockId).collect()), ..BlockTables::default() };
-        let mut batch = Batch {
-            sequences: vec![BatchSequence { rows: 0..count, tables, ..BatchSequence::default() }],
-            positions: places.iter().map(|&[row, column]| [0, row as i32, column as i32]).collect(),
-            ..Batch::new(&mut cache)
+        let full_blocks = window_lengths.iter().map(|length| length.div_ceil(BLOCK_SIZE)).sum();
+        let spec = self.layers.first().and_then(|layer| layer.mixer.cache_spec());
+        let mut cache =
+            KvCache::new(ops, spec.as_slice(), KvFormat::Float, PoolSize { full_blocks, ..PoolSize::default() });
+        let mut step = |lengths: &[usize], forward: &mut dyn FnMut(&mut ForwardContext) -> HiddenStates| {
+            let positions = places.iter().map(|&[row, column]| [0, row as i32, column as i32]).collect();
+            let mut batch = Batch { sequences: sequences(lengths), positions, ..Batch::new(&mut cache) };
+            ops.step(&mut batch, |batch| forward(&mut ForwardContext::new(ops, batch)))
         };
-        ops.step(&mut batch, |batch| {
-            let mut x = {
-                let positions = self.position_table.as_ref().map(|table| upload(table.at(&places, grid)));
-                let fused = Fused { residual: positions.as_ref(), ..Fused::default() };
-                ops.linear(&upload(self.patches.cut(tile, &places)), &self.embedding, fused)
-            };
-            if let Some(norm) = &self.first_norm {
-                x = ops.norm(&x, norm, AroundNorm::default());
+
+        let whole = [places.len()];
+        let mut x = step(&whole, &mut |_| {
+            self.stem.embed(ops, &upload(ops, &self.patches.cut(tile, &places), places.len()), &places, grid)
+        });
+        let mut deepstack = Vec::new();
+        for (index, layer) in self.layers.iter().enumerate() {
+            let is_windowed = self.windows.as_ref().is_some_and(|windows| !windows.full_layers.contains(&index));
+            x = step(if is_windowed { &window_lengths } else { &whole }, &mut |context| layer.apply(context, &x));
+            if let Some((_, merger)) = self.deepstack.iter().find(|(after, _)| *after == index) {
+                deepstack.push(step(&whole, &mut |_| merger.merge(ops, &x, merged)).to_array());
             }
-            x = self.layers.iter().fold(x, |x, layer| layer.apply(ops, &x, batch, 0, None));
-            let mut blocks = ops.norm(&x, &self.last_norm, AroundNorm::default()).to_array();
-            if self.merges_by_channel {
-                blocks = blocks.reshape(&[count / merged, merged, x.width()]).transpose(&[0, 2, 1]);
-            }
-            x = HiddenStates::new(blocks.reshape(&[count / merged, merged * x.width()]));
-            self.projector.iter().fold(x, |x, (linear, activation)| {
-                ops.linear(&x, linear, Fused { activation: *activation, ..Fused::default() })
-            })
-        })
+        }
+        let mut features = step(&whole, &mut |_| self.merger.merge(ops, &x, merged));
+        if !deepstack.is_empty() {
+            features =
+                HiddenStates::new(ops.adopt(&Array::concatenate(&[vec![features.to_array()], deepstack].concat(), 1)));
+        }
+        if window_lengths.len() == 1 {
+            return features;
+        }
+        let mut by_place: Vec<usize> = (0..features.count()).collect();
+        by_place.sort_by_key(|&feature| places[feature * merged]);
+        step(&whole, &mut |_| ops.select_rows(&features, &by_place))
+    }
+
+    /// How many vectors of the text model's hidden size a feature has.
+    pub fn feature_depth(&self) -> usize {
+        1 + self.deepstack.len()
+    }
+
+    /// The most features that see each other both ways in the text model, or zero.
+    pub fn bidirectional_features(&self) -> usize {
+        if self.placement == Placement::Bidirectional { self.most_features() } else { 0 }
     }
 
     /// A black square of a usual size, for warming up.
@@ -84,7 +145,7 @@ impl VisionTower {
 
     /// The rows and columns of a tile's features, if the text model's positions follow them.
     pub fn feature_grid(&self, tile: &Tile) -> Option<[usize; 2]> {
-        self.is_spatial
+        (self.placement == Placement::Spatial)
             .then(|| [tile.height, tile.width].map(|pixels| pixels / (self.patches.side * self.patches.merge)))
     }
 
@@ -95,6 +156,19 @@ impl VisionTower {
 
     /// How many activations are alive at once for the largest tile.
     pub fn most_activations(&self) -> usize {
-        self.most_patches * (self.inner + 4 * self.embedding.outputs())
+        self.most_patches * self.patch_activations
     }
+}
+
+/// Sequences of these lengths, one after another and each on blocks of its own.
+fn sequences(lengths: &[usize]) -> Vec<BatchSequence> {
+    let mut rows = 0..0;
+    let mut blocks: Range<BlockId> = 0..0;
+    let sequence = |(id, &length): (_, &usize)| {
+        rows = rows.end..rows.end + length;
+        blocks = blocks.end..blocks.end + length.div_ceil(BLOCK_SIZE) as BlockId;
+        let tables = BlockTables { full: Arc::new(blocks.clone().collect()), ..BlockTables::default() };
+        BatchSequence { id, rows: rows.clone(), tables, ..BatchSequence::default() }
+    };
+    (0..).zip(lengths).map(sequence).collect()
 }

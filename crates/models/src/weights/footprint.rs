@@ -1,5 +1,9 @@
 //! The sizes that a pass over a checkpoint adds up.
 
+use std::collections::BTreeSet;
+
+use tailrace_ops::Extension;
+
 /// What a model takes in memory.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Footprint {
@@ -20,6 +24,8 @@ pub struct Footprint {
     pub has_floats: bool,
     /// Whether a matrix has groups of 16, or f32 scales in a 16-bit model. The tuned CUDA ops read neither.
     pub has_fine_scales: bool,
+    /// What it needs of the ops that a tuned form may lack.
+    pub extensions: BTreeSet<Extension>,
     /// Tensors that are never read, with their stored sizes.
     pub skipped: Vec<(String, usize)>,
     /// The skipped tensors that no family ignores on purpose.

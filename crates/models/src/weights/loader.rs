@@ -4,7 +4,7 @@ use std::{cell::RefCell, collections::BTreeSet, rc::Rc};
 
 use anyhow::{Context, Result, ensure};
 use tailrace_mlx::{Array, Dtype, device::Device};
-use tailrace_ops::{Form, Matrix, Ops};
+use tailrace_ops::{Extension, Form, Matrix, Ops};
 
 use super::{
     Checkpoint, ExpertOffload, Footprint, Layout, LoadOptions, Precision, Rows, scheme::QuantScheme, tensor::Tensor,
@@ -66,6 +66,11 @@ impl<'a> Loader<'a> {
         footprint
     }
 
+    /// Notes what the model needs of the ops, so that a form that has it can be chosen.
+    pub fn require(&self, extensions: impl IntoIterator<Item = Extension>) {
+        self.footprint.borrow_mut().extensions.extend(extensions);
+    }
+
     pub fn is_random(&self) -> bool {
         self.checkpoint.tensors.is_none()
     }
@@ -123,6 +128,13 @@ impl<'a> Loader<'a> {
         // Each of a token's experts holds the input and output of its down projection. The gate is never stored.
         let widths = layouts.last().map_or(0, |down| down.columns() + down.rows());
         footprint.widest_matmul = footprint.widest_matmul.max(top_k * widths);
+        Ok(layouts)
+    }
+
+    /// The layout of a bias of one row for each expert, which is offloaded with its expert.
+    pub fn expert_bias_layouts(&self, biases: Vec<Rows>) -> Result<Vec<Layout>> {
+        let layouts = Layout::split(biases.into_iter().map(|rows| vec![rows]).collect())?;
+        self.footprint.borrow_mut().expert_slot += self.member_bytes(&layouts);
         Ok(layouts)
     }
 

@@ -8,6 +8,10 @@ pub struct LoadOptions {
     pub text_only: bool,
     /// Keeps only this many of each layer's routed experts in memory, and reads the others when they are chosen.
     pub expert_slots: Option<usize>,
+    /// No sequence will hold more entries than this.
+    pub longest_sequence: Option<usize>,
+    /// No image will have more pixels than this, where the family takes images of any size.
+    pub image_pixel_budget: Option<usize>,
 }
 
 /// How far `--quantize` may go with a matrix.

@@ -45,6 +45,12 @@ impl Weights<'_> {
         Ok(self.rows_from(Source::Computed(if self.loader.is_dry_run { Vec::new() } else { compute()? }), shape))
     }
 
+    /// For a matrix that is stored transposed: `count` of its columns as rows, `step` apart.
+    pub fn columns(&self, matrix: Rows, first: usize, step: usize, count: usize) -> Rows {
+        let shape = [count, matrix.count()];
+        self.rows_from(Source::Columns { matrix, first, step }, &shape)
+    }
+
     pub fn linear(&self, outputs: usize, inputs: usize, biased: bool) -> Result<Linear> {
         self.joined(&[("", outputs)], inputs, biased)
     }

@@ -26,8 +26,16 @@ pub enum Source {
     Fp8(Fp8),
     Affine(MlxAffine),
     Repacked(Box<dyn Repack>),
+    /// Row `i` is column `first + i * step` of the matrix.
+    Columns {
+        matrix: Rows,
+        first: usize,
+        step: usize,
+    },
     Computed(Vec<f32>),
-    Random { seed: u32 },
+    Random {
+        seed: u32,
+    },
 }
 
 /// Consecutive rows of a matrix. The rows of a stack are numbered right through it.
@@ -56,6 +64,11 @@ impl Rows {
         let elements = self.range.start * self.columns..self.range.end * self.columns;
         match &*self.source {
             Source::Float(tensor) => tensor.read_floats(elements),
+            Source::Columns { matrix, first, step } => {
+                let stored = matrix.read_floats()?;
+                let column = |row: usize| stored[first + row * step..].iter().step_by(matrix.columns).copied();
+                Ok(self.range.clone().flat_map(column).collect())
+            }
             Source::Computed(values) => Ok(values[elements].to_vec()),
             Source::Random { seed } => Ok(random(*seed, elements, (self.columns as f32).sqrt().recip())),
             Source::Fp8(stored) => stored.read_floats(self.range.clone()),
@@ -65,7 +78,12 @@ impl Rows {
     }
 
     pub(super) fn rows_per_read(&self) -> usize {
-        let fewest = if let Source::Repacked(stored) = &*self.source { stored.rows_per_read() } else { 1 };
+        let fewest = match &*self.source {
+            Source::Repacked(stored) => stored.rows_per_read(),
+            // Reading any column reads the whole matrix.
+            Source::Columns { .. } => self.count(),
+            _ => 1,
+        };
         (READ_ELEMENTS / self.columns).max(fewest)
     }
 

@@ -12,8 +12,9 @@ use tailrace_mlx::{Array, Dtype};
 use views::{Input, optional_inputs, optional_rows};
 
 use crate::{
-    AroundNorm, Attention, Batch, Conv, Download, Experts, Fused, GatedDelta, HiddenStates, Linear, Matrix, NO_TOKEN,
-    Norm, Projections, Rope, Router, Routing, SamplingParams, Ssm, Storage, Token, Waves, backend::Backend, gumbel,
+    AroundNorm, Attention, Batch, Conv, Download, Experts, Extension, Fused, GatedDelta, HiddenStates, Linear, Matrix,
+    NO_TOKEN, Norm, Pointwise, Projections, Rope, Router, Routing, SamplingParams, SelectiveScan, Ssm, Storage, Token,
+    Waves, backend::Backend, gumbel,
 };
 
 pub(crate) struct Cpu {
@@ -45,6 +46,10 @@ impl Backend for Cpu {
 
     fn vector_dtype(&self) -> Dtype {
         Dtype::F32
+    }
+
+    fn implements(&self, _extension: Extension) -> bool {
+        true
     }
 
     fn zeros(&self, shape: &[usize], dtype: Dtype) -> Array {
@@ -132,6 +137,21 @@ impl Backend for Cpu {
         unsafe { output(x.count(), fused.output_width(linear), |out| self.kernels.linear(&spec, out)) }
     }
 
+    fn pointwise(&self, x: &HiddenStates, function: Pointwise<'_>) -> HiddenStates {
+        let input = Input::new(x);
+        let factors;
+        let function = match function {
+            Pointwise::Scale(factor) => kernels::Pointwise::Scale(factor),
+            Pointwise::SoftCap(cap) => kernels::Pointwise::SoftCap(cap),
+            Pointwise::Multiply(other) => {
+                factors = Input::new(other);
+                kernels::Pointwise::Multiply(factors.rows())
+            }
+        };
+        // SAFETY: the kernel writes every element, and reads only what it has written.
+        unsafe { output(x.count(), x.width(), |out| self.kernels.pointwise(input.rows(), function, out)) }
+    }
+
     fn linear_by_head(&self, x: &HiddenStates, stack: &Matrix) -> HiddenStates {
         let input = Input::new(x);
         let heads = stack.count();
@@ -154,7 +174,7 @@ impl Backend for Cpu {
         let inputs =
             kernels::Projections { queries: queries.rows(), keys: keys.rows(), values, gate, positions, scales };
         let layer = batch.cache.kv(layer);
-        let sequences = views::sequences(&batch.sequences, layer.group);
+        let sequences = views::sequences(&batch.sequences, layer.group, spec);
         // SAFETY: the kernel writes every element, and reads only what it has written.
         unsafe {
             output(positions.len(), spec.heads * spec.value_dim, |out| {
@@ -164,7 +184,8 @@ impl Backend for Cpu {
     }
 
     fn conv(&self, x: &HiddenStates, conv: &Conv, batch: &mut Batch<'_>, layer: usize) -> HiddenStates {
-        let spec = kernels::Conv { weight: views::rows(&conv.weight), bias: views::vector(&conv.bias) };
+        let activation = conv.is_activated.then_some(kernels::Activation::Silu);
+        let spec = kernels::Conv { weight: views::rows(&conv.weight), bias: views::vector(&conv.bias), activation };
         let input = Input::new(x);
         let [history, _] = batch.cache.recurrent(layer);
         let mut states = views::recurrent_states(history, &batch.sequences);
@@ -190,6 +211,25 @@ impl Backend for Cpu {
         unsafe {
             output(xbc.count(), ssm.heads * head_dim, |out| {
                 self.kernels.ssm(input.rows(), steps.rows(), &spec, &mut states, out);
+            })
+        }
+    }
+
+    fn selective_scan(
+        &self,
+        inputs: [&HiddenStates; 3],
+        scan: &SelectiveScan,
+        batch: &mut Batch<'_>,
+        layer: usize,
+    ) -> HiddenStates {
+        let spec = kernels::SelectiveScan { rate: views::rows(&scan.rate), skip: scan.skip.as_slice() };
+        let ready = inputs.map(Input::new);
+        let [_, matrices] = batch.cache.recurrent(layer);
+        let mut states = views::recurrent_states(matrices, &batch.sequences);
+        // SAFETY: the kernel writes every element, and reads only what it has written.
+        unsafe {
+            output(inputs[0].count(), inputs[0].width(), |out| {
+                self.kernels.selective_scan(ready.each_ref().map(Input::rows), &spec, &mut states, out);
             })
         }
     }
@@ -222,6 +262,10 @@ impl Backend for Cpu {
         let mut weights = self.zeros(&shape, Dtype::F32);
         let mut experts = self.zeros(&shape, Dtype::U32);
         self.kernels.route(input.rows(), &views::router(router), experts.as_mut_slice(), weights.as_mut_slice());
+        if let Some(scales) = views::vector(&router.expert_scales) {
+            let chosen = weights.as_mut_slice::<f32>().iter_mut().zip(experts.as_slice::<u32>());
+            chosen.for_each(|(weight, &expert)| *weight *= scales[expert as usize]);
+        }
         Routing { experts, weights }
     }
 
@@ -247,7 +291,9 @@ impl Backend for Cpu {
                             indices: indices.as_slice(),
                             count: experts.down.count(),
                             gate_up: &views::matrices(&experts.gate_up.parts),
+                            gated: experts.is_gated(),
                             down: views::matrix(&experts.down),
+                            biases: experts.biases.as_ref().map(|biases| biases.each_ref().map(views::matrix)),
                             activation: views::activation(experts.activation),
                         };
                         self.kernels.experts(&spec, &mut results);

@@ -7,7 +7,8 @@ use tailrace_mlx::{Array, Dtype, Quantized};
 use tailrace_types::LayerGroup;
 
 use crate::{
-    Activation, Attention, BatchSequence, HiddenStates, Matrix, Norm, Rope, Router, SamplingParams, Scoring, Storage,
+    Activation, Attention, BatchSequence, HiddenStates, ImageMask, Matrix, Norm, Rope, Router, SamplingParams, Scoring,
+    Storage,
     cache::{KvLayer, States},
 };
 
@@ -92,12 +93,22 @@ pub fn activation(activation: Activation) -> kernels::Activation {
         Activation::Silu => kernels::Activation::Silu,
         Activation::Gelu => kernels::Activation::Gelu,
         Activation::GeluTanh => kernels::Activation::GeluTanh,
+        Activation::SquaredRelu => kernels::Activation::SquaredRelu,
+        Activation::ClampedSwiglu { alpha, limit } => kernels::Activation::ClampedSwiglu { alpha, limit },
     }
 }
 
 pub fn rope(rope: &Rope) -> kernels::Rope<'_> {
     let Rope { first, interleaved, scale, .. } = *rope;
-    kernels::Rope { frequencies: rope.frequencies.as_slice(), axes: rope.axes.as_slice(), first, interleaved, scale }
+    let short_frequencies = vector(&rope.short_frequencies);
+    kernels::Rope {
+        frequencies: rope.frequencies.as_slice(),
+        short_frequencies,
+        axes: rope.axes.as_slice(),
+        first,
+        interleaved,
+        scale,
+    }
 }
 
 pub fn attention(spec: &Attention) -> kernels::Attention<'_> {
@@ -108,6 +119,8 @@ pub fn attention(spec: &Attention) -> kernels::Attention<'_> {
         value_dim: spec.value_dim,
         causal: spec.causal,
         window: spec.window,
+        chunked: spec.chunked,
+        sinks: vector(&spec.sinks),
         clip: spec.clip,
         query_norm: spec.query_norm.as_ref().map(norm),
         key_norm: spec.key_norm.as_ref().map(norm),
@@ -132,11 +145,17 @@ pub fn cache(layer: &mut KvLayer) -> kernels::Cache<'_> {
     kernels::Cache { keys: entries(&mut layer.keys), values: layer.values.as_mut().map(entries) }
 }
 
-pub fn sequences(sequences: &[BatchSequence], group: LayerGroup) -> Vec<kernels::Sequence<'_>> {
+pub fn sequences<'a>(
+    sequences: &'a [BatchSequence],
+    group: LayerGroup,
+    spec: &Attention,
+) -> Vec<kernels::Sequence<'a>> {
     let views = sequences.iter().map(|sequence| kernels::Sequence {
         tokens: sequence.rows.clone(),
         kv_len: sequence.kv_len,
         table: sequence.tables.of(group),
+        bidirectional: sequence.bidirectional(spec),
+        outreaches_window: spec.images == ImageMask::Whole,
     });
     views.collect()
 }

@@ -90,7 +90,7 @@ impl Cuda {
 
     /// Fills the row of `outputs` of each assignment that is not skipped.
     fn each_assignment(&self, x: &HiddenStates, indices: &Array, experts: &Experts, outputs: &HiddenStates) {
-        let Experts { gate_up, down, activation } = experts;
+        let Experts { gate_up, down, activation, .. } = experts;
         let assignments = indices.size();
         let top_k = indices.dim(1);
         let inner = self.output(assignments, down.columns(), self.dtype);

@@ -163,6 +163,7 @@ impl Epilogue {
             Some(Activation::Silu) => 1,
             Some(Activation::Gelu) => 2,
             Some(Activation::GeluTanh) => 3,
+            Some(other) => unreachable!("`Ops` refuses {other:?}, an extension that this form lacks"),
         };
         Self {
             bias,

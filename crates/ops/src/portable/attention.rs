@@ -1,6 +1,6 @@
 //! Attention, one part of the batch at a time.
 
-use tailrace_mlx::Array;
+use tailrace_mlx::{Array, Mask};
 
 use super::{
     dense::{flat, heads_first, normalize},
@@ -38,7 +38,7 @@ pub fn attend(
     };
 
     // Every write comes before any read: an array that something reads cannot be updated in place.
-    for (&part, paging) in parts.iter().zip(&pagings) {
+    for (&part, paging) in parts.iter().zip(&pagings).filter(|_| !spec.is_written) {
         let keys = prepared(&keys, part, spec.kv_heads, &spec.key_norm);
         let values = values.as_ref().map(|values| in_heads(values, part, spec.kv_heads));
         for (storage, new) in [(&mut layer.keys, keys)].into_iter().chain(layer.values.as_mut().zip(values)) {
@@ -66,6 +66,9 @@ fn attend_part(queries: &Array, spec: &Attention, layer: &KvLayer, paging: &Pagi
         (keys, values)
     });
     let (keys, values): (Vec<_>, Vec<_>) = pieces.unzip();
+    if let Some(sinks) = &spec.sinks {
+        return attend_with_sinks(queries, &keys, &values, sinks, spec, &paging.mask);
+    }
     if let ([keys], [values]) = (&keys[..], &values[..]) {
         return queries.attention(keys, values, spec.scale, &paging.mask);
     }
@@ -76,6 +79,33 @@ fn attend_part(queries: &Array, spec: &Attention, layer: &KvLayer, paging: &Pagi
     let weights = Array::concatenate(&scores, 3).softmax(3).pieces(3, &lengths);
     let sums = weights.iter().zip(&values).map(|(weights, values)| weights.matmul(values));
     sums.reduce(|a, b| a + b).expect("a query sees its own entry").reshape(&[1, spec.heads, 1, spec.value_dim])
+}
+
+/// Keys and values may come in pieces, which share one softmax.
+fn attend_with_sinks(
+    queries: &Array,
+    keys: &[Array],
+    values: &[Array],
+    sinks: &Array,
+    spec: &Attention,
+    mask: &Mask,
+) -> Array {
+    let count = queries.dim(0);
+    let time = queries.dim(2);
+    let by_kv_head = |x: &Array| x.reshape(&[count, spec.kv_heads, spec.heads / spec.kv_heads * time, x.dim(3)]);
+    let by_head = |x: &Array| x.reshape(&[count, spec.heads, time, x.dim(3)]);
+    let queries = by_kv_head(&queries.scaled(spec.scale));
+    let scores: Vec<_> = keys.iter().map(|keys| queries.matmul(&keys.transpose(&[0, 1, 3, 2]))).collect();
+    let mut scores = by_head(&Array::concatenate(&scores, 3));
+    if let Mask::Allowed(allowed) = mask {
+        scores = allowed.select(&scores, &scores.constant(f32::NEG_INFINITY));
+    }
+    let sinks =
+        Array::zeros(&[count, 1, time, 1], scores.dtype()) + sinks.cast(scores.dtype()).reshape(&[spec.heads, 1, 1]);
+    let lengths: Vec<_> = keys.iter().map(|keys| keys.dim(2)).chain([1]).collect();
+    let weights = by_kv_head(&Array::concatenate(&[scores, sinks], 3).softmax(3)).pieces(3, &lengths);
+    let sums = weights.iter().zip(values).map(|(weights, values)| weights.matmul(values));
+    by_head(&sums.reduce(|a, b| a + b).expect("a query sees its own entry"))
 }
 
 fn norm_heads(x: Array, norm: Option<&Norm>) -> Array {

@@ -8,7 +8,7 @@ use super::{
     arrays::{index, indices, silu},
     quantized::{dequantize, multiply},
 };
-use crate::{Activation, AroundNorm, Batch, Fused, HiddenStates, Linear, Matrix, Norm, Storage, Token};
+use crate::{Activation, AroundNorm, Batch, Fused, HiddenStates, Linear, Matrix, Norm, Pointwise, Storage, Token};
 
 pub fn embed(table: &Matrix, batch: &Batch<'_>) -> Array {
     let mut ids = indices(batch.tokens.iter().map(|token| if let Token::Id(id) = token { *id as usize } else { 0 }));
@@ -67,6 +67,14 @@ pub fn linear(x: &HiddenStates, linear: &Linear, fused: Fused<'_>) -> Array {
     fused.residual.map_or(y.clone(), |residual| residual.to_array() + y)
 }
 
+pub fn pointwise(x: &Array, function: Pointwise<'_>) -> Array {
+    match function {
+        Pointwise::Scale(factor) => x.scaled(factor),
+        Pointwise::Multiply(factors) => x * factors.to_array().cast(x.dtype()),
+        Pointwise::SoftCap(cap) => x.scaled(cap.recip()).tanh().scaled(cap),
+    }
+}
+
 pub fn linear_by_head(x: &HiddenStates, stack: &Matrix) -> Array {
     let count = x.count();
     let heads = stack.count();
@@ -119,14 +127,25 @@ pub fn swap_last_axes(array: &Array) -> Array {
 
 pub fn activate_gated(gate_up: &Array, activation: Activation) -> Array {
     let [gate, up] = gate_up.split(-1, [gate_up.dim(-1) / 2; 2]);
+    let up = match activation {
+        Activation::ClampedSwiglu { limit, .. } => {
+            up.minimum(&up.constant(limit)).maximum(&up.constant(-limit)) + up.constant(1.0)
+        }
+        _ => up,
+    };
     activate(&gate, activation) * up
 }
 
-fn activate(x: &Array, activation: Activation) -> Array {
+pub fn activate(x: &Array, activation: Activation) -> Array {
     match activation {
         Activation::Silu => silu(x),
         Activation::Gelu => x.scaled(0.5) * (x.scaled(FRAC_1_SQRT_2).erf() + x.constant(1.0)),
         // 0.5 (1 + tanh u) is sigmoid 2u, which takes fewer nodes.
         Activation::GeluTanh => x * (x + (x * x * x).scaled(0.044_715)).scaled(2.0 * FRAC_2_PI.sqrt()).sigmoid(),
+        Activation::SquaredRelu => x * x.maximum(&x.constant(0.0)),
+        Activation::ClampedSwiglu { alpha, limit } => {
+            let capped = x.minimum(&x.constant(limit));
+            capped.scaled(alpha).sigmoid() * capped
+        }
     }
 }

@@ -4,7 +4,7 @@ use tailrace_mlx::{Array, Dtype, device::Device};
 
 use super::{
     arrays::{index, indices},
-    dense::{activate_gated, on_cuda, swap_last_axes, transposed},
+    dense::{activate, activate_gated, on_cuda, swap_last_axes, transposed},
     quantized::{dequantize, multiply},
 };
 use crate::{Experts, Groups, HiddenStates, Matrix, Router, Routing, Scoring, Storage, Waves};
@@ -22,6 +22,9 @@ pub fn route(logits: &Array, router: &Router) -> Routing {
         let total = weights.sum(-1);
         // Only sigmoids can all be zero.
         weights = weights / if router.scoring == Scoring::Sigmoid { total.constant(1e-20) + total } else { total };
+    }
+    if let Some(scales) = &router.expert_scales {
+        weights = weights * scales.take(&experts, 0);
     }
     Routing { experts, weights: weights.scaled(router.scale) }
 }
@@ -83,12 +86,17 @@ fn each_assignment(x: &HiddenStates, assignments: &Array, experts: &Experts) -> 
     let top_k = assignments.dim(1);
     let mlp = |x: &Array, assignments: &Array, sorted| {
         let parts: Vec<_> = experts.gate_up.parts.iter().map(|part| gathered(x, part, assignments, sorted)).collect();
-        gathered(
-            &activate_gated(&Array::concatenate(&parts, -1), experts.activation),
-            &experts.down,
-            assignments,
-            sorted,
-        )
+        let biased = |y: Array, index: usize| match &experts.biases {
+            Some(biases) => y + biases[index].arrays()[0].take(assignments, 0),
+            None => y,
+        };
+        let gate_up = biased(Array::concatenate(&parts, -1), 0);
+        let inner = if experts.is_gated() {
+            activate_gated(&gate_up, experts.activation)
+        } else {
+            activate(&gate_up, experts.activation)
+        };
+        biased(gathered(&inner, &experts.down, assignments, sorted), 1)
     };
     let outputs = if count * top_k < SORT_FROM {
         mlp(&x.to_array().reshape(&[count, 1, 1, x.width()]), assignments, false)

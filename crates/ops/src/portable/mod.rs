@@ -19,8 +19,9 @@ use paging::Pagings;
 use tailrace_mlx::{Array, Dtype};
 
 use crate::{
-    AroundNorm, Attention, Batch, Conv, Download, Experts, Fused, GatedDelta, HiddenStates, Linear, Matrix, Norm,
-    Projections, Rope, Router, Routing, SamplingParams, Ssm, Storage, Waves, backend::Backend,
+    AroundNorm, Attention, Batch, Conv, Download, Experts, Extension, Fused, GatedDelta, HiddenStates, Linear, Matrix,
+    Norm, Pointwise, Projections, Rope, Router, Routing, SamplingParams, SelectiveScan, Ssm, Storage, Waves,
+    backend::Backend,
 };
 
 pub(crate) struct Portable {
@@ -41,6 +42,10 @@ impl Backend for Portable {
 
     fn vector_dtype(&self) -> Dtype {
         self.dtype
+    }
+
+    fn implements(&self, _extension: Extension) -> bool {
+        true
     }
 
     fn zeros(&self, shape: &[usize], dtype: Dtype) -> Array {
@@ -93,6 +98,10 @@ impl Backend for Portable {
         HiddenStates::new(dense::linear(x, linear, fused))
     }
 
+    fn pointwise(&self, x: &HiddenStates, function: Pointwise<'_>) -> HiddenStates {
+        HiddenStates::new(dense::pointwise(&x.to_array(), function))
+    }
+
     fn linear_by_head(&self, x: &HiddenStates, stack: &Matrix) -> HiddenStates {
         HiddenStates::new(dense::linear_by_head(x, stack))
     }
@@ -120,6 +129,16 @@ impl Backend for Portable {
         layer: usize,
     ) -> HiddenStates {
         HiddenStates::new(recurrent::ssm(xbc, dt, ssm, batch, layer))
+    }
+
+    fn selective_scan(
+        &self,
+        inputs: [&HiddenStates; 3],
+        scan: &SelectiveScan,
+        batch: &mut Batch<'_>,
+        layer: usize,
+    ) -> HiddenStates {
+        HiddenStates::new(recurrent::selective_scan(inputs, scan, batch, layer))
     }
 
     fn gated_delta(

@@ -15,7 +15,7 @@ use super::{
     parts::Part,
 };
 use crate::{
-    Attention, BatchSequence,
+    Attention, BatchSequence, ImageMask,
     cache::{KvLayer, runs_of},
 };
 
@@ -42,12 +42,24 @@ struct Key {
     kv_heads: usize,
     causal: bool,
     window: Option<usize>,
+    chunked: bool,
+    has_sinks: bool,
+    images: ImageMask,
 }
 
 impl Pagings {
     pub fn get(&self, part: Part, spec: &Attention, layer: &KvLayer) -> Rc<Paging> {
-        let Attention { kv_heads, causal, window, .. } = *spec;
-        let key = Key { rows: part.rows(), group: layer.group, kv_heads, causal, window };
+        let Attention { kv_heads, causal, window, chunked, images, .. } = *spec;
+        let key = Key {
+            rows: part.rows(),
+            group: layer.group,
+            kv_heads,
+            causal,
+            window,
+            chunked,
+            has_sinks: spec.sinks.is_some(),
+            images,
+        };
         self.0.borrow_mut().entry(key).or_insert_with(|| Rc::new(Paging::new(part, spec, layer))).clone()
     }
 
@@ -83,6 +95,9 @@ impl Paging {
         };
         let mask = match (spec.causal, spec.window) {
             _ if part.time() == 1 => padding_mask(part, spec),
+            _ if spec.chunked || spec.sinks.is_some() || !part.sequences[0].bidirectional(spec).is_empty() => {
+                Mask::Allowed(window_mask(&part.sequences[0], spec))
+            }
             (true, window) => Mask::Causal { window },
             (false, None) => Mask::None,
             (false, Some(_)) => Mask::Allowed(window_mask(&part.sequences[0], spec)),
@@ -108,11 +123,18 @@ fn padding_mask(part: Part, spec: &Attention) -> Mask {
     Mask::Allowed(Array::from_slice(&allowed, &[lengths.len(), 1, 1, longest]).cast(Dtype::Bool))
 }
 
-/// `[queries, keys]`. The stock op has no two-sided window.
+/// `[queries, keys]`. For all that the stock op's causal mask cannot express.
 fn window_mask(sequence: &BatchSequence, spec: &Attention) -> Array {
     let queries = sequence.kv_len..sequence.end();
+    let visible_to = |own: usize| {
+        let visible = spec.visible(own, queries.end);
+        let image = sequence.bidirectional(spec).iter().find(|image| image.contains(&own));
+        let whole = image.filter(|_| spec.images == ImageMask::Whole);
+        whole.map_or(visible.start, |image| image.start.min(visible.start))
+            ..image.map_or(visible.end, |image| image.end)
+    };
     let bound = |of: fn(Range<usize>) -> usize| {
-        indices(queries.clone().map(|own| of(spec.visible(own, queries.end)))).reshape(&[queries.len(), 1])
+        indices(queries.clone().map(|own| of(visible_to(own)))).reshape(&[queries.len(), 1])
     };
     let keys = indices(visible(sequence, spec));
     bound(|visible| visible.start).less_equal(&keys).and(&keys.less(&bound(|visible| visible.end)))

@@ -6,7 +6,7 @@ use super::{
     arrays::silu,
     parts::{Part, parts},
 };
-use crate::{Batch, BatchSequence, Conv, GatedDelta, HiddenStates, Ssm, cache::States};
+use crate::{Batch, BatchSequence, Conv, GatedDelta, HiddenStates, SelectiveScan, Ssm, cache::States};
 
 /// A scan over this many tokens is a few matmuls, at a cost that grows with its square.
 const SCAN_BLOCK: usize = 128;
@@ -23,7 +23,8 @@ pub fn conv(x: &HiddenStates, conv: &Conv, batch: &mut Batch<'_>, layer: usize) 
         let y = padded.depthwise_conv(weight).reshape(&[part.rows().len(), channels]);
         (y, if part.time() > 1 { history.copied() } else { history })
     });
-    silu(&conv.bias.as_ref().map_or(y.clone(), |bias| y + bias))
+    let y = conv.bias.as_ref().map_or(y.clone(), |bias| y + bias);
+    if conv.is_activated { silu(&y) } else { y }
 }
 
 pub fn ssm(xbc: &HiddenStates, dt: &HiddenStates, ssm: &Ssm, batch: &mut Batch<'_>, layer: usize) -> Array {
@@ -78,6 +79,31 @@ fn scan(state: &mut Array, [inputs, b, c, log_decay]: [Array; 4]) -> Array {
     let whole = since_start.slice(3, count - 1..count);
     *state = &*state * whole.exp() + swapped(&(inputs * (&whole - since_start).exp())).matmul(&b);
     y
+}
+
+/// Token by token: with a decay for each element of the state, a block of tokens is no matmul.
+pub fn selective_scan(inputs: [&HiddenStates; 3], scan: &SelectiveScan, batch: &mut Batch<'_>, layer: usize) -> Array {
+    let [_, channels, state_dim] = scan.matrices();
+    let [x, steps, bc] = inputs.map(|input| input.to_array().cast(Dtype::F32));
+    let [b, c] = bc.split(1, [state_dim; 2]);
+    let dt = softplus(&steps);
+    let written = &dt * &x;
+    let [_, matrices] = batch.cache.recurrent(layer);
+    let y = each_part(&batch.sequences, matrices, |part, mut state| {
+        let by_token = |x: &Array, rows, columns| {
+            part.of(x).reshape(&[part.count(), part.time(), rows, columns]).pieces(1, &vec![1; part.time()])
+        };
+        let [dt, written] = [&dt, &written].map(|x| by_token(x, channels, 1));
+        let b = by_token(&b, 1, state_dim);
+        let c = by_token(&c, state_dim, 1);
+        let outputs = (0..part.time()).map(|token| {
+            state = &state * (&dt[token] * &scan.rate).exp() + &written[token] * &b[token];
+            state.matmul(&c[token])
+        });
+        let y = Array::concatenate(&outputs.collect::<Vec<_>>(), 1);
+        (y.reshape(&[part.rows().len(), channels]), state)
+    });
+    (y + x * &scan.skip).cast(inputs[0].dtype())
 }
 
 pub fn gated_delta(

@@ -8,8 +8,11 @@ use crate::Rope;
 pub fn rotate(x: &Array, rope: &Rope, positions: &[[i32; 3]]) -> Array {
     let sequences = positions.chunks(x.dim(2));
     let is_text = |own: &[[i32; 3]]| own.iter().zip(own[0][0]..).all(|(position, expected)| *position == [expected; 3]);
+    // A token that takes the short frequencies does not pass for text.
     if !sequences.clone().all(is_text) {
-        return rotate_part(x, rope, rope.scale, |x| rotate_freely(x, rope, positions, x.dim(0)));
+        return rotate_part(x, rope, rope.scale, |x| {
+            rotate_freely(x, rope, &frequencies(rope, positions), positions, x.dim(0))
+        });
     }
     let offsets: Vec<i32> = sequences.map(|own| own[0][0]).collect();
     let offsets = Array::from_slice(&offsets, &[offsets.len()][..usize::from(offsets.len() > 1)]);
@@ -22,7 +25,14 @@ pub fn rotate(x: &Array, rope: &Rope, positions: &[[i32; 3]]) -> Array {
 
 /// Rotates every token by the same distance on every axis, without scaling it again.
 pub fn shift(x: &Array, rope: &Rope, distance: i32) -> Array {
-    rotate_part(x, rope, 1.0, |x| rotate_freely(x, rope, &[[distance; 3]], 1))
+    rotate_part(x, rope, 1.0, |x| rotate_freely(x, rope, &rope.frequencies, &[[distance; 3]], 1))
+}
+
+/// `[pairs]`, or `[tokens, pairs]` if they depend on the token.
+fn frequencies(rope: &Rope, positions: &[[i32; 3]]) -> Array {
+    let Some(short) = &rope.short_frequencies else { return rope.frequencies.clone() };
+    let is_short: Vec<u8> = positions.iter().map(|position| u8::from(position[1] < 0)).collect();
+    Array::from_slice(&is_short, &[positions.len(), 1]).cast(Dtype::Bool).select(short, &rope.frequencies)
 }
 
 /// Applies `rotation` and `scale` to the dimensions that rotate.
@@ -34,11 +44,11 @@ fn rotate_part(x: &Array, rope: &Rope, scale: f32, rotation: impl Fn(&Array) -> 
 }
 
 /// For positions that the stock op cannot express: one for each token of `count` sequences, or one for all.
-fn rotate_freely(x: &Array, rope: &Rope, positions: &[[i32; 3]], count: usize) -> Array {
+fn rotate_freely(x: &Array, rope: &Rope, frequencies: &Array, positions: &[[i32; 3]], count: usize) -> Array {
     let time = positions.len() / count;
     let pairs = rope.pairs();
     let positions = Array::from_slice(positions.as_flattened(), &[count * time, 3]).cast(Dtype::F32);
-    let angles = positions.take(&rope.axes, 1) * &rope.frequencies;
+    let angles = positions.take(&rope.axes, 1) * frequencies;
     let (axis, [rows, columns], [angle_rows, angle_columns]) =
         if rope.interleaved { (-1, [pairs, 2], [pairs, 1]) } else { (-2, [2, pairs], [1, pairs]) };
     let angles = angles.reshape(&[count, 1, time, angle_rows, angle_columns]);

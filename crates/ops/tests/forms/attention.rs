@@ -29,6 +29,10 @@ pub fn plain(make: &Maker, heads: usize, kv_heads: usize, dim: usize) -> Attenti
         scale: 1.5 / (dim as f32).sqrt(),
         causal: true,
         window: None,
+        chunked: false,
+        images: tailrace_ops::ImageMask::Causal,
+        sinks: None,
+        is_written: false,
         clip: None,
         query_norm: None,
         key_norm: None,
@@ -105,7 +109,7 @@ fn attention_of_every_kind() {
             check(comparison, "rotated in the middle, normed by head", batch, true, |make| Attention {
                 rope: Some(rope(make, 16, 8, false, 1.2)),
                 query_norm: Some(make.norm(false, 64, 192)),
-                query_scaling: Some(QueryScaling { beta: 0.3, period: 32 }),
+                query_scaling: Some(QueryScaling { beta: 0.3, period: 32, offset: 0 }),
                 ..plain(make, 3, 1, 64)
             });
             check(comparison, "clipped, a norm for each head", batch, false, |make| Attention {
@@ -119,7 +123,7 @@ fn attention_of_every_kind() {
                 value_dim: 32,
                 key_norm: Some(make.norm(false, 32, 32)),
                 rope: Some(rope(make, 8, 32, true, 1.1)),
-                query_scaling: Some(QueryScaling { beta: 0.3, period: 32 }),
+                query_scaling: Some(QueryScaling { beta: 0.3, period: 32, offset: 0 }),
                 ..plain(make, 3, 1, 48)
             });
         }

@@ -19,8 +19,10 @@ fn routing_of_every_kind() {
                 comparison.case(format!("{scoring:?} {groups:?}, {top_k} of {experts}"), |make| {
                     let bias = biased.then(|| make.array(&[experts], 0.0, 0.2, Dtype::F32));
                     let [logits, _] = make.logits(count, experts + 1, 3.0).split([experts, 1]);
-                    let routing =
-                        make.ops.route(&logits, &Router { top_k, scoring, bias, groups, normalize, scale: 1.5 });
+                    let routing = make.ops.route(
+                        &logits,
+                        &Router { top_k, scoring, bias, groups, normalize, scale: 1.5, expert_scales: None },
+                    );
                     let mut dense = vec![0.0; count * experts];
                     let assignments = routing.experts.to_vec::<u32>().into_iter().zip(routing.weights.to_vec::<f32>());
                     for (at, (expert, weight)) in assignments.enumerate() {
@@ -35,7 +37,15 @@ fn routing_of_every_kind() {
 
 #[test]
 fn a_tap_pins_routes_that_rounding_flipped_and_no_others() {
-    let router = Router { top_k: 1, scoring: Scoring::Softmax, bias: None, groups: None, normalize: true, scale: 1.0 };
+    let router = Router {
+        top_k: 1,
+        scoring: Scoring::Softmax,
+        bias: None,
+        groups: None,
+        normalize: true,
+        scale: 1.0,
+        expert_scales: None,
+    };
     for ops in both_forms() {
         let tap = RouterTap::default();
         ops.tap_routers(tap.clone());
@@ -69,8 +79,12 @@ fn check(
             let gate_up =
                 parts.iter().map(|&format| make.matrix(&[stack, 2 * inner / parts.len(), hidden], format)).collect();
             let down = make.matrix(&[stack, hidden, inner], parts[0]);
-            let experts =
-                Experts { gate_up: Linear { parts: gate_up, bias: None }, down, activation: Activation::Silu };
+            let experts = Experts {
+                gate_up: Linear { parts: gate_up, bias: None },
+                down,
+                biases: None,
+                activation: Activation::Silu,
+            };
             let mut assignments = Vec::new();
             for _ in 0..count {
                 let first = make.bits() as usize;

@@ -6,6 +6,7 @@ mod attention;
 mod cache;
 mod dense;
 mod experts;
+mod extensions;
 mod failures;
 mod graphs;
 mod harness;

@@ -9,19 +9,19 @@ use crate::{
     pool::{from_bytes, to_bytes},
 };
 
-const BATCHES: [&[(usize, usize)]; 3] = [&[(5, 1)], &[(5, 1), (9, 1)], &[(0, 2), (5, 1), (7, 1), (9, 140)]];
+pub const BATCHES: [&[(usize, usize)]; 3] = [&[(5, 1)], &[(5, 1), (9, 1)], &[(0, 2), (5, 1), (7, 1), (9, 140)]];
 /// Of the sequences in turn.
 const SLOTS: [SlotId; 4] = [3, 0, 1, 5];
 
 /// One layer's slots, with random states.
-struct Slots<'a> {
+pub struct Slots<'a> {
     make: &'a Maker,
     cache: KvCache,
     conv_size: usize,
 }
 
 impl<'a> Slots<'a> {
-    fn new(make: &'a Maker, channels: usize, matrices: [usize; 3]) -> Self {
+    pub fn new(make: &'a Maker, channels: usize, matrices: [usize; 3]) -> Self {
         let spec = LayerCacheSpec::Recurrent { conv: [3, channels], matrices };
         let size = PoolSize { recurrent_slots: 6, ..PoolSize::default() };
         let mut cache = KvCache::new(&make.ops, &[spec], KvFormat::Float, size);
@@ -34,7 +34,11 @@ impl<'a> Slots<'a> {
     }
 
     /// The output of one step, and then the states.
-    fn step(&mut self, lengths: &[(usize, usize)], op: impl FnMut(&mut Batch<'_>) -> HiddenStates) -> Vec<Vec<f32>> {
+    pub fn step(
+        &mut self,
+        lengths: &[(usize, usize)],
+        op: impl FnMut(&mut Batch<'_>) -> HiddenStates,
+    ) -> Vec<Vec<f32>> {
         let output = self.make.step(&mut self.cache, &in_slots(lengths), text_position, op);
         std::iter::once(output).chain(self.states()).collect()
     }

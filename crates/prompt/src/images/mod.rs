@@ -12,7 +12,7 @@ use std::sync::Arc;
 use fast_image_resize::FilterType;
 use tailrace_types::{Tile, TileKey, TokenId};
 
-use crate::{Image, Limit, PromptError, checkpoint::Checkpoint, text::Tokenizer};
+use crate::{Image, Limit, Options, PromptError, checkpoint::Checkpoint, text::Tokenizer};
 pub use data_url::{decode_base64, parse_data_url};
 use pixels::Size;
 use processor::{ImageProcessor, Layout};
@@ -25,6 +25,7 @@ pub(crate) struct Vision {
     max_pixels: Option<u64>,
     pub recent: RecentTiles,
     pub placeholder: TokenId,
+    feature_token: TokenId,
 }
 
 /// An image that has been measured but not decoded.
@@ -37,23 +38,39 @@ pub(crate) struct Planned<'a> {
     layout: Layout,
     /// The layout's text.
     outline: Vec<TokenId>,
-    placeholder: TokenId,
+    feature_token: TokenId,
 }
 
 impl Vision {
     /// The error says why this checkpoint takes no images.
-    pub fn new(checkpoint: &Checkpoint, tokenizer: &Tokenizer, max_pixels: Option<u64>) -> Result<Self, String> {
-        let processor = ImageProcessor::read(checkpoint)?;
-        let name = processor.placeholder();
-        let placeholder = tokenizer.id(name).ok_or_else(|| format!("the tokenizer has no {name} token"))?;
+    pub fn new(checkpoint: &Checkpoint, tokenizer: &Tokenizer, options: &Options) -> Result<Self, String> {
+        let processor =
+            ImageProcessor::read(checkpoint, options.image_pixel_budget.map_or(u64::MAX, |pixels| pixels as u64))?;
+        let id = |name| tokenizer.id(name).ok_or_else(|| format!("the tokenizer has no {name} token"));
+        let placeholder = id(processor.placeholder())?;
+        let feature_token = id(processor.feature_token())?;
         // The numbers are Pillow's.
         let filter = match (checkpoint.image_processor["resample"].as_u64(), &processor) {
             (Some(1), _) | (None, ImageProcessor::Idefics3 { .. }) => FilterType::Lanczos3,
-            (Some(2), _) => FilterType::Bilinear,
+            (Some(2), _) | (None, ImageProcessor::Gemma3 { .. }) => FilterType::Bilinear,
             (Some(3) | None, _) => FilterType::CatmullRom,
             (Some(other), _) => return Err(format!("the checkpoint's resampling filter, {other}, is not supported")),
         };
-        Ok(Self { processor, filter, max_pixels, recent: RecentTiles::default(), placeholder })
+        Ok(Self {
+            processor,
+            filter,
+            max_pixels: options.max_image_pixels,
+            recent: RecentTiles::default(),
+            placeholder,
+            feature_token,
+        })
+    }
+
+    /// Gemma 3 sets an image between blank lines. They must be tokenised with the text, whose newlines they join.
+    pub fn with_margins(&self, text: String) -> String {
+        let ImageProcessor::Gemma3 { .. } = self.processor else { return text };
+        let placeholder = self.processor.placeholder();
+        text.replace(placeholder, &format!("\n\n{placeholder}\n\n"))
     }
 
     pub fn plan<'a>(&self, image: &'a Image, number: usize, tokenizer: &Tokenizer) -> Result<Planned<'a>, PromptError> {
@@ -61,7 +78,7 @@ impl Vision {
         let size = file::measure(&image.bytes, self.max_pixels).map_err(unusable)?;
         let layout = self.processor.layout(size, image.detail).map_err(unusable)?;
         let outline = tokenizer.encode(&layout.text, Limit::default())?.tokens;
-        Ok(Planned { image, number, size, layout, outline, placeholder: self.placeholder })
+        Ok(Planned { image, number, size, layout, outline, feature_token: self.feature_token })
     }
 
     /// Appends the image's tokens, and gives the tiles that fill them.
@@ -70,7 +87,7 @@ impl Vision {
         let mut runs = Vec::new();
         for &token in outline {
             let start = tokens.len();
-            if token == self.placeholder {
+            if token == self.feature_token {
                 tokens.resize(start + layout.run_length, token);
                 runs.push(start..tokens.len());
             } else {
@@ -113,7 +130,7 @@ impl Planned<'_> {
     }
 
     pub fn token_count(&self) -> usize {
-        self.outline.iter().map(|&token| if token == self.placeholder { self.layout.run_length } else { 1 }).sum()
+        self.outline.iter().map(|&token| if token == self.feature_token { self.layout.run_length } else { 1 }).sum()
     }
 }
 

@@ -7,6 +7,8 @@ use crate::{Detail, checkpoint::Checkpoint};
 
 /// `detail: low` fits an image to a square of this side, in the families that do not split it.
 const LOW_SIDE: u32 = 512;
+/// The smallest budget that Gemma 4 was trained on, which `detail: low` takes.
+const GEMMA4_FEWEST_FEATURES: u32 = 70;
 
 #[derive(Debug)]
 pub(super) enum ImageProcessor {
@@ -16,6 +18,31 @@ pub(super) enum ImageProcessor {
     Pixtral { longest: u32, cell: u32 },
     /// One tile, with a feature for each square `cell`.
     Qwen { min_pixels: u64, max_pixels: u64, cell: u32 },
+    /// One square tile.
+    Gemma3 { side: u32, features: usize, markers: Markers },
+    /// One tile, scaled up or down to nearly `features` square cells.
+    Gemma4 { features: u32, cell: u32, markers: Markers },
+}
+
+/// Tokens whose spellings the tokenizer's config gives.
+#[derive(Debug)]
+pub(super) struct Markers {
+    begin: String,
+    feature: String,
+    end: String,
+}
+
+impl Markers {
+    fn read(checkpoint: &Checkpoint, [begin, feature, end]: [&str; 3]) -> Self {
+        let named = checkpoint.named_tokens();
+        let token = |name, usual: &str| named.get(name).and_then(Value::as_str).unwrap_or(usual).to_owned();
+        Self { begin: token("boi_token", begin), feature: token("image_token", feature), end: token("eoi_token", end) }
+    }
+
+    fn layout(&self, size: Size, run_length: usize) -> Layout {
+        let text = format!("{}{}{}", self.begin, self.feature, self.end);
+        Layout { sizes: vec![size], split: None, text, run_length, runs_per_tile: 1 }
+    }
 }
 
 /// What becomes of one image. It follows from the size alone.
@@ -25,14 +52,15 @@ pub(super) struct Layout {
     pub sizes: Vec<Size>,
     /// The side of the squares that it is then cut into, if it is.
     pub split: Option<u32>,
-    /// What replaces the placeholder. Each placeholder in here stands for one run of features.
+    /// What replaces the placeholder. Each feature token in here stands for one run of features.
     pub text: String,
     pub run_length: usize,
     pub runs_per_tile: usize,
 }
 
 impl ImageProcessor {
-    pub fn read(checkpoint: &Checkpoint) -> Result<Self, String> {
+    /// `pixel_budget` bounds the families that take an image at its own size.
+    pub fn read(checkpoint: &Checkpoint, pixel_budget: u64) -> Result<Self, String> {
         let Checkpoint { config, processor, image_processor: settings, .. } = checkpoint;
         let vision = &config["vision_config"];
         let family = config["model_type"].as_str().unwrap_or_default();
@@ -58,32 +86,59 @@ impl ImageProcessor {
                 })
             }
             "mistral3" => Ok(Self::Pixtral {
-                longest: first(&[longest_edge], 1024),
+                longest: first(&[longest_edge], 1024).min(pixel_budget.isqrt() as u32),
                 cell: first(&[&vision["patch_size"], &processor["patch_size"]], 14)
                     * first(&[&config["spatial_merge_size"], &processor["spatial_merge_size"]], 2),
             }),
-            "qwen3_5" | "qwen3_5_moe" => Ok(Self::Qwen {
+            "qwen2_vl" | "qwen2_5_vl" | "qwen3_vl" | "qwen3_vl_moe" | "qwen3_5" | "qwen3_5_moe" => Ok(Self::Qwen {
                 min_pixels: first(&[&settings["min_pixels"], &settings["size"]["shortest_edge"]], 56 * 56).into(),
-                max_pixels: first(&[&settings["max_pixels"], longest_edge], 28 * 28 * 1280).into(),
-                cell: first(&[&settings["patch_size"], &vision["patch_size"]], 16)
-                    * first(&[&settings["merge_size"], &vision["spatial_merge_size"]], 2),
+                max_pixels: pixel_budget.min(first(&[&settings["max_pixels"], longest_edge], 28 * 28 * 1280).into()),
+                cell: first(
+                    &[&settings["patch_size"], &vision["patch_size"]],
+                    if family.starts_with("qwen2") { 14 } else { 16 },
+                ) * first(&[&settings["merge_size"], &vision["spatial_merge_size"]], 2),
             }),
-            _ => Err(format!("images are supported for idefics3, smolvlm, mistral3 and qwen3_5, not for `{family}`")),
+            "gemma3" if settings["do_pan_and_scan"] == true => Err("`do_pan_and_scan` is not supported".into()),
+            "gemma3" => Ok(Self::Gemma3 {
+                side: first(&[&vision["image_size"]], 224),
+                features: first(&[&config["mm_tokens_per_image"]], 256) as usize,
+                markers: Markers::read(checkpoint, ["<start_of_image>", "<image_soft_token>", "<end_of_image>"]),
+            }),
+            "gemma4" | "gemma4_unified" => Ok(Self::Gemma4 {
+                features: first(&[&settings["max_soft_tokens"]], 280),
+                cell: first(&[&vision["patch_size"]], 16) * first(&[&vision["pooling_kernel_size"]], 3),
+                markers: Markers::read(checkpoint, ["<|image>", "<|image|>", "<image|>"]),
+            }),
+            _ => Err(format!("images are not supported for `{family}`")),
         }
     }
 
     /// The token that a template writes for an image.
-    pub fn placeholder(&self) -> &'static str {
+    pub fn placeholder(&self) -> &str {
+        match self {
+            Self::Gemma3 { markers, .. } => &markers.begin,
+            _ => self.feature_token(),
+        }
+    }
+
+    /// The token that a feature stands in for.
+    pub fn feature_token(&self) -> &str {
         match self {
             Self::Idefics3 { .. } => "<image>",
             Self::Pixtral { .. } => "[IMG]",
             Self::Qwen { .. } => "<|image_pad|>",
+            Self::Gemma3 { markers, .. } | Self::Gemma4 { markers, .. } => &markers.feature,
         }
     }
 
     pub fn layout(&self, size: Size, detail: Detail) -> Result<Layout, String> {
         let low = detail == Detail::Low;
         match *self {
+            Self::Gemma3 { side, features, ref markers } => Ok(markers.layout(Size::square(side), features)),
+            Self::Gemma4 { features, cell, ref markers } => {
+                let cells = gemma4_cells(size, if low { features.min(GEMMA4_FEWEST_FEATURES) } else { features }, cell);
+                Ok(markers.layout(cells.map(|count| count * cell), cells.area() as usize))
+            }
             Self::Idefics3 { longest, tile, features, split } => {
                 Ok(idefics3(size, longest, tile, features, split && !low))
             }
@@ -156,6 +211,16 @@ fn pixtral(size: Size, longest: u32, cell: u32) -> Layout {
         text: vec!["[IMG]"; rows].join("[IMG_BREAK]") + "[IMG_END]",
         run_length: cells.width as usize,
         runs_per_tile: rows,
+    }
+}
+
+fn gemma4_cells(size: Size, features: u32, cell: u32) -> Size {
+    let factor = (f64::from(features) * f64::from(cell).powi(2) / size.area() as f64).sqrt();
+    let cells = size.map(|side| (factor * f64::from(side) / f64::from(cell)) as u32);
+    match cells {
+        Size { height: 0, .. } => Size { width: (size.width / size.height).clamp(1, features), height: 1 },
+        Size { width: 0, .. } => Size { width: 1, height: (size.height / size.width).clamp(1, features) },
+        _ => cells,
     }
 }
 

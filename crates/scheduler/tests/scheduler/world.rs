@@ -32,6 +32,8 @@ pub fn model() -> ModelInfo {
     ModelInfo {
         vocab_size: 1024,
         context_length: 8192,
+        short_context: None,
+        bidirectional_tokens: 0,
         takes_images: true,
         kv_cache: KvCacheSpec { full_block_bytes: BLOCK_BYTES, ..KvCacheSpec::default() },
         pool: PoolSize { full_blocks: 4096, sliding_blocks: 4096, recurrent_slots: 256, encoding_bytes: 1 << 20 },

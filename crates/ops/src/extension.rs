@@ -1,0 +1,33 @@
+//! The ops and parameters that a tuned form may lack.
+
+/// The portable and CPU forms implement them all. A model that needs one that its tuned form lacks runs in the
+/// portable form, and [`crate::Ops`] refuses the call, so no kernel ever ignores a parameter.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Extension {
+    /// The op `pointwise`.
+    Pointwise,
+    /// The op `selective_scan`.
+    SelectiveScan,
+    /// [`crate::Activation::SquaredRelu`].
+    SquaredRelu,
+    /// [`crate::Activation::ClampedSwiglu`].
+    ClampedSwiglu,
+    /// [`crate::Attention::sinks`].
+    AttentionSinks,
+    /// [`crate::Attention::chunked`].
+    ChunkedAttention,
+    /// An [`crate::ImageMask`] that is not causal, in a batch that has an image.
+    BidirectionalImages,
+    /// [`crate::QueryScaling::offset`].
+    QueryScalingOffset,
+    /// [`crate::Rope::short_frequencies`].
+    LongRope,
+    /// A [`crate::Conv`] with no SiLU.
+    LinearConv,
+    /// [`crate::Router::expert_scales`].
+    ExpertScales,
+    /// [`crate::Experts::biases`].
+    ExpertBiases,
+    /// [`crate::Experts`] with no gate.
+    UngatedExperts,
+}
