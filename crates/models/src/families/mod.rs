@@ -12,6 +12,7 @@ mod olmoe;
 mod phimoe;
 mod qwen;
 mod qwen3_5;
+mod smollm3;
 mod stablelm;
 
 use anyhow::{Context, Result};
@@ -52,6 +53,7 @@ const TEXT_MODELS: &[(&str, Build)] = &[
     ("qwen3_moe", qwen::build_qwen3_moe),
     ("qwen3_vl_moe_text", qwen::build_qwen3_vl_moe),
     ("qwen3_vl_text", qwen::build_qwen3_vl),
+    ("smollm3", smollm3::build),
     ("stablelm", stablelm::build),
 ];
 
