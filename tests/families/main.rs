@@ -9,6 +9,7 @@ mod graphs;
 mod harness;
 mod kv_bits;
 mod loading;
+mod long_rope;
 mod offload;
 mod parity;
 mod plans;

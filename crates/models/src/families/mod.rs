@@ -9,6 +9,7 @@ mod hunyuan;
 mod llama;
 mod mixtral;
 mod olmoe;
+mod phi3;
 mod phimoe;
 mod qwen;
 mod qwen3_5;
@@ -42,6 +43,7 @@ const TEXT_MODELS: &[(&str, Build)] = &[
     ("mistral4", deepseek::build_mistral4),
     ("mixtral", mixtral::build),
     ("olmoe", olmoe::build),
+    ("phi3", phi3::build),
     ("phimoe", phimoe::build),
     ("qwen2", qwen::build_qwen2),
     ("qwen2_5_vl_text", qwen::build_qwen2_vl),
