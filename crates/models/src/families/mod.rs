@@ -4,6 +4,7 @@ mod bailing_moe;
 mod common;
 mod deepseek;
 mod gemma3;
+mod glm4_moe;
 mod granite;
 mod hunyuan;
 mod llama;
@@ -33,6 +34,8 @@ const TEXT_MODELS: &[(&str, Build)] = &[
     ("deepseek_v2", deepseek::build_v2),
     ("deepseek_v3", deepseek::build_v3),
     ("gemma3_text", gemma3::build),
+    ("glm4_moe", glm4_moe::build),
+    ("glm4_moe_lite", glm4_moe::build_lite),
     ("granite", granite::build_dense),
     ("granitemoe", granite::build_moe),
     ("granitemoehybrid", granite::build_hybrid),
