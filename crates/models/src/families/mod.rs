@@ -8,6 +8,7 @@ mod glm4_moe;
 mod granite;
 mod hunyuan;
 mod llama;
+mod minimax_m2;
 mod mixtral;
 mod olmoe;
 mod phi3;
@@ -41,6 +42,7 @@ const TEXT_MODELS: &[(&str, Build)] = &[
     ("granitemoehybrid", granite::build_hybrid),
     ("hunyuan_v1_dense", hunyuan::build),
     ("llama", llama::build),
+    ("minimax_m2", minimax_m2::build),
     ("ministral3", llama::build_ministral3),
     ("mistral", llama::build_mistral),
     ("mistral4", deepseek::build_mistral4),
