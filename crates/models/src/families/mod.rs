@@ -15,6 +15,7 @@ mod phi3;
 mod phimoe;
 mod qwen;
 mod qwen3_5;
+mod qwen3_next;
 mod smollm3;
 mod stablelm;
 
@@ -58,6 +59,7 @@ const TEXT_MODELS: &[(&str, Build)] = &[
     ("qwen3_5_moe_text", qwen3_5::build_moe),
     ("qwen3_5_text", qwen3_5::build_dense),
     ("qwen3_moe", qwen::build_qwen3_moe),
+    ("qwen3_next", qwen3_next::build),
     ("qwen3_vl_moe_text", qwen::build_qwen3_vl_moe),
     ("qwen3_vl_text", qwen::build_qwen3_vl),
     ("smollm3", smollm3::build),
