@@ -7,6 +7,7 @@ mod gemma3;
 mod glm4_moe;
 mod granite;
 mod hunyuan;
+mod lfm2;
 mod llama;
 mod minimax_m2;
 mod mixtral;
@@ -42,6 +43,8 @@ const TEXT_MODELS: &[(&str, Build)] = &[
     ("granitemoe", granite::build_moe),
     ("granitemoehybrid", granite::build_hybrid),
     ("hunyuan_v1_dense", hunyuan::build),
+    ("lfm2", lfm2::build_dense),
+    ("lfm2_moe", lfm2::build_moe),
     ("llama", llama::build),
     ("minimax_m2", minimax_m2::build),
     ("ministral3", llama::build_ministral3),
