@@ -11,6 +11,7 @@ mod lfm2;
 mod llama;
 mod minimax_m2;
 mod mixtral;
+mod nemotron_h;
 mod olmoe;
 mod phi3;
 mod phimoe;
@@ -51,6 +52,7 @@ const TEXT_MODELS: &[(&str, Build)] = &[
     ("mistral", llama::build_mistral),
     ("mistral4", deepseek::build_mistral4),
     ("mixtral", mixtral::build),
+    ("nemotron_h", nemotron_h::build),
     ("olmoe", olmoe::build),
     ("phi3", phi3::build),
     ("phimoe", phimoe::build),
