@@ -5,6 +5,7 @@ mod common;
 mod deepseek;
 mod gemma3;
 mod glm4_moe;
+mod gpt_oss;
 mod granite;
 mod hunyuan;
 mod lfm2;
@@ -40,6 +41,7 @@ const TEXT_MODELS: &[(&str, Build)] = &[
     ("gemma3_text", gemma3::build),
     ("glm4_moe", glm4_moe::build),
     ("glm4_moe_lite", glm4_moe::build_lite),
+    ("gpt_oss", gpt_oss::build),
     ("granite", granite::build_dense),
     ("granitemoe", granite::build_moe),
     ("granitemoehybrid", granite::build_hybrid),
