@@ -8,6 +8,7 @@ mod glm4_moe;
 mod gpt_oss;
 mod granite;
 mod hunyuan;
+mod jamba;
 mod lfm2;
 mod llama;
 mod minimax_m2;
@@ -46,6 +47,7 @@ const TEXT_MODELS: &[(&str, Build)] = &[
     ("granitemoe", granite::build_moe),
     ("granitemoehybrid", granite::build_hybrid),
     ("hunyuan_v1_dense", hunyuan::build),
+    ("jamba", jamba::build),
     ("lfm2", lfm2::build_dense),
     ("lfm2_moe", lfm2::build_moe),
     ("llama", llama::build),
