@@ -11,6 +11,7 @@ mod hunyuan;
 mod jamba;
 mod lfm2;
 mod llama;
+mod llama4;
 mod minimax_m2;
 mod mixtral;
 mod nemotron_h;
@@ -51,6 +52,7 @@ const TEXT_MODELS: &[(&str, Build)] = &[
     ("lfm2", lfm2::build_dense),
     ("lfm2_moe", lfm2::build_moe),
     ("llama", llama::build),
+    ("llama4_text", llama4::build),
     ("minimax_m2", minimax_m2::build),
     ("ministral3", llama::build_ministral3),
     ("mistral", llama::build_mistral),
@@ -79,6 +81,7 @@ const TEXT_MODELS: &[(&str, Build)] = &[
 const WRAPPERS: &[(&str, &str, Wrapper)] = &[
     ("gemma3", "gemma3_text", vision::GEMMA3),
     ("idefics3", "llama", vision::IDEFICS3),
+    ("llama4", "llama4_text", vision::LLAMA4),
     ("mistral3", "mistral", vision::PIXTRAL),
     ("qwen2_5_vl", "qwen2_5_vl_text", vision::QWEN2_5),
     ("qwen2_vl", "qwen2_vl_text", vision::QWEN2),
