@@ -4,6 +4,7 @@ mod bailing_moe;
 mod common;
 mod deepseek;
 mod gemma3;
+mod gemma4;
 mod glm4_moe;
 mod gpt_oss;
 mod granite;
@@ -41,6 +42,8 @@ const TEXT_MODELS: &[(&str, Build)] = &[
     ("deepseek_v2", deepseek::build_v2),
     ("deepseek_v3", deepseek::build_v3),
     ("gemma3_text", gemma3::build),
+    ("gemma4_text", gemma4::build),
+    ("gemma4_unified_text", gemma4::build_unified),
     ("glm4_moe", glm4_moe::build),
     ("glm4_moe_lite", glm4_moe::build_lite),
     ("gpt_oss", gpt_oss::build),
@@ -80,6 +83,8 @@ const TEXT_MODELS: &[(&str, Build)] = &[
 /// Models that put a text model and a vision tower together, with the text model's usual type.
 const WRAPPERS: &[(&str, &str, Wrapper)] = &[
     ("gemma3", "gemma3_text", vision::GEMMA3),
+    ("gemma4", "gemma4_text", vision::GEMMA4),
+    ("gemma4_unified", "gemma4_unified_text", vision::GEMMA4_UNIFIED),
     ("idefics3", "llama", vision::IDEFICS3),
     ("llama4", "llama4_text", vision::LLAMA4),
     ("mistral3", "mistral", vision::PIXTRAL),
