@@ -6,10 +6,16 @@ use serde_json::{Map, Value, json};
 use tailrace_engine::Runner;
 use tailrace_mlx::Dtype;
 use tailrace_models::{Checkpoint, LoadOptions};
-use tailrace_ops::Form;
-use tailrace_runner::{ModelRunner, Settings};
+use tailrace_ops::{Extension, Form};
+use tailrace_prompt::{Chat, Detail, Image, Limit, Message, Options, Part, Processor};
+use tailrace_runner::{ModelRunner, Settings, SingleSequence};
 
-use crate::harness::{Running, TOLERANCE, assert_close, each_fixture, fixture, plan, settings};
+use crate::{
+    harness::{
+        Running, TOLERANCE, assert_close, chunked, each_fixture, fixture, fixtures_folder, plan, request, settings,
+    },
+    plans::load,
+};
 
 pub fn assert_refused(folder: &Path, words: &[&str]) {
     let error =
@@ -64,6 +70,57 @@ fn a_wrong_config_is_refused_by_name() {
     for (key, value, words) in cases {
         assert_refused(fixture("llama").edited(|config| config[key] = value).path(), words);
     }
+}
+
+#[test]
+fn what_a_family_does_not_implement_is_refused_by_name() {
+    let cases = [
+        ("llama4_text", "num_experts_per_tok", json!(2)),
+        ("nemotron_h", "mamba_hidden_act", json!("gelu")),
+        ("jamba", "hidden_act", json!("gelu")),
+        ("glm4_moe_lite", "mlp_layer_types", json!(["dense"])),
+        ("smollm3", "no_rope_layers", json!([1])),
+    ];
+    for (name, key, value) in cases {
+        assert_refused(fixture(name).edited(|config| config[key] = value).path(), &[key]);
+    }
+    let cases = [
+        ("use_bidirectional_attention", json!("all")),
+        ("num_kv_shared_layers", json!(3)),
+        ("per_layer_config", json!({"1": {"sliding_window": 4}})),
+    ];
+    for (key, value) in cases {
+        assert_refused(fixture("gemma4-e").edited(|config| config["text_config"][key] = value).path(), &[key]);
+    }
+}
+
+/// On CUDA the declaration decides the form, so one that is missing would fail every step there.
+#[test]
+fn a_model_declares_the_extensions_that_it_uses() {
+    each_fixture(|fixture| {
+        let mut runner = load(fixture, &settings());
+        SingleSequence::new(&mut runner).step(&fixture.tokens(3)).unwrap();
+        let mut declared = runner.plan().footprint.extensions.clone();
+        // Only an image uses it.
+        declared.remove(&Extension::BidirectionalImages);
+        assert_eq!(runner.ops().used_extensions(), Vec::from_iter(declared));
+    });
+}
+
+#[test]
+fn a_pixel_budget_scales_an_image_down_and_shrinks_the_scratch() {
+    let fixture = fixture("qwen3_vl");
+    let image_pixel_budget = Some(1024);
+    let processor = Processor::load(&fixture.folder, &Options { image_pixel_budget, ..Options::default() }).unwrap();
+    let bytes = fs::read(fixtures_folder().join("images/house-512x512.png")).unwrap().into();
+    let content = vec![Part::Image(Image { bytes, detail: Detail::High })];
+    let chat = Chat { messages: vec![Message { content, ..Message::default() }], ..Chat::default() };
+    let prompt = processor.prepare(&chat, Limit::default()).unwrap().prompt;
+    assert_eq!((prompt.tiles[0].width, prompt.tiles[0].height), (32, 32));
+
+    let budgeted = Settings { load: LoadOptions { image_pixel_budget, ..LoadOptions::default() }, ..chunked(16) };
+    assert!(plan(&fixture.folder, &budgeted).scratch < plan(&fixture.folder, &chunked(16)).scratch);
+    assert_eq!(Running::new(&fixture.folder, budgeted).ask(request(prompt, 1)).sampled.len(), 1);
 }
 
 #[test]

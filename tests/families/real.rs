@@ -1,4 +1,4 @@
-//! Real checkpoints against transformers. They download about 3.5 GB, so they run only with `--ignored`.
+//! Real checkpoints against transformers. They download about 4.2 GB, so they run only with `--ignored`.
 
 use std::{path::PathBuf, process::Command};
 
@@ -52,4 +52,10 @@ fn smolvlm() {
 #[ignore = "downloads a model"]
 fn granite_moe() {
     check("ibm-granite/granite-3.1-1b-a400m-instruct", &[(Dtype::F32, 0.001, 0.0)]);
+}
+
+#[test]
+#[ignore = "downloads a model"]
+fn granite_4() {
+    check("ibm-granite/granite-4.0-350m", &[(Dtype::F32, 0.001, 0.0)]);
 }
