@@ -14,6 +14,6 @@ pub struct Config {
     pub max_model_len: Option<usize>,
     /// Zero turns the prefix cache off. `None` suits the device.
     pub prefix_cache_bytes: Option<usize>,
-    /// A step that takes longer marks the engine as stuck. Zero never does.
+    /// A step that takes longer marks the engine as stuck. Zero never does. A shared worker has its own.
     pub stall_timeout: Duration,
 }

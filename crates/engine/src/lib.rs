@@ -1,4 +1,4 @@
-//! The worker thread that owns the model, and the handle through which the async side reaches it.
+//! The worker thread that owns the models, and the handles through which the async side reaches them.
 
 mod config;
 mod constraints;
@@ -6,11 +6,12 @@ mod disk;
 mod handle;
 mod health;
 mod runner;
+mod served;
 mod shared;
+mod stepper;
 mod stream;
 #[cfg(feature = "testing")]
 pub mod testing;
-mod watchdog;
 mod worker;
 
 pub use config::Config;
@@ -18,6 +19,8 @@ pub use disk::DiskCache;
 pub use handle::Engine;
 pub use health::Health;
 pub use runner::{Runner, SampleRow, StepError};
+pub use served::Served;
 pub use stream::EventStream;
 pub use tailrace_scheduler::{Limits, MemoryUse, OffloadUse, Stats};
 pub use tailrace_types::StepOutput;
+pub use worker::{Lease, Worker, give_way};

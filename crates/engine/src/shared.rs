@@ -1,27 +1,24 @@
-//! What the handles, the worker and the watchdog share. The lock is never held across a step.
+//! What a generator's handles share with the worker. The lock is never held across a step.
 
 use std::{
     collections::HashMap,
-    sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError},
+    sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError},
     time::{Duration, Instant},
 };
 
 use tailrace_scheduler::{DiskReply, Limits};
 use tailrace_types::{EngineError, Event, Request};
-use tokio::sync::{mpsc, watch};
+use tokio::sync::mpsc;
 
-use crate::{Health, Stats};
+use crate::{Health, Stats, worker::Control};
 
 pub(crate) type RequestId = u64;
 
 pub(crate) struct Shared {
     /// Set once the model has loaded.
     pub limits: OnceLock<Limits>,
-    /// Written only under the lock, so that no request can slip in after its engine has failed.
-    pub health: watch::Sender<Health>,
     inbox: Mutex<Inbox>,
-    /// Signals new requests, replies from the disk, a change of health and the order to stop.
-    changed: Condvar,
+    control: Arc<Control>,
 }
 
 #[derive(Default)]
@@ -33,9 +30,6 @@ pub(crate) struct Inbox {
     pub disk_replies: Vec<DiskReply>,
     /// Every request whose stream is open and has not ended.
     pub clients: HashMap<RequestId, Client>,
-    /// When the worker last showed life, unless it is idle.
-    pub heartbeat: Option<Instant>,
-    pub stopping: bool,
     pub stats: Stats,
 }
 
@@ -64,13 +58,8 @@ impl Inbox {
 }
 
 impl Shared {
-    pub fn new() -> Self {
-        Self {
-            limits: OnceLock::new(),
-            health: watch::Sender::new(Health::Loading),
-            inbox: Mutex::default(),
-            changed: Condvar::new(),
-        }
+    pub fn new(control: Arc<Control>) -> Self {
+        Self { limits: OnceLock::new(), inbox: Mutex::default(), control }
     }
 
     /// A panic under the lock must not stop the others from reporting it.
@@ -78,46 +67,17 @@ impl Shared {
         self.inbox.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub fn wait<'a>(&self, inbox: MutexGuard<'a, Inbox>) -> MutexGuard<'a, Inbox> {
-        self.changed.wait(inbox).unwrap_or_else(PoisonError::into_inner)
+    /// The inbox must not be locked.
+    pub fn wake(&self) {
+        self.control.wake();
     }
 
-    pub fn wait_for<'a>(&self, inbox: MutexGuard<'a, Inbox>, timeout: Duration) -> MutexGuard<'a, Inbox> {
-        self.changed.wait_timeout(inbox, timeout).unwrap_or_else(PoisonError::into_inner).0
-    }
-
-    pub fn notify(&self) {
-        self.changed.notify_all();
-    }
-
-    pub fn health(&self) -> Health {
-        self.health.borrow().clone()
-    }
-
-    /// Anything but `Ready` fails every open request.
-    pub fn set_health(&self, inbox: &mut Inbox, health: Health) {
-        self.health.send_replace(health.clone());
-        if health != Health::Ready {
-            inbox.arrived.clear();
-            for (id, client) in inbox.clients.drain() {
-                client.events.send(Event::Failed(EngineError::Unavailable(health.to_string()))).ok();
-                inbox.cancelled.push(id);
-            }
+    pub fn fail_open_requests(&self, health: &Health) {
+        let inbox = &mut *self.lock();
+        inbox.arrived.clear();
+        for (id, client) in inbox.clients.drain() {
+            client.events.send(Event::Failed(EngineError::Unavailable(health.to_string()))).ok();
+            inbox.cancelled.push(id);
         }
-        self.notify();
-    }
-
-    pub fn stop(&self) {
-        self.lock().stopping = true;
-        self.notify();
-    }
-}
-
-/// Stops the worker once no handle or stream is left.
-pub(crate) struct Lease(pub Arc<Shared>);
-
-impl Drop for Lease {
-    fn drop(&mut self) {
-        self.0.stop();
     }
 }

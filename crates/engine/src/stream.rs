@@ -9,22 +9,26 @@ use std::{
 use tailrace_types::Event;
 use tokio::sync::mpsc;
 
-use crate::shared::{Client, Lease, RequestId};
+use crate::{
+    Lease,
+    shared::{Client, RequestId, Shared},
+};
 
 /// A request's events: the last is `Finished` or `Failed`, and then comes `None`. Dropping it cancels the request.
 pub struct EventStream {
     id: RequestId,
     events: mpsc::UnboundedReceiver<Event>,
     queue_time: Arc<OnceLock<Duration>>,
-    lease: Arc<Lease>,
+    shared: Arc<Shared>,
+    _lease: Lease,
 }
 
 impl EventStream {
-    pub(crate) fn open(id: RequestId, group: RequestId, lease: Arc<Lease>) -> (Client, Self) {
+    pub(crate) fn open(id: RequestId, group: RequestId, shared: Arc<Shared>, lease: Lease) -> (Client, Self) {
         let (sender, events) = mpsc::unbounded_channel();
         let queue_time = Arc::default();
         let client = Client { group, events: sender, submitted: Instant::now(), queue_time: Arc::clone(&queue_time) };
-        (client, Self { id, events, queue_time, lease })
+        (client, Self { id, events, queue_time, shared, _lease: lease })
     }
 
     /// Loses no event if the future is dropped.
@@ -49,7 +53,7 @@ impl EventStream {
 
 impl Drop for EventStream {
     fn drop(&mut self) {
-        let mut inbox = self.lease.0.lock();
+        let mut inbox = self.shared.lock();
         if inbox.clients.remove(&self.id).is_some() {
             inbox.cancelled.push(self.id);
         }

@@ -8,7 +8,7 @@ use std::{
 
 use tailrace_types::{BLOCK_SIZE, Chunk, KvCacheSpec, Logprobs, ModelInfo, Plan, PoolSize, Sampled, TokenId};
 
-use crate::{Config, Engine, MemoryUse, Runner, SampleRow, StepError, StepOutput};
+use crate::{Config, Engine, MemoryUse, Runner, SampleRow, StepError, StepOutput, Worker};
 
 /// What happens when a token is sampled.
 #[derive(Debug, Clone)]
@@ -88,7 +88,12 @@ impl FakeRunner {
 
     /// Starts an engine on this runner, and waits until it is ready.
     pub fn start(self, config: Config) -> Engine {
-        let engine = Engine::start(config, move || Ok(Box::new(self)));
+        self.start_on(&Worker::start(config.stall_timeout, || {}), config)
+    }
+
+    /// The same, beside the worker's other models.
+    pub fn start_on(self, worker: &Worker, config: Config) -> Engine {
+        let engine = Engine::start_on(worker, config, None, move || Ok(Box::new(self)));
         engine.blocking_ready().expect("the configuration is valid");
         engine
     }

@@ -89,7 +89,7 @@ fn spawn(
     thread::Builder::new().name(name.into()).spawn(move || {
         for reply in requests.into_iter().filter_map(&mut handle) {
             shared.lock().disk_replies.push(reply);
-            shared.notify();
+            shared.wake();
         }
     })?;
     Ok(sender)

@@ -2,6 +2,7 @@
 
 mod health;
 mod requests;
+mod sharing;
 
 use std::sync::{Arc, mpsc};
 

@@ -1,8 +1,7 @@
-//! The thread that owns the model: it loads it, then plans, runs and commits steps until it is stopped.
+//! One generator on the worker thread: it plans, runs and commits steps.
 
 use std::{
     borrow::Cow,
-    panic::{AssertUnwindSafe, catch_unwind},
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -11,76 +10,87 @@ use tailrace_scheduler::{Limits, SamplingContext, Scheduler, Step};
 use tailrace_types::{EngineError, Event, Sampling, TokenId};
 
 use crate::{
-    Config, DiskCache, Health, Runner, SampleRow, Stats, StepError,
+    Config, DiskCache, Runner, SampleRow, Served, Stats, StepError,
     constraints::Constraints,
     disk::DiskThreads,
     shared::{RequestId, Shared},
 };
 
-/// How long a shutdown waits for the disk cache to be written.
+/// How long an unload waits for the disk cache to be written.
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(10);
 
-pub(crate) fn run(
-    shared: &Arc<Shared>,
-    config: Config,
-    disk: Option<DiskCache>,
-    load: impl FnOnce() -> Result<Box<dyn Runner>, String>,
-) {
-    let Config { prefill_chunk_size, max_kv_size, max_model_len, prefix_cache_bytes, .. } = config;
-    let config = tailrace_scheduler::Config { prefill_chunk_size, max_kv_size, max_model_len, prefix_cache_bytes };
-    // It outlives the report of death, because dropping a model on a lost device may hang.
-    let mut runner = None;
-    let outcome = catch_unwind(AssertUnwindSafe(|| {
-        config.validate()?;
-        let runner = runner.insert(load()?).as_mut();
-        let limits = shared.limits.get_or_init(|| Limits::new(config, runner.info().clone()));
-        let disk = disk.map(|disk| disk.start(limits.model().kv_cache, shared)).transpose();
-        let disk = disk.map_err(|error| format!("cannot start the disk cache's threads: {error}"))?;
-        let scheduler = Scheduler::new(limits.clone(), disk.is_some());
-        Worker { shared, runner, scheduler, disk, constraints: Constraints::default(), in_flight: false }.serve()
-    }));
-    let reason = match outcome {
-        Ok(Ok(())) => "the engine was shut down".into(),
-        Ok(Err(reason)) => reason,
-        Err(panic) => {
-            let message = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
-            format!("the worker panicked: {}", message.unwrap_or("no message"))
-        }
-    };
-    shared.set_health(&mut shared.lock(), Health::Dead(reason));
-}
-
-struct Worker<'a> {
-    shared: &'a Shared,
-    runner: &'a mut dyn Runner,
+pub(crate) struct Stepper {
+    shared: Arc<Shared>,
+    runner: Box<dyn Runner>,
     scheduler: Scheduler,
     disk: Option<DiskThreads>,
     constraints: Constraints,
     /// Whether a step has been sampled but not waited for.
     in_flight: bool,
+    is_idle: bool,
+    /// Set once the model is stopping.
+    flush_deadline: Option<Instant>,
 }
 
-impl Worker<'_> {
-    fn serve(&mut self) -> Result<(), String> {
-        self.publish(Vec::new());
-        let mut idle = true;
-        while self.take_orders(idle) {
-            idle = !self.step()?;
-        }
+impl Served for Stepper {
+    fn step(&mut self, is_contended: bool) -> Result<bool, StepError> {
+        self.take_orders();
+        self.is_idle = !self.run_step(is_contended)?;
+        Ok(!self.is_idle)
+    }
+
+    /// Steps go on exporting blocks until the disk has all that it wants.
+    fn stop(&mut self) -> bool {
         if self.disk.is_some() {
-            self.flush_disk()?;
+            let deadline = *self.flush_deadline.get_or_insert_with(|| {
+                self.scheduler.cancel_all();
+                self.is_idle = false;
+                Instant::now() + FLUSH_TIMEOUT
+            });
+            if (!self.is_idle || self.scheduler.is_writing_to_disk()) && Instant::now() < deadline {
+                return false;
+            }
         }
         // The device must be done with the model before it is dropped.
         self.finish_step().ok();
-        Ok(())
+        true
+    }
+}
+
+impl Stepper {
+    pub fn load(
+        shared: Arc<Shared>,
+        config: Config,
+        disk: Option<DiskCache>,
+        load: impl FnOnce() -> Result<Box<dyn Runner>, String>,
+    ) -> Result<Self, String> {
+        let Config { prefill_chunk_size, max_kv_size, max_model_len, prefix_cache_bytes, .. } = config;
+        let config = tailrace_scheduler::Config { prefill_chunk_size, max_kv_size, max_model_len, prefix_cache_bytes };
+        config.validate()?;
+        let runner = load()?;
+        let limits = shared.limits.get_or_init(|| Limits::new(config, runner.info().clone()));
+        let disk = disk.map(|disk| disk.start(limits.model().kv_cache, &shared)).transpose();
+        let disk = disk.map_err(|error| format!("cannot start the disk cache's threads: {error}"))?;
+        let mut stepper = Self {
+            scheduler: Scheduler::new(limits.clone(), disk.is_some()),
+            shared,
+            runner,
+            disk,
+            constraints: Constraints::default(),
+            in_flight: false,
+            is_idle: true,
+            flush_deadline: None,
+        };
+        stepper.publish(Vec::new());
+        Ok(stepper)
     }
 
     /// Plans and runs one step. False if there was nothing to do.
-    fn step(&mut self) -> Result<bool, String> {
+    fn run_step(&mut self, is_contended: bool) -> Result<bool, StepError> {
         let step = self.scheduler.plan();
         self.ask_disk();
         let idle = step.is_none() && !self.in_flight;
-        match self.advance(step) {
+        match self.advance(step, is_contended) {
             Ok(()) if idle => self.publish(Vec::new()),
             Ok(()) => {}
             Err(error @ (StepError::Failed(_) | StepError::CacheLost(_))) => {
@@ -90,7 +100,7 @@ impl Worker<'_> {
                 let failed = self.scheduler.fail(&cause, matches!(error, StepError::CacheLost(_)));
                 self.publish(failed.into_iter().collect());
             }
-            Err(fatal @ (StepError::DeviceLost(_) | StepError::Fatal(_))) => return Err(fatal.to_string()),
+            Err(fatal @ (StepError::DeviceLost(_) | StepError::Fatal(_))) => return Err(fatal),
         }
         Ok(!idle)
     }
@@ -101,41 +111,10 @@ impl Worker<'_> {
         }
     }
 
-    /// Goes on exporting blocks until the disk has all that it wants.
-    fn flush_disk(&mut self) -> Result<(), String> {
-        let deadline = Instant::now() + FLUSH_TIMEOUT;
-        self.scheduler.cancel_all();
-        while Instant::now() < deadline {
-            let is_busy = self.step()?;
-            let mut inbox = self.shared.lock();
-            if !is_busy && !self.scheduler.is_writing_to_disk() {
-                break;
-            } else if !is_busy && inbox.disk_replies.is_empty() {
-                inbox = self.shared.wait_for(inbox, deadline.saturating_duration_since(Instant::now()));
-            }
-            inbox.heartbeat = Some(Instant::now());
-            inbox.disk_replies.drain(..).for_each(|reply| self.scheduler.disk_reply(reply));
-        }
-        Ok(())
-    }
-
-    /// Takes new requests, cancellations and the disk's replies, and sleeps until there are some if `idle`. False means stop.
-    fn take_orders(&mut self, idle: bool) -> bool {
+    /// Takes new requests, cancellations and the disk's replies.
+    fn take_orders(&mut self) {
         let mut inbox = self.shared.lock();
-        if self.shared.health() != Health::Ready {
-            self.shared.set_health(&mut inbox, Health::Ready);
-        }
-        while idle && inbox.arrived.is_empty() && inbox.disk_replies.is_empty() && !inbox.stopping {
-            inbox.heartbeat = None;
-            inbox = self.shared.wait(inbox);
-        }
-        if inbox.stopping {
-            return false;
-        }
-        if inbox.heartbeat.replace(Instant::now()).is_none() {
-            self.shared.notify();
-        }
-        let arrived = std::mem::take(&mut inbox.arrived);
+        let arrived = if self.flush_deadline.is_some() { Vec::new() } else { std::mem::take(&mut inbox.arrived) };
         let cancelled = std::mem::take(&mut inbox.cancelled);
         let disk_replies = std::mem::take(&mut inbox.disk_replies);
         drop(inbox);
@@ -153,11 +132,10 @@ impl Worker<'_> {
             self.scheduler.cancel(id);
             self.constraints.remove(id);
         }
-        true
     }
 
     /// Submits the next step before waiting for the last, so that the device is never idle between them.
-    fn advance(&mut self, step: Option<Step>) -> Result<(), StepError> {
+    fn advance(&mut self, step: Option<Step>, is_contended: bool) -> Result<(), StepError> {
         let Some(Step { plan, started }) = step else { return self.finish_step() };
         if !started.is_empty() {
             self.shared.lock().note_started(&started);
@@ -167,7 +145,7 @@ impl Worker<'_> {
         self.finish_step()?;
         self.sample()?;
         self.in_flight = true;
-        if self.runner.is_ready() { self.finish_step() } else { Ok(()) }
+        if is_contended || self.runner.is_ready() { self.finish_step() } else { Ok(()) }
     }
 
     fn finish_step(&mut self) -> Result<(), StepError> {

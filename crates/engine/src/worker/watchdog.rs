@@ -2,25 +2,26 @@
 
 use std::time::Duration;
 
-use crate::{Health, shared::Shared};
+use super::control::Control;
+use crate::Health;
 
-pub(crate) fn run(shared: &Shared, stall_timeout: Duration) {
+pub(super) fn run(control: &Control, stall_timeout: Duration) {
     if stall_timeout.is_zero() {
         return;
     }
-    let mut inbox = shared.lock();
+    let mut state = control.lock();
     loop {
-        inbox = match (shared.health(), inbox.heartbeat) {
+        state = match (control.health(), state.heartbeat) {
             (Health::Dead(_), _) => return,
             (Health::Ready, Some(heartbeat)) => match stall_timeout.checked_sub(heartbeat.elapsed()) {
-                Some(left) => shared.wait_for(inbox, left),
+                Some(left) => control.wait_for(state, left),
                 None => {
                     tracing::error!(?stall_timeout, "the worker is stuck in a step");
-                    shared.set_health(&mut inbox, Health::Stuck);
-                    inbox
+                    control.set_thread_health(&mut state, Health::Stuck);
+                    state
                 }
             },
-            _ => shared.wait(inbox),
+            _ => control.wait(state),
         };
     }
 }
