@@ -5,6 +5,7 @@ use std::{
     fs,
     path::{Path, PathBuf},
     process::{Command, Stdio},
+    time::Instant,
 };
 
 use serde_json::{Value, json};
@@ -120,7 +121,9 @@ fn another_programs_copy_is_completed_if_the_hub_answers_and_used_if_not() {
     let folder = user.download(ID);
     fs::remove_dir_all(user.cached(".no_exist")).unwrap();
     user.hub.state().is_down = true;
+    user.hub.state().requests = 0;
     succeeds(&mut user.generate(ID));
+    assert_eq!(user.hub.state().requests, 1, "a usable copy does not wait for retries");
     succeeds(user.generate(ID).env("HF_HUB_OFFLINE", "1"));
     user.hub.state().is_down = false;
     fs::remove_file(folder.join("tokenizer_config.json")).unwrap();
@@ -257,6 +260,57 @@ fn a_gated_model_takes_its_token_from_the_variable_or_the_file() {
     fs::write(user.home.path().join("token"), "secret\r\n").unwrap();
     let folder = succeeds(user.run("download", ID).env("HF_HOME", "~"));
     assert!(Path::new(&folder).starts_with(user.home.path().join("hub")));
+}
+
+#[test]
+fn an_expired_token_is_dropped_for_a_public_model_and_named_for_any_other() {
+    let user = User::new();
+    user.hub.state().token = Some("secret");
+    fails_saying(user.run("download", ID).env("HF_TOKEN", "expired"), &["gated", "replace the token"]);
+    fails_saying(user.run("download", "acme/private").env("HF_TOKEN", "expired"), &["replace the token"]);
+    user.hub.state().token = None;
+    user.hub.state().tokens.clear();
+    user.assert_whole(Path::new(succeeds(user.run("download", ID).env("HF_TOKEN", "expired")).trim_end()));
+    assert_eq!(user.hub.state().tokens, ["expired"]);
+}
+
+#[test]
+fn a_withheld_token_is_never_sent() {
+    let user = User::new();
+    user.hub.state().token = Some("secret");
+    let variables = [("HF_TOKEN", "secret"), ("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1")];
+    fails_saying(user.run("download", ID).envs(variables), &["gated", "HF_HUB_DISABLE_IMPLICIT_TOKEN"]);
+    assert!(user.hub.state().tokens.is_empty());
+}
+
+#[test]
+fn every_kind_of_request_is_tried_again() {
+    for (command, path) in [("download", "revision"), ("download", "cursor=2"), ("download", "cdn"), ("inspect", "cdn")]
+    {
+        let user = User::new();
+        user.hub.state().refusals = vec![(path, "503 Unavailable")];
+        succeeds(&mut user.run(command, ID));
+        assert!(user.hub.state().refusals.is_empty(), "{command} never asked for {path}");
+    }
+}
+
+#[test]
+fn a_rate_limit_is_waited_out_unless_it_is_long() {
+    let user = User::new();
+    user.hub.state().refusals = vec![("tree", "429 Too Many Requests\r\nratelimit: \"api\";r=0;t=0")];
+    let start = Instant::now();
+    user.download(ID);
+    assert!(start.elapsed().as_secs() >= 1);
+    user.hub.state().refusals = vec![("tree", "429 Too Many Requests\r\nretry-after: 7200")];
+    fails_saying(&mut user.run("download", ID), &["try again in 2h", "429", "HF_TOKEN"]);
+}
+
+#[test]
+fn a_huge_file_is_asked_for_in_ranges_and_a_refusal_names_xet() {
+    let user = User::new();
+    user.hub.state().huge_size = Some(60_000_000_000);
+    fails_saying(&mut user.run("download", ID), &["400", "Xet", "hf download acme/tiny model.safetensors"]);
+    assert_eq!(user.hub.reads_of(WEIGHTS), [Some([0, 9_999_999_999])]);
 }
 
 #[test]

@@ -6,6 +6,8 @@ mod disk_cache;
 mod harness;
 mod hub;
 #[cfg(target_os = "linux")]
+mod machines;
+#[cfg(target_os = "linux")]
 mod memory;
 mod mock_hub;
 mod serving;

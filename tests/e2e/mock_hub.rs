@@ -27,6 +27,12 @@ pub struct State {
     pub hangs_up_after: Option<usize>,
     pub spoils_weights: bool,
     pub is_down: bool,
+    /// Each answers one request whose path holds its first part, with its second: a status and any headers.
+    pub refusals: Vec<(&'static str, &'static str)>,
+    /// Lists the weights with this size, and refuses to send them.
+    pub huge_size: Option<usize>,
+    /// Those of all requests.
+    pub tokens: Vec<String>,
     pub requests: usize,
     /// Each file that was asked for, and the range.
     pub reads: Vec<(String, Option<[usize; 2]>)>,
@@ -88,9 +94,14 @@ impl State {
     fn reply(&mut self, path: &str, token: Option<&str>, range: Option<[usize; 2]>) -> (String, Vec<u8>) {
         self.requests += 1;
         let empty = |status: &str| (status.to_string(), Vec::new());
+        self.tokens.extend(token.map(Into::into));
+        if let Some(index) = self.refusals.iter().position(|(part, _)| path.contains(part)) {
+            return empty(self.refusals.remove(index).1);
+        }
         let parts: Vec<&str> = path[1..].splitn(6, '/').collect();
         match parts[..] {
             _ if self.is_down => empty("503 Unavailable"),
+            _ if token == Some("expired") => empty("401 Unauthorized"),
             ["api", "models", "acme", "tiny", "revision", revision] => {
                 if !["main", "refs%2Fpr%2F1", &self.commit].contains(&revision) {
                     return empty("404 Not Found\r\nx-error-code: RevisionNotFound");
@@ -115,7 +126,8 @@ impl State {
             let blob = [format!("blob {}\0", bytes.len()).as_bytes(), bytes].concat();
             let lfs = path.ends_with(".safetensors").then(|| json!({ "oid": sha256(bytes) }));
             let oid = hex(&digest::SHA1_FOR_LEGACY_USE_ONLY, &blob);
-            json!({ "type": "file", "path": path, "size": bytes.len(), "oid": oid, "lfs": lfs })
+            let size = self.huge_size.filter(|_| path == WEIGHTS).unwrap_or(bytes.len());
+            json!({ "type": "file", "path": path, "size": size, "oid": oid, "lfs": lfs })
         });
         let entries: Vec<_> = entries.collect();
         let (status, page) = match is_second_page {
@@ -127,6 +139,9 @@ impl State {
 
     fn file(&mut self, name: &str, range: Option<[usize; 2]>) -> (String, Vec<u8>) {
         self.reads.push((name.into(), range));
+        if self.huge_size.is_some() && name == WEIGHTS {
+            return ("400 Bad Request".into(), Vec::new());
+        }
         let mut bytes = self.files[name].clone();
         if self.spoils_weights && name == WEIGHTS {
             bytes[9000] ^= 1;

@@ -1,6 +1,7 @@
 //! The command line: settings, the hub, and one file for each command.
 
 mod commands;
+mod device;
 mod hub;
 mod layers;
 mod logs;

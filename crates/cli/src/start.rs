@@ -18,18 +18,13 @@ use tailrace_server::{Generator, GeneratorConfig, SamplingOptions};
 
 use crate::{
     hub,
-    settings::{DeviceChoice, ModelArgs, OpsChoice, Precision, PromptArgs},
+    settings::{ModelArgs, OpsChoice, Precision, PromptArgs},
     text_file::read_text,
 };
 
 impl ModelArgs {
     pub fn device(&self) -> Result<Device> {
-        let best = Device::best();
-        ensure!(
-            best != Device::Cpu || !matches!(self.device, DeviceChoice::Gpu),
-            "--device gpu was asked for, but this build of MLX finds none; on NVIDIA, build with TAILRACE_MLX_BACKEND=cuda"
-        );
-        Ok(if matches!(self.device, DeviceChoice::Cpu) { Device::Cpu } else { best })
+        crate::device::choose(self.device)
     }
 
     pub fn runner_settings(&self) -> Result<Settings> {

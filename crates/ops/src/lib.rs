@@ -24,6 +24,7 @@ mod weights;
 pub use backend::Download;
 pub use batch::{Batch, BatchSequence, Token};
 pub use cache::{Exported, KvCache, KvFormat, LayerCacheSpec};
+pub use cuda::driver::{NoGpu, gpu_is_integrated};
 pub use drafts::Uncommitted;
 pub use experts::{Experts, Groups, Router, Routing, Scoring, Waves};
 pub use extension::Extension;

@@ -4,6 +4,7 @@ mod actions;
 mod forward;
 mod load;
 mod logprobs;
+mod machine;
 mod memory;
 mod output;
 mod pool;

@@ -1,13 +1,12 @@
 //! Sharing out the memory limit, before anything is loaded.
 
 use anyhow::{Result, bail, ensure};
-use sysinfo::{MemoryRefreshKind, RefreshKind, System};
 use tailrace_mlx::{Dtype, device::Device};
 use tailrace_models::{Checkpoint, Footprint, LoadedModel, VisionTower, dry_run};
 use tailrace_ops::{Form, LayerCacheSpec, Ops};
 use tailrace_types::{PoolSize, open_tile_bytes, recent_tile_bytes};
 
-use crate::{Demand, Settings, forward::LOGPROB_ROWS};
+use crate::{Demand, Settings, forward::LOGPROB_ROWS, machine::default_limit};
 
 const MIB: usize = 1 << 20;
 /// More memory than any machine has.
@@ -23,7 +22,7 @@ const HEADROOM_BYTES: usize = 64 * MIB;
 const METAL_WORKSPACE_BYTES: usize = 512 * MIB;
 /// What `nvidia-smi` counts beside arrays on an H200: the context and loaded kernels, then each layer of each size of
 /// decode graph. A card with fewer multiprocessors has a smaller context.
-const CUDA_CONTEXT_BYTES: usize = 640 * MIB;
+pub(crate) const CUDA_CONTEXT_BYTES: usize = 640 * MIB;
 const CUDA_GRAPH_LAYER_BYTES: usize = 64 << 10;
 /// cuBLASLt's workspace, attention's partial results, and a matrix dequantised for a long prompt.
 const CUDA_WORKSPACE_BYTES: usize = 384 * MIB;
@@ -228,16 +227,4 @@ impl MemoryPlan {
         let slots = slots.max(self.footprint.experts_per_token);
         self.expert_slots = (slots < self.footprint.experts).then_some(slots);
     }
-}
-
-fn default_limit(device: Device) -> Result<usize> {
-    if let Some(usable) = tailrace_mlx::catch(|| device.usable_memory())? {
-        // CUDA's context has been made by now, so it is no part of what is free.
-        let context = if device == Device::Cuda { CUDA_CONTEXT_BYTES } else { 0 };
-        return Ok((usable + context) / 10 * 9);
-    }
-    let system =
-        System::new_with_specifics(RefreshKind::nothing().with_memory(MemoryRefreshKind::nothing().with_ram()));
-    let container = system.cgroup_limits().map_or(u64::MAX, |limits| limits.total_memory);
-    Ok(system.total_memory().min(container) as usize / 4 * 3)
 }

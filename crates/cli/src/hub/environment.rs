@@ -18,6 +18,11 @@ pub fn hides_progress() -> bool {
     is_on(&["HF_HUB_DISABLE_PROGRESS_BARS"])
 }
 
+/// Even the one in `HF_TOKEN`.
+pub fn withholds_token() -> bool {
+    is_on(&["HF_HUB_DISABLE_IMPLICIT_TOKEN"])
+}
+
 pub fn cache() -> Result<PathBuf> {
     let cache = path(&["HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"]).or_else(|| Some(home()?.join("hub")));
     cache.context("set HF_HOME or HOME, so that models have somewhere to be kept")

@@ -1,7 +1,7 @@
 //! One of the GGUF models in a hub repository.
 
 use std::{
-    io::{self, Cursor, Read, Write},
+    io::{self, Cursor, Read},
     path::PathBuf,
 };
 
@@ -83,9 +83,7 @@ impl Read for RemoteFile<'_> {
     fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
         if self.unread.position() == self.unread.get_ref().len() as u64 {
             let end = self.entry.size.min(2 * self.fetched + FIRST_RANGE);
-            let mut bytes = Vec::new();
-            let read = self.remote.read(self.entry, self.fetched, end, |chunk| Ok(bytes.write_all(chunk)?));
-            read.map_err(io::Error::other)?;
+            let bytes = self.remote.bytes(self.entry, self.fetched..end).map_err(io::Error::other)?;
             self.fetched = end;
             self.unread = Cursor::new(bytes);
         }

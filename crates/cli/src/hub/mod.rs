@@ -5,11 +5,16 @@
 mod cache;
 mod environment;
 mod gguf;
+mod http;
 mod name;
 mod remote;
+mod retry;
 mod transfer;
 
-use std::path::{Path, PathBuf};
+use std::{
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
 use anyhow::{Context, Result, ensure};
 use tailrace_models::{Checkpoint, Header, check_family, shard_names};
@@ -97,7 +102,7 @@ fn locate<T>(
     match Name::parse(model)? {
         Name::Local(path) => in_folder(path),
         Name::Hub(repository) => {
-            let model = HubModel { cache: Cache::of(&repository)?, repository };
+            let model = HubModel { cache: Cache::of(&repository)?, repository, pauses: retry::PAUSES };
             on_hub(&model).with_context(|| format!("cannot get the model {}", model.repository))
         }
     }
@@ -106,6 +111,7 @@ fn locate<T>(
 struct HubModel {
     repository: Repository,
     cache: Cache,
+    pauses: &'static [Duration],
 }
 
 impl HubModel {
@@ -139,7 +145,7 @@ impl HubModel {
             "there is no such folder and no whole copy in {}, and HF_HUB_OFFLINE forbids a download",
             environment::cache()?.display()
         );
-        Remote::connect(&self.repository)
+        Remote::connect(&self.repository, self.pauses)
     }
 
     fn gguf<'a>(&'a self, remote: &'a Remote) -> Result<Option<GgufModel<'a>>> {
@@ -192,7 +198,8 @@ impl HubModel {
     fn complete_cached(&self) -> Result<PathBuf> {
         let revision = self.cache.commit().context("it has left the cache")?;
         let repository = Repository { id: self.repository.id.clone(), revision, tag: None };
-        Self { cache: Cache::of(&repository)?, repository }.download()
+        // The copy can be used as it is, so a hub that is down must not hold up the start.
+        Self { cache: Cache::of(&repository)?, repository, pauses: &[] }.download()
     }
 
     fn read_headers(&self) -> Result<Checkpoint> {
@@ -219,9 +226,7 @@ fn read_header(remote: &Remote, name: &str) -> Result<Vec<u8>> {
     let entry = remote.entry(name)?;
     let read = |start: u64, length: u64| {
         ensure!(length <= LONGEST && start + length <= entry.size, "it is not a safetensors file");
-        let mut bytes = Vec::new();
-        remote.read(entry, start, start + length, |chunk| Ok(std::io::Write::write_all(&mut bytes, chunk)?))?;
-        Ok(bytes)
+        remote.bytes(entry, start..start + length)
     };
     read(8, u64::from_le_bytes(read(0, 8)?[..].try_into()?))
 }

@@ -1,20 +1,27 @@
 //! The hub's HTTP API, for one commit of one model.
 
-use std::{collections::BTreeMap, time::Duration};
-
-use anyhow::{Context, Result, anyhow, ensure};
-use reqwest::{Client, Response, StatusCode, Url, header};
-use serde::{Deserialize, de::DeserializeOwned};
-use tokio::runtime::Runtime;
-
-use super::{
-    environment,
-    name::{Repository, is_hash, stays_inside},
+use std::{
+    collections::BTreeMap,
+    io::{self, Write},
+    ops::Range,
+    time::Duration,
 };
 
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
-/// Generous, because a mirror may fetch a whole file before it sends the first byte.
-const SILENCE_TIMEOUT: Duration = Duration::from_secs(120);
+use anyhow::{Context, Result, anyhow, ensure};
+use indicatif::ProgressBar;
+use reqwest::{StatusCode, Url};
+use serde::{Deserialize, de::DeserializeOwned};
+
+use super::{
+    http::Http,
+    name::{Repository, is_hash, stays_inside},
+    retry::{Interrupted, Retries},
+};
+
+/// The hub may refuse to send more than 50 GB in one reply, while it sends the same file in ranges.
+const LONGEST_RANGE: u64 = 10_000_000_000;
+/// Above this, Python's client downloads only through Xet.
+const LARGEST_PLAIN_FILE: u64 = 50_000_000_000;
 
 /// A file of the repository.
 #[derive(Deserialize)]
@@ -43,38 +50,35 @@ impl Entry {
     }
 }
 
-/// A failure that trying again may cure.
-#[derive(Debug, thiserror::Error)]
-#[error("the connection to the hub failed")]
-pub struct Interrupted;
-
 pub struct Remote {
     pub commit: String,
     files: BTreeMap<String, Entry>,
     http: Http,
+    pauses: &'static [Duration],
 }
 
 impl Remote {
-    /// Pins the revision, so that a push during the download cannot mix two commits.
-    pub fn connect(repository: &Repository) -> Result<Self> {
+    /// Pins the revision, so that a push during the download cannot mix two commits. A request that fails is tried
+    /// again after each of `pauses`.
+    pub fn connect(repository: &Repository, pauses: &'static [Duration]) -> Result<Self> {
         #[derive(Deserialize)]
         struct Revision {
             sha: String,
         }
         let http = Http::new(&repository.id)?;
         let (Revision { sha: commit }, _) =
-            http.json(http.url(&["api", "models"], ["revision", &repository.revision]))?;
+            list(&http, &http.url(&["api", "models"], ["revision", &repository.revision]), pauses)?;
         ensure!(is_hash(&commit), "the hub gave {commit:?} as the commit");
         let mut page = Some(http.url(&["api", "models"], ["tree", &commit]));
         page.iter_mut().for_each(|url| url.set_query(Some("recursive=true")));
         let mut files = BTreeMap::new();
         while let Some(url) = page {
             let entries: Vec<Entry>;
-            (entries, page) = http.json(url)?;
+            (entries, page) = list(&http, &url, pauses)?;
             let entries = entries.into_iter().filter(|entry| entry.r#type == "file" && stays_inside(&entry.path));
             files.extend(entries.map(|entry| (entry.path.clone(), entry)));
         }
-        Ok(Self { commit, files, http })
+        Ok(Self { commit, files, http, pauses })
     }
 
     pub fn names(&self) -> Vec<String> {
@@ -92,118 +96,79 @@ impl Remote {
         Ok(entry)
     }
 
-    /// Hands `take` the bytes from `start` up to `end`, and reads no further even if the server ignores `Range`.
-    pub fn read(&self, entry: &Entry, start: u64, end: u64, mut take: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
-        if start >= end {
-            return Ok(());
-        }
-        let url = self.http.url(&[], ["resolve", &self.commit].into_iter().chain(entry.path.split('/')));
-        let range = (end - start < entry.size).then(|| format!("bytes={start}-{}", end - 1));
-        let mut response = self.http.get(url, range)?;
-        let mut position = if response.status() == StatusCode::PARTIAL_CONTENT { start } else { 0 };
-        while position < end {
-            let chunk = self.http.runtime.block_on(response.chunk()).map_err(interrupted)?;
-            let chunk =
-                chunk.ok_or_else(|| anyhow!("it ends at byte {position} of {}", entry.size).context(Interrupted))?;
-            let [from, to] = [start, end].map(|edge| edge.saturating_sub(position).min(chunk.len() as u64) as usize);
-            take(&chunk[from..to])?;
-            position += chunk.len() as u64;
+    pub fn bytes(&self, entry: &Entry, range: Range<u64>) -> Result<Vec<u8>> {
+        let mut bytes = Vec::new();
+        self.read(entry, range, &ProgressBar::hidden(), |chunk| Ok(bytes.write_all(chunk)?))?;
+        Ok(bytes)
+    }
+
+    /// Hands `take` each byte of the range once, resuming after an interruption.
+    pub fn read(
+        &self,
+        entry: &Entry,
+        mut unread: Range<u64>,
+        bar: &ProgressBar,
+        mut take: impl FnMut(&[u8]) -> Result<()>,
+    ) -> Result<()> {
+        let mut retries = Retries { pauses: self.pauses, bar };
+        while !unread.is_empty() {
+            let start = unread.start;
+            let outcome = self.read_once(entry, &mut unread, &mut take);
+            if unread.start > start {
+                retries.pauses = self.pauses;
+            }
+            outcome.or_else(|error| retries.pause(&entry.path, error)).map_err(|error| self.advise(entry, error))?;
         }
         Ok(())
     }
-}
 
-/// Takes proxies from the usual variables and certificates from the system, and drops the token on a redirect to
-/// another host.
-struct Http {
-    client: Client,
-    runtime: Runtime,
-    endpoint: Url,
-    id: String,
-    token: Option<String>,
-}
-
-impl Http {
-    fn new(id: &str) -> Result<Self> {
-        let endpoint =
-            Url::parse(&environment::endpoint()).ok().filter(|url| ["http", "https"].contains(&url.scheme()));
-        let endpoint = endpoint.context("HF_ENDPOINT must be an http:// or https:// URL")?;
-        // Fails only if a provider is already installed, which serves as well.
-        #[allow(deprecated, reason = "the server's choice of provider")]
-        let _ = rustls::crypto::ring::default_provider().install_default();
-        let client = Client::builder()
-            .user_agent(concat!("tailrace/", env!("CARGO_PKG_VERSION")))
-            .connect_timeout(CONNECT_TIMEOUT)
-            .read_timeout(SILENCE_TIMEOUT);
-        let client = client.build().map_err(interrupted)?;
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-        Ok(Self { client, runtime, endpoint, id: id.into(), token: environment::token() })
-    }
-
-    fn url<'a>(&'a self, before_id: &[&'a str], after_id: impl IntoIterator<Item = &'a str>) -> Url {
-        let mut url = self.endpoint.clone();
-        if let Ok(mut path) = url.path_segments_mut() {
-            path.pop_if_empty().extend(before_id).extend(self.id.split('/')).extend(after_id);
+    /// Makes one request, and reads no further than the range even if the server ignores it.
+    fn read_once(
+        &self,
+        entry: &Entry,
+        unread: &mut Range<u64>,
+        take: &mut dyn FnMut(&[u8]) -> Result<()>,
+    ) -> Result<()> {
+        let url = self.http.url(&[], ["resolve", &self.commit].into_iter().chain(entry.path.split('/')));
+        let asked = unread.start..unread.end.min(unread.start + LONGEST_RANGE);
+        let range = (asked != (0..entry.size)).then(|| format!("bytes={}-{}", asked.start, asked.end - 1));
+        let mut response = self.http.get(&url, range.as_deref())?;
+        let mut coming = if response.status() == StatusCode::PARTIAL_CONTENT { asked } else { 0..unread.end };
+        while !coming.is_empty() {
+            let ended =
+                || anyhow!("it ends at byte {} of {}", coming.start, entry.size).context(Interrupted::default());
+            let chunk = self.http.chunk(&mut response)?.ok_or_else(ended)?;
+            let chunk = chunk.as_ref();
+            let offset = |edge: u64| edge.saturating_sub(coming.start).min(chunk.len() as u64) as usize;
+            let wanted = &chunk[offset(unread.start)..offset(coming.end)];
+            take(wanted)?;
+            unread.start += wanted.len() as u64;
+            coming.start += chunk.len() as u64;
         }
-        url
+        Ok(())
     }
 
-    /// The reply, and the address of its next page.
-    fn json<T: DeserializeOwned>(&self, url: Url) -> Result<(T, Option<Url>)> {
-        let response = self.get(url.clone(), None)?;
-        let next = text_of(&response, "link").split(',').find(|link| link.contains("rel=\"next\""));
-        let next = next.and_then(|link| url.join(link.split(['<', '>']).nth(1)?).ok());
-        // A mirror may pass on the hub's own link. Only the cursor is taken, so the token stays with the endpoint.
-        let next = next.map(|link| {
-            let mut next = url.clone();
-            next.set_query(link.query());
-            next
-        });
-        let body = self.runtime.block_on(response.bytes()).map_err(interrupted)?;
-        let reply = serde_json::from_slice(&body).context("the reply is not a hub's; check HF_ENDPOINT and any proxy");
-        Ok((reply?, next))
-    }
-
-    fn get(&self, url: Url, range: Option<String>) -> Result<Response> {
-        let mut request = self.client.get(url);
-        if let Some(token) = &self.token {
-            request = request.bearer_auth(token);
+    fn advise(&self, entry: &Entry, error: anyhow::Error) -> anyhow::Error {
+        // An I/O error comes from the cache.
+        if entry.size <= LARGEST_PLAIN_FILE || error.is::<io::Error>() {
+            return error;
         }
-        if let Some(range) = range {
-            request = request.header(header::RANGE, range);
-        }
-        let response = self.runtime.block_on(async { request.send().await }).map_err(interrupted)?;
-        if response.status().is_success() { Ok(response) } else { Err(self.refusal(&response)) }
-    }
-
-    fn refusal(&self, response: &Response) -> anyhow::Error {
-        let status = response.status();
-        let advice = match self.token {
-            Some(_) => "check that the token in HF_TOKEN, or from `hf auth login`, is valid and may read it",
-            None => "set HF_TOKEN or run `hf auth login`",
-        };
-        match (text_of(response, "x-error-code"), status.as_u16()) {
-            ("GatedRepo", _) => anyhow!("it is gated: accept its terms at {}, and {advice}", self.page()),
-            ("RevisionNotFound", _) => anyhow!("it has no such branch, tag or commit"),
-            ("EntryNotFound", _) => anyhow!("the hub lists the file but does not have it"),
-            (_, 401 | 403 | 404) => {
-                anyhow!("there is no such folder, and the hub has no such model ({status}); if it is private, {advice}")
-            }
-            (_, 408 | 429 | 500..) => anyhow!("it answered {status}").context(Interrupted),
-            _ => anyhow!("the hub answered {status}"),
-        }
-    }
-
-    fn page(&self) -> String {
-        format!("{}/{}", self.endpoint.origin().ascii_serialization(), self.id)
+        anyhow!(
+            "{error:#}. A file over 50 GB may need the Xet protocol: `hf download {} {} --revision {}` has it, and fills \
+             the same cache",
+            self.http.id,
+            entry.path,
+            self.commit
+        )
     }
 }
 
-fn text_of<'a>(response: &'a Response, header: &str) -> &'a str {
-    response.headers().get(header).and_then(|value| value.to_str().ok()).unwrap_or_default()
-}
-
-/// Without the URL, which after a redirect holds a signature.
-fn interrupted(error: reqwest::Error) -> anyhow::Error {
-    anyhow!(error.without_url()).context(Interrupted)
+fn list<T: DeserializeOwned>(http: &Http, url: &Url, pauses: &'static [Duration]) -> Result<(T, Option<Url>)> {
+    let mut retries = Retries { pauses, bar: &ProgressBar::hidden() };
+    loop {
+        match http.json(url) {
+            Ok(page) => return Ok(page),
+            Err(error) => retries.pause(&http.id, error)?,
+        }
+    }
 }

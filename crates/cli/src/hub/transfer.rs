@@ -14,12 +14,9 @@ use ring::digest;
 use super::{
     cache::Cache,
     environment,
-    remote::{Entry, Interrupted, Remote},
+    remote::{Entry, Remote},
 };
 
-/// The pauses before each try that follows one without progress.
-const PAUSES: [Duration; 4] =
-    [Duration::from_millis(100), Duration::from_secs(1), Duration::from_secs(4), Duration::from_secs(10)];
 const LOG_INTERVAL: Duration = Duration::from_secs(5);
 
 /// Gets those of `names` that the snapshot lacks.
@@ -50,27 +47,13 @@ fn complete(remote: &Remote, entry: &Entry, file: &mut File, progress: &mut Prog
 }
 
 fn append_rest(remote: &Remote, entry: &Entry, file: &mut File, progress: &mut Progress) -> Result<()> {
-    let mut pauses = PAUSES.iter();
-    loop {
-        let start = file.metadata()?.len();
-        let mut held = start;
-        let outcome = remote.read(entry, start, entry.size, |bytes| {
-            file.write_all(bytes).context("cannot write to the cache (HF_HUB_CACHE moves it)")?;
-            held += bytes.len() as u64;
-            progress.show(held);
-            Ok(())
-        });
-        if held > start {
-            pauses = PAUSES.iter();
-        }
-        match (outcome, pauses.next()) {
-            (Err(error), Some(&pause)) if error.is::<Interrupted>() => {
-                progress.bar.suspend(|| tracing::warn!("{}: {error:#}; trying again", entry.path));
-                std::thread::sleep(pause);
-            }
-            (outcome, _) => return outcome,
-        }
-    }
+    let mut held = file.metadata()?.len();
+    remote.read(entry, held..entry.size, &progress.bar.clone(), |bytes| {
+        file.write_all(bytes).context("cannot write to the cache (HF_HUB_CACHE moves it)")?;
+        held += bytes.len() as u64;
+        progress.show(held);
+        Ok(())
+    })
 }
 
 fn hash(entry: &Entry, file: &mut File) -> io::Result<String> {

@@ -10,6 +10,7 @@ mod blas;
 mod block_tables;
 mod compiler;
 mod device;
+pub mod driver;
 mod experts;
 mod fused;
 mod gpu;
