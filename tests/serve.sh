@@ -27,6 +27,12 @@ stop_server() {
     rm -f "$server_log"
 }
 
+ask_for_paris() {
+    curl --silent --fail --noproxy '*' "$TAILRACE_URL/v1/chat/completions" \
+        --data '{"messages": [{"role": "user", "content": "What is the capital of France?"}], "max_tokens": 16}' |
+        grep Paris
+}
+
 # stage_node FROM TO: copies a folder's package.json and scripts, and installs its packages beside the copies.
 stage_node() {
     mkdir -p "$2"

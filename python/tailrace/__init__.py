@@ -1,0 +1,1 @@
+"""Holds the tailrace binary. There is no Python API: use any OpenAI client."""
