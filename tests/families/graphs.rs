@@ -38,7 +38,9 @@ fn tuned_layers_are_a_few_nodes() {
         }
         let (nodes, layers, is_dense) = measure(fixture, &settings());
         // Gemma 4 norms its values and both of its branches, scales each layer, and may embed a token again in each.
-        let extra = if fixture.name.starts_with("gemma4") { 4 } else { 0 };
+        // Qwen4 mixes its streams before each block, and writes back to them after it.
+        let extras = [("gemma4", 4), ("qwen4", 12)];
+        let extra = extras.iter().find(|(family, _)| fixture.name.starts_with(family)).map_or(0, |it| it.1);
         let most = extra + if is_dense { 10 } else { 16 };
         assert!((5 * layers..=layers * most).contains(&nodes), "{nodes} nodes in {layers} layers");
     });

@@ -64,11 +64,13 @@ pub fn fixture(name: &str) -> Fixture {
     Fixture { name: name.into(), reference: read_json(&folder.join("reference.json")), folder }
 }
 
-/// Runs `check` on every fixture, and reports all that fail.
+/// Runs `check` on every fixture, or on those whose names hold `TAILRACE_TEST_FIXTURE`, and reports all that fail.
 pub fn each_fixture(check: impl Fn(&Fixture)) {
     let entries = fs::read_dir(fixtures_folder().join("models")).unwrap();
-    let names: Vec<String> = entries.map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect();
+    let mut names: Vec<String> = entries.map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect();
     assert!(names.len() >= 50, "fixtures are missing");
+    names.retain(|name| name.contains(&std::env::var("TAILRACE_TEST_FIXTURE").unwrap_or_default()));
+    assert!(!names.is_empty(), "TAILRACE_TEST_FIXTURE names no fixture");
     let failure =
         |name: &String| tailrace_mlx::catch(|| check(&fixture(name))).err().map(|error| format!("{name}: {error}"));
     let failures: Vec<String> = names.iter().filter_map(failure).collect();
@@ -149,24 +151,23 @@ impl Running {
         settings: Settings,
         change: impl FnOnce(ModelRunner) -> ModelRunner + Send + 'static,
     ) -> Self {
-        Self::start(folder, config, None, settings, change)
+        Self::of(Checkpoint::open(folder).unwrap(), config, None, settings, change)
     }
 
     /// With the prefix cache on, and kept in `disk`.
     pub fn on_disk(folder: &Path, settings: Settings, disk: &Path) -> Self {
         let config = Config { prefix_cache_bytes: Some(1 << 28), ..config(&settings) };
         let disk = DiskCache::open(disk, 1 << 30, b"a fixture").unwrap();
-        Self::start(folder, config, Some(disk), settings, |runner| runner)
+        Self::of(Checkpoint::open(folder).unwrap(), config, Some(disk), settings, |runner| runner)
     }
 
-    fn start(
-        folder: &Path,
+    pub fn of(
+        checkpoint: Checkpoint,
         config: Config,
         disk: Option<DiskCache>,
         settings: Settings,
         change: impl FnOnce(ModelRunner) -> ModelRunner + Send + 'static,
     ) -> Self {
-        let checkpoint = Checkpoint::open(folder).unwrap();
         let settings = Settings { max_kv_size: config.max_kv_size, ..settings };
         let engine = Engine::start_with_disk(config, disk, move || {
             let runner = ModelRunner::load(&checkpoint, &settings).map_err(|error| format!("{error:#}"))?;
@@ -269,6 +270,11 @@ impl ImageCase {
 impl Fixture {
     pub fn tokens(&self, count: usize) -> Vec<TokenId> {
         self.reference.tokens[..count].to_vec()
+    }
+
+    /// Whether rounding can change which few entries a query sees, and so move one token's logprob by any amount.
+    pub fn is_very_sparse(&self) -> bool {
+        self.name == "qwen4"
     }
 
     /// A copy with a changed config.

@@ -10,6 +10,7 @@ mod harness;
 mod kv_bits;
 mod loading;
 mod long_rope;
+mod lora;
 mod offload;
 mod parity;
 mod plans;

@@ -33,7 +33,8 @@ pub fn chunk(runner: &ModelRunner, index: usize, start: usize, input: Input, dra
         prompt: Arc::default(),
         start,
         trimmed: 0..0,
-        is_short: false,
+        // As in the reference, which is one sequence of 600 tokens.
+        is_short: runner.info().short_context.is_some_and(|original| original >= 600),
         input,
         drafts,
         sample: true,

@@ -152,9 +152,13 @@ fn trimming_is_the_same_in_any_chunks_batch_and_form() {
 /// must equal a fresh one over the tokens that were kept: a reference that shares no code with trimming.
 #[test]
 fn a_trimmed_layer_equals_a_fresh_one_over_the_kept_tokens() {
-    for name in ["llama", "qwen3", "mistral", "stablelm", "hunyuan_v1_dense", "phimoe", "deepseek_v3", "mistral4"] {
+    let dense = ["llama", "qwen3", "mistral", "stablelm", "hunyuan_v1_dense", "qwen4"];
+    for name in dense.into_iter().chain(["phimoe", "deepseek_v3", "mistral4"]) {
         let original = fixture(name);
-        let one_layer = original.edited(|config| config["num_hidden_layers"] = json!(1));
+        let one_layer = original.edited(|config| {
+            let text = if config.get("text_config").is_some() { &mut config["text_config"] } else { config };
+            text["num_hidden_layers"] = json!(1);
+        });
         let capped = Config { max_kv_size: Some(200), ..config(&settings()) };
         let trimmed = Running::with(one_layer.path(), capped, settings(), |runner| runner)
             .ask(request(Prompt { preamble: 30, ..original.tokens(600).into() }, 1));

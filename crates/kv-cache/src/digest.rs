@@ -1,6 +1,6 @@
 //! Names for prefixes.
 
-use tailrace_types::{TileKey, TokenId};
+use tailrace_types::{AdapterId, TileKey, TokenId};
 
 /// What one entry of the KV cache was computed from: a token, or a row of an image's features.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -26,6 +26,11 @@ impl Digest {
     /// The root for requests with this `cache_salt`.
     pub fn root(salt: &str) -> Self {
         Self(blake3::derive_key("tailrace KV cache root", salt.as_bytes()))
+    }
+
+    /// The root that takes this one's place for requests with a LoRA adapter.
+    pub fn adapted(self, adapter: AdapterId) -> Self {
+        Self(blake3::derive_key("tailrace KV cache adapter", &[self.0, adapter.0].concat()))
     }
 
     /// This prefix, followed by `symbols`.

@@ -24,6 +24,10 @@ impl Config {
         Ok(Self { fields, path: String::new() })
     }
 
+    pub fn model_type(&self) -> Option<String> {
+        self.optional("model_type").ok()?
+    }
+
     pub(crate) fn optional<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
         let value = self.fields.get(key).filter(|value| !value.is_null());
         let parsed = value.map(|value| T::deserialize(value)).transpose();

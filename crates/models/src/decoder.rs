@@ -39,7 +39,7 @@ pub(crate) struct Decoder {
     pub embedding_scale: f32,
     pub per_layer_embedding: Option<PerLayerEmbedding>,
     pub layers: Vec<Layer>,
-    pub norm: Norm,
+    pub norm: Option<Norm>,
     pub lm_head: Linear,
     pub logit_scale: f32,
     pub logit_cap: Option<f32>,
@@ -58,23 +58,23 @@ impl LanguageModel for Decoder {
         let hidden = self.spec.hidden_size;
         let deepstack = (x.width() > hidden).then(|| x.to_array().pieces(1, &vec![hidden; x.width() / hidden]));
         let mut deepstack = deepstack.into_iter().flatten().map(HiddenStates::new);
-        let mut x = deepstack.next().unwrap_or(x);
+        let mut x = deepstack.next().unwrap_or(x).of_batch(batch);
         let per_layer_inputs = self.per_layer_embedding.as_ref().map(|embedding| embedding.embed(ops, &x, batch));
         let mut context = ForwardContext { per_layer_inputs, ..ForwardContext::new(ops, batch) };
         for (index, layer) in self.layers.iter().enumerate() {
             context.layer = index;
             context.logit_rows = logit_rows.filter(|_| index + 1 == self.layers.len());
             x = layer.apply(&mut context, &x);
-            context.cache_layer += usize::from(layer.mixer.cache_spec().is_some());
+            context.cache_layer += layer.mixer.cache_specs().len();
             if let Some(features) = deepstack.next().filter(|_| x.count() > 0) {
-                x = HiddenStates::new(x.to_array() + context.narrowed(&features).to_array());
+                x = x.with_values(x.to_array() + context.narrowed(&features).to_array());
             }
         }
         x
     }
 
     fn logits(&self, ops: &Ops, hidden: &HiddenStates) -> HiddenStates {
-        let fused = Fused { norm: Some(&self.norm), scale: self.logit_scale, f32_output: true, ..Fused::default() };
+        let fused = Fused { norm: self.norm.as_ref(), scale: self.logit_scale, f32_output: true, ..Fused::default() };
         let logits = ops.linear(hidden, &self.lm_head, fused);
         self.logit_cap.map_or(logits.clone(), |cap| ops.pointwise(&logits, Pointwise::SoftCap(cap)))
     }

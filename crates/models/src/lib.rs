@@ -11,6 +11,6 @@ mod weights;
 pub use config::Config;
 pub use decoder::{LanguageModel, ModelSpec};
 pub use families::{check_family, supported_families};
-pub use load::{LoadedModel, dry_run, load, load_matrix};
+pub use load::{LoadedModel, dry_run, export, load, load_matrix};
 pub use vision::VisionTower;
-pub use weights::{Checkpoint, ExpertOffload, Footprint, Header, LoadOptions, shard_names};
+pub use weights::{Adapter, Checkpoint, ExpertOffload, Export, Footprint, Header, LoadOptions, shard_names};

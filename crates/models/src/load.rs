@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use tailrace_ops::{Matrix, Ops};
 
 use crate::{
-    Checkpoint, ExpertOffload, Footprint, LanguageModel, LoadOptions, VisionTower, families,
+    Checkpoint, ExpertOffload, Export, Footprint, LanguageModel, LoadOptions, VisionTower, families,
     weights::{Loader, Weights},
 };
 
@@ -33,6 +33,14 @@ pub fn load(checkpoint: &Checkpoint, ops: &Ops, options: &LoadOptions) -> Result
     Ok(loaded)
 }
 
+/// Plans a copy with 4 or 8 bits for each weight, from the headers alone.
+pub fn export(checkpoint: &Checkpoint, ops: &Ops, bits: usize) -> Result<Export> {
+    let options = LoadOptions { quantize: Some(bits), ..LoadOptions::default() };
+    let loader = Loader::new(checkpoint, ops, &options, true);
+    let build = || families::build(&checkpoint.config, &Weights::root(&loader));
+    loader.export(bits, || tailrace_mlx::catch(build)?.map(drop))
+}
+
 /// One module's matrix as a model would hold it, to compare with what its format's own tools make of it.
 pub fn load_matrix(
     checkpoint: &Checkpoint,
@@ -52,6 +60,7 @@ fn build(loader: Loader<'_>) -> Result<LoadedModel> {
     ensure!(expert_slots != Some(0), "offloaded experts need at least one slot");
     let (decoder, tower) =
         tailrace_mlx::catch(|| families::build(&loader.checkpoint.config, &Weights::root(&loader)))??;
+    loader.check_adapters(tower.is_some())?;
     let offload = loader.offload.clone();
     let footprint = loader.finish();
     let is_offloaded = expert_slots.is_some_and(|slots| slots < footprint.experts);

@@ -5,8 +5,8 @@ use std::ops::Range;
 use tailrace_mlx::{Array, Dtype, device::Memory};
 
 use crate::{
-    AroundNorm, Attention, Batch, Conv, Experts, Extension, Fused, GatedDelta, HiddenStates, Linear, Matrix, Norm,
-    Pointwise, Projections, Rope, Router, Routing, SamplingParams, SelectiveScan, Ssm, Storage, Waves,
+    AroundNorm, Attention, Batch, Conv, Experts, Extension, Fused, GatedDelta, HiddenStates, Indexer, Linear, Matrix,
+    Norm, Pointwise, Projections, Rope, Router, Routing, SamplingParams, SelectiveScan, Ssm, Storage, Streams, Waves,
 };
 
 /// One form of every op. [`crate::Ops`] has checked shapes and types, and failures unwind to `tailrace_mlx::catch`.
@@ -63,6 +63,10 @@ pub(crate) trait Backend {
         unreachable!("`Ops` has checked that the form implements it")
     }
 
+    fn streams(&self, _x: &HiddenStates, _function: Streams<'_>) -> HiddenStates {
+        unreachable!("`Ops` has checked that the form implements it")
+    }
+
     /// `x` has one head for each matrix of the stack. A head's leading columns go through its matrix, and any that are
     /// left follow the matmul unchanged.
     fn linear_by_head(&self, x: &HiddenStates, stack: &Matrix) -> HiddenStates;
@@ -75,6 +79,19 @@ pub(crate) trait Backend {
         batch: &mut Batch<'_>,
         layer: usize,
     ) -> HiddenStates;
+
+    /// The rest of `attend_sparse`, once this layer's entries and the indexer's have been written.
+    fn attend_selected(
+        &self,
+        _inputs: Projections<'_>,
+        _spec: &Attention,
+        _index_queries: &HiddenStates,
+        _indexer: &Indexer,
+        _batch: &mut Batch<'_>,
+        _layer: usize,
+    ) -> HiddenStates {
+        unreachable!("`Ops` has checked that the form implements it")
+    }
 
     /// This and the other recurrent ops leave the state of a sequence that has drafts as it was.
     fn conv(&self, x: &HiddenStates, conv: &Conv, batch: &mut Batch<'_>, layer: usize) -> HiddenStates;

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use tailrace_mlx::Array;
-use tailrace_types::{BlockTables, SequenceId, SlotId};
+use tailrace_types::{AdapterId, BlockTables, SequenceId, SlotId};
 
 use crate::{Attention, ImageMask, KvCache, Uncommitted};
 
@@ -47,6 +47,8 @@ pub struct BatchSequence {
     pub recurrent: Option<SlotId>,
     /// Its last tokens are guesses, so recurrent ops read its state but do not write it.
     pub has_drafts: bool,
+    /// For hidden states that are [`crate::HiddenStates::of_batch`].
+    pub adapter: Option<AdapterId>,
     /// The entries of each image, among those of this step, for [`crate::Attention::images`].
     pub images: Vec<Range<usize>>,
 }

@@ -1,6 +1,8 @@
 //! The ops as models call them. Shapes and types are checked here, once for every form: a kernel that was handed a
 //! wrong one would read outside its buffers. [`crate::backend::Backend`] says what each op computes.
 
+use std::rc::Rc;
+
 use tailrace_mlx::{Array, Dtype};
 
 use crate::{
@@ -52,7 +54,9 @@ impl Ops {
 
     pub fn select_rows(&self, x: &HiddenStates, rows: &[usize]) -> HiddenStates {
         assert!(rows.iter().all(|&row| row < x.count()), "select_rows: {rows:?} are outside {x:?}");
-        self.run("select_rows", &[Some(x)], || self.backend.select_rows(x, rows))
+        let mut selected = self.run("select_rows", &[Some(x)], || self.backend.select_rows(x, rows));
+        selected.adapters = x.adapters.as_ref().map(|adapters| Rc::new(adapters.select(rows)));
+        selected
     }
 
     pub fn norm(&self, x: &HiddenStates, norm: &Norm, around: AroundNorm<'_>) -> HiddenStates {
@@ -69,6 +73,8 @@ impl Ops {
         assert!(linear.bias.as_ref().is_none_or(|bias| bias.size() == linear.outputs()), "linear: wrong bias");
         assert!(!fused.gated || fused.activation.is_some() && linear.outputs().is_multiple_of(2), "linear: no gate");
         self.require(fused.activation.and_then(Activation::extension));
+        self.require((!linear.lora.is_empty()).then_some(Extension::Lora));
+        linear.lora_for(x).into_iter().for_each(|(lora, _)| lora.check(linear));
         if let Some(norm) = fused.norm {
             assert!(norm.span == x.width() && norm.weight.size() == norm.span, "linear: {norm:?} does not fit {x:?}");
         }
@@ -238,8 +244,9 @@ impl Ops {
             assert_eq!([bias.count(), bias.rows(), bias.columns()], [down.count(), 1, width], "experts: wrong bias");
         }
         assert!(gate_up.parts.iter().all(|part| part.count() == down.count()), "experts: the stacks differ");
-        let output =
+        let mut output =
             self.trace.timed_op("experts", || self.backend.experts(x, weights, waves, experts, scale, residual));
+        output.adapters.clone_from(&x.adapters);
         self.record("experts", &[x.backing().0, weights, residual.backing().0], output.backing().0);
         output
     }
@@ -263,24 +270,25 @@ impl Ops {
         self.backend.logprobs(logits, targets, top)
     }
 
-    fn require(&self, extensions: impl IntoIterator<Item = Extension>) {
+    pub(crate) fn require(&self, extensions: impl IntoIterator<Item = Extension>) {
         for extension in extensions {
             self.trace.extensions.borrow_mut().insert(extension);
             assert!(self.implements(extension), "the tuned ops of {:?} lack {extension:?}", self.device());
         }
     }
 
-    fn expect(&self, op: &str, input: &HiddenStates, count: usize, width: usize) {
+    pub(crate) fn expect(&self, op: &str, input: &HiddenStates, count: usize, width: usize) {
         expect_as(op, input, count, width, self.activation_dtype());
     }
 
-    fn run(
+    pub(crate) fn run(
         &self,
         name: &'static str,
         inputs: &[Option<&HiddenStates>],
         op: impl FnOnce() -> HiddenStates,
     ) -> HiddenStates {
-        let output = self.trace.timed_op(name, op);
+        let mut output = self.trace.timed_op(name, op);
+        output.adapters = inputs.iter().flatten().next().and_then(|input| input.adapters.clone());
         if self.trace.is_on() {
             let inputs: Vec<_> = inputs.iter().flatten().map(|input| input.backing().0).collect();
             self.record(name, &inputs, output.backing().0);

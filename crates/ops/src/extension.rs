@@ -8,6 +8,12 @@ pub enum Extension {
     Pointwise,
     /// The op `selective_scan`.
     SelectiveScan,
+    /// The op `streams`.
+    Streams,
+    /// The op `attend_sparse`.
+    SparseAttention,
+    /// [`crate::Linear::lora`].
+    Lora,
     /// [`crate::Activation::SquaredRelu`].
     SquaredRelu,
     /// [`crate::Activation::ClampedSwiglu`].

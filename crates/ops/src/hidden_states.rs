@@ -4,6 +4,8 @@ use std::{cell::OnceCell, ops::Range, rc::Rc};
 
 use tailrace_mlx::{Array, Dtype};
 
+use crate::{Batch, lora::AdapterRows};
+
 /// A flat `[tokens, width]` block of activations, with no batch axis: the only shape that an op accepts.
 ///
 /// It may be a range of the columns of a wider array, which tuned ops read in place.
@@ -13,6 +15,8 @@ pub struct HiddenStates {
     columns: Range<usize>,
     /// Which piece of a split this is, if any.
     piece: Option<(usize, Rc<Split>)>,
+    /// Which rows use which LoRA adapter. An op hands its first input's on to its result.
+    pub(crate) adapters: Option<Rc<AdapterRows>>,
 }
 
 /// For stock ops, all the pieces come from one node.
@@ -26,7 +30,19 @@ struct Split {
 impl HiddenStates {
     pub fn new(array: Array) -> Self {
         assert_eq!(array.rank(), 2, "activations must be flat [tokens, width], not {array:?}");
-        Self { columns: 0..array.dim(1), array, piece: None }
+        Self { columns: 0..array.dim(1), array, piece: None, adapters: None }
+    }
+
+    /// Says that its rows are the batch's tokens, which a `linear` with adapters must know.
+    pub fn of_batch(self, batch: &Batch<'_>) -> Self {
+        assert_eq!(self.count(), batch.token_count(), "{self:?} has no row for each token");
+        Self { adapters: Some(Rc::new(AdapterRows::of(&batch.sequences))), ..self }
+    }
+
+    /// The result of stock ops on the same rows.
+    pub fn with_values(&self, array: Array) -> Self {
+        assert_eq!(array.dim(0), self.count(), "{array:?} does not have the rows of {self:?}");
+        Self { adapters: self.adapters.clone(), ..Self::new(array) }
     }
 
     pub fn count(&self) -> usize {
@@ -51,6 +67,7 @@ impl HiddenStates {
                 array: self.array.clone(),
                 columns: start..start + widths[index],
                 piece: Some((index, split.clone())),
+                adapters: self.adapters.clone(),
             }
         })
     }

@@ -13,6 +13,8 @@ pub struct Rope {
     pub frequencies: Array,
     /// LongRoPE's, which take their place for a token whose `position[1]` is negative. Every axis must then be 0.
     pub short_frequencies: Option<Array>,
+    /// Takes the place of `scale` for those tokens.
+    pub short_scale: f32,
     /// u32 `[pairs]`, each 0, 1 or 2.
     pub axes: Array,
     /// The first dimension that rotates.

@@ -123,7 +123,16 @@ impl Ops {
         assert!(frequencies.len() == axes.len() && axes.iter().all(|&axis| axis < 3), "each pair needs an axis");
         let frequencies = self.upload(frequencies, &[axes.len()]);
         let axes = self.upload(axes, &[axes.len()]);
-        Rope { frequencies, short_frequencies: None, axes, first, interleaved, scale, periods: OnceCell::new() }
+        Rope {
+            frequencies,
+            short_frequencies: None,
+            short_scale: scale,
+            axes,
+            first,
+            interleaved,
+            scale,
+            periods: OnceCell::new(),
+        }
     }
 
     /// Starts copying arrays to the host as four-byte words, behind every op so far.

@@ -8,7 +8,7 @@ use std::cell::OnceCell;
 
 use tailrace_mlx::{Array, Quantized};
 
-use crate::{Extension, HiddenStates};
+use crate::{Extension, HiddenStates, Lora};
 
 /// `[rows, columns]` with one row for each output, or a stack `[count, rows, columns]` of those.
 #[derive(Debug, Clone)]
@@ -81,9 +81,15 @@ pub struct Linear {
     pub parts: Vec<Matrix>,
     /// Over the outputs of all the parts.
     pub bias: Option<Array>,
+    /// The adapters that change it, for the rows of its input that use them.
+    pub lora: Vec<Lora>,
 }
 
 impl Linear {
+    pub fn new(parts: Vec<Matrix>, bias: Option<Array>) -> Self {
+        Self { parts, bias, lora: Vec::new() }
+    }
+
     pub fn inputs(&self) -> usize {
         self.parts[0].columns()
     }

@@ -116,6 +116,7 @@ impl Forward<'_> {
                 tables: chunk.tables.clone(),
                 recurrent: chunk.recurrent,
                 has_drafts,
+                adapter: chunk.prompt.adapter,
                 images: images.iter().map(|image| entry(image.tokens.start)..entry(image.tokens.end)).collect(),
             });
             batch.positions.extend(positions(chunk, self.loaded.tower.as_ref()));

@@ -93,7 +93,9 @@ impl MemoryPlan {
         let step_tokens =
             settings.prefill_chunk_size.max(max_sequences) + tower.map_or(0, VisionTower::bidirectional_features);
         let text = step_tokens
-            * (footprint.widest_matmul + (2 + tower.map_or(1, VisionTower::feature_depth)) * spec.hidden_size);
+            * (footprint.widest_matmul
+                + footprint.held_width
+                + (2 + tower.map_or(1, VisionTower::feature_depth)) * spec.hidden_size);
         let activations = text.max(tower.map_or(0, VisionTower::most_activations));
         // A lazy graph allocates ahead of the device, and keeps the intermediates that tuned ops never make.
         // CUDA keeps the experts' outputs in f32.
@@ -104,6 +106,7 @@ impl MemoryPlan {
         };
         let activations = copies * activations * ops.activation_dtype().size();
         let logits = max_sequences.max(LOGPROB_ROWS) * spec.vocab_size * Dtype::F32.size();
+        let logits = if footprint.adapts_head { 2 * logits } else { logits };
         let (program, pool) = match settings.device {
             Device::Cpu => (PROGRAM_BYTES + spec.vocab_size * BYTES_PER_VOCABULARY_ENTRY, activations.min(24 * MIB)),
             Device::Metal => (METAL_WORKSPACE_BYTES, activations + logits),

@@ -34,7 +34,7 @@ pub(crate) struct Position {
 
 impl History {
     pub fn new(prompt: Arc<Prompt>, window: Window, salt: &str, short_context: Option<usize>) -> Self {
-        let long_root = Digest::root(salt);
+        let long_root = prompt.adapter.into_iter().fold(Digest::root(salt), Digest::adapted);
         // Trimming keeps a sequence within its cap for good.
         let limit = short_context.map(|limit| if window.cap <= limit { usize::MAX } else { limit });
         let short = limit.filter(|&limit| prompt.tokens.len() <= limit).map(|limit| Short { limit, long_root });

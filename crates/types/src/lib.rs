@@ -11,7 +11,7 @@ pub use plan::{
     Action, BLOCK_SIZE, BlockId, BlockTables, Chunk, Input, LayerGroup, NO_BLOCK, Plan, SequenceId, SlotId, StepOutput,
     Trim, Unit,
 };
-pub use request::{Constraint, Drafter, Prompt, Request, Sampling, Tile, TileKey};
+pub use request::{AdapterId, Constraint, Drafter, Prompt, Request, Sampling, Tile, TileKey};
 
 /// An index into the model's vocabulary.
 pub type TokenId = u32;

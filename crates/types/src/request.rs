@@ -35,7 +35,13 @@ pub struct Prompt {
     /// Ascending token counts that a later request is likely to share exactly: the ends of messages.
     /// Recurrent states and sliding windows are saved at these.
     pub boundaries: Vec<usize>,
+    /// The LoRA adapter that it is computed with. Only prompts with the same one share cached prefixes.
+    pub adapter: Option<AdapterId>,
 }
+
+/// A digest of a LoRA adapter's content.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct AdapterId(pub [u8; 32]);
 
 impl From<Vec<TokenId>> for Prompt {
     fn from(tokens: Vec<TokenId>) -> Self {

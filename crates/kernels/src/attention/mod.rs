@@ -9,6 +9,7 @@ mod merge;
 mod prefill;
 mod rope;
 mod spans;
+mod sparse;
 mod spec;
 
 use std::ops::Range;
@@ -17,6 +18,7 @@ pub use entries::Entries;
 use head::Head;
 pub use rope::Rope;
 use spans::Spans;
+pub use sparse::{Indexer, Selection};
 use spec::clip;
 pub use spec::{Attention, Cache, Projections, Sequence};
 

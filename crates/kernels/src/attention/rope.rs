@@ -7,8 +7,9 @@ use crate::{Cpu, scratch::Scratch, simd::vectorised};
 #[derive(Debug, Clone, Copy)]
 pub struct Rope<'a> {
     pub frequencies: &'a [f32],
-    /// In their place where `position[1]` is negative.
+    /// These two replace the frequencies and the scale where `position[1]` is negative.
     pub short_frequencies: Option<&'a [f32]>,
+    pub short_scale: f32,
     pub axes: &'a [u32],
     /// The first dimension that rotates.
     pub first: usize,
@@ -46,7 +47,8 @@ impl Rope<'_> {
     pub(super) fn rotation(&self, position: [i32; 3], scale: f32) -> Rotation<'_> {
         let pairs = self.frequencies.len();
         let mut table = Scratch::new(2 * pairs);
-        let frequencies = self.short_frequencies.filter(|_| position[1] < 0).unwrap_or(self.frequencies);
+        let short = self.short_frequencies.filter(|_| position[1] < 0);
+        let (frequencies, scale) = short.map_or((self.frequencies, scale), |short| (short, self.short_scale));
         for (pair, (frequency, &axis)) in frequencies.iter().zip(self.axes).enumerate() {
             let (sine, cosine) = (position[axis as usize] as f32 * frequency).sin_cos();
             table[pair] = sine * scale;

@@ -57,7 +57,7 @@ impl Cpu {
             first = columns.end;
             let bias = linear.bias.map(|bias| &bias[columns.clone()]);
             let residual = linear.residual.map(|residual| residual.columns(columns.clone()));
-            let linear = Linear { weights, bias, residual, ..*linear };
+            let linear = Linear { weights, bias, residual, deltas: linear.deltas.skip(columns.start), ..*linear };
             Matmul { linear, picks: None, out: out.take_columns(columns.len()) }
         });
         self.matmuls(&matmuls.collect::<Vec<_>>());
@@ -233,6 +233,7 @@ impl Batch<'_> {
                         math::add_scaled(sums, 1.0, &bias[rows.clone()]);
                     }
                 }
+                self.matmul.linear.deltas.apply(self.tokens.clone(), rows, sums, self.sums_stride());
             },
         );
     }

@@ -1,7 +1,7 @@
 //! What a matmul is asked to compute.
 
 use crate::{
-    Matrix, Norm, Rows,
+    Deltas, Matrix, Norm, Rows,
     rows::RowsMut,
     simd::{LANES, Vector, math},
 };
@@ -58,6 +58,8 @@ pub struct Linear<'a> {
     /// Their rows, one matrix after another, give the output's columns.
     pub weights: &'a [Matrix<'a>],
     pub bias: Option<&'a [f32]>,
+    /// Applied after the bias.
+    pub deltas: Deltas<'a>,
     pub activation: Option<Activation>,
     /// Whether the activated first half of the columns multiplies the second half.
     pub gated: bool,
@@ -75,6 +77,7 @@ impl<'a> Linear<'a> {
             norm: None,
             weights,
             bias: None,
+            deltas: Deltas::default(),
             activation: None,
             gated: false,
             scale: 1.0,

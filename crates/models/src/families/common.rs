@@ -28,6 +28,7 @@ impl TextBuilder<'_> {
         let table = embedding.rows(&shape)?;
         loader.footprint.borrow_mut().has_floats = !embedding.is_quantized();
         let untied_head = self.untied_head(&table)?.map(adjust).transpose()?;
+        let head_rows = untied_head.clone().unwrap_or_else(|| table.clone());
         let embedding = loader.matrices(vec![vec![table]], false)?.remove(0);
         let parts = match untied_head {
             Some(rows) => {
@@ -41,7 +42,8 @@ impl TextBuilder<'_> {
             .flag("lm_head_bias")?
             .then(|| self.lm_head.at("bias").floats(&[self.vocab_size]))
             .transpose()?;
-        let lm_head = Linear { parts, bias: bias.map(|bias| self.lm_head.upload(&bias)) };
+        let lora = self.lm_head.head_lora(&head_rows, bias.as_deref())?;
+        let lm_head = Linear { parts, bias: bias.map(|bias| self.lm_head.upload(&bias)), lora };
 
         let layers = (0..self.layers).map(|index| layer(index, &self.body.at("layers").at(index)));
         let layers: Vec<Layer> = layers.collect::<Result<_>>()?;
@@ -51,9 +53,14 @@ impl TextBuilder<'_> {
             context_length,
             short_context: None,
             pad_token: None,
-            layers: layers.iter().filter_map(|layer| Some(layer.mixer.cache_spec()?.within(context_length))).collect(),
+            layers: layers
+                .iter()
+                .flat_map(|layer| layer.mixer.cache_specs())
+                .map(|it| it.within(context_length))
+                .collect(),
         };
-        let norm = self.norm(&self.body.at_any(&["norm", "norm_f", "embedding_norm", "final_layernorm"]))?;
+        let norm = self.body.at_any(&["norm", "norm_f", "embedding_norm", "final_layernorm"]);
+        let norm = self.has_final_norm.then(|| self.norm(&norm)).transpose()?;
         Ok(Decoder {
             spec,
             embedding,

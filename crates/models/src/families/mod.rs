@@ -22,6 +22,7 @@ mod phimoe;
 mod qwen;
 mod qwen3_5;
 mod qwen3_next;
+mod qwen4;
 mod smollm3;
 mod stablelm;
 
@@ -76,6 +77,7 @@ const TEXT_MODELS: &[(&str, Build)] = &[
     ("qwen3_next", qwen3_next::build),
     ("qwen3_vl_moe_text", qwen::build_qwen3_vl_moe),
     ("qwen3_vl_text", qwen::build_qwen3_vl),
+    ("qwen4_text", qwen4::build),
     ("smollm3", smollm3::build),
     ("stablelm", stablelm::build),
 ];
@@ -94,6 +96,7 @@ const WRAPPERS: &[(&str, &str, Wrapper)] = &[
     ("qwen3_5_moe", "qwen3_5_moe_text", vision::QWEN3_5),
     ("qwen3_vl", "qwen3_vl_text", vision::QWEN3),
     ("qwen3_vl_moe", "qwen3_vl_moe_text", vision::QWEN3),
+    ("qwen4", "qwen4_text", vision::QWEN3_5),
     ("smolvlm", "llama", vision::IDEFICS3),
 ];
 

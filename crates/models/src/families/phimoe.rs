@@ -2,25 +2,43 @@
 
 use anyhow::Result;
 use serde_json::json;
+use tailrace_mlx::device::Device;
 use tailrace_ops::{Attention, Scoring};
 
 use crate::{
     Config,
     decoder::Decoder,
-    layers::{Biases, Layer, Moe, NormKind, SelfAttention, TextBuilder, softmax_top_k},
+    layers::{Biases, Layer, Moe, NormKind, Positions, Rotary, SelfAttention, TextBuilder, softmax_top_k},
     weights::Weights,
 };
 
 pub fn build(config: &Config, root: &Weights) -> Result<Decoder> {
     let defaults = json!({ "num_key_value_heads": 8, "rms_norm_eps": 1e-5, "rope_theta": 1e6 });
     let text = TextBuilder::new(&config.with_defaults(defaults), root, NormKind::Layer)?;
-    let rope = text.rope()?;
+    let positions = positions(&text)?;
     let windows = text.windows(|_| true)?;
     let mut experts = softmax_top_k(&text, "intermediate_size", false)?;
     experts.router.scoring = Scoring::SparseMixer { jitter: config.or("router_jitter_noise", 0.01)? };
-    text.decoder(|index, layer| {
-        let spec = Attention { window: windows[index], ..text.attention(Some(&rope)) };
+    let mut decoder = text.decoder_within(positions.context_length, Ok, |index, layer| {
+        let spec = Attention { window: windows[index], ..text.attention(Some(&positions.rope)) };
         let attention = SelfAttention::load(&text, layer, spec, Biases::all(config.flag("attention_bias")?))?;
         Ok(Layer::new(attention, Moe::load(&text, layer, &experts)?))
-    })
+    })?;
+    decoder.spec.short_context = positions.short_context;
+    Ok(decoder)
+}
+
+/// Past the original context it takes `long_factor`, as the config means it to. transformers 5.27 overlooks that
+/// in this family, and changes only the scale.
+fn positions(text: &TextBuilder) -> Result<Positions> {
+    let parameters = Rotary::parameters(&text.config)?;
+    let kind = parameters.or(parameters.spelling(&["rope_type", "type"]), "default".to_string())?;
+    if kind != "longrope" && kind != "su" {
+        return Positions::plain(text);
+    }
+    let loader = text.body.loader;
+    let original = Rotary::context_length(&text.config)?;
+    // The long context would cost CUDA its tuned ops, so there it must be asked for.
+    let longest = loader.options.longest_sequence.or((loader.ops.device() == Device::Cuda).then_some(original));
+    Positions::long_rope(text, original, longest, Some(["short_mscale", "long_mscale"]))
 }

@@ -22,7 +22,7 @@ pub fn build_moe(config: &Config, root: &Weights) -> Result<Decoder> {
     })
 }
 
-fn delta_input(weights: &Weights, shape: DeltaShape, hidden: usize) -> Result<Linear> {
+pub(super) fn delta_input(weights: &Weights, shape: DeltaShape, hidden: usize) -> Result<Linear> {
     let heads = shape.value_heads;
     let inner = heads * shape.value_dim;
     let channels = 2 * shape.key_heads * shape.key_dim + inner;
@@ -45,9 +45,7 @@ pub(super) fn decoder(
     let interval = config.size("full_attention_interval")?;
     let by_interval = || (1..=text.layers).map(|number| !number.is_multiple_of(interval)).collect();
     let is_linear = text.layer_types(&["linear_attention"])?.unwrap_or_else(by_interval);
-    // Checkpoints converted by MLX store `1 + weight` for each norm. Their conv weights end in an axis of length one.
-    let conv = |index| text.body.at("layers").at(index).at("linear_attn.conv1d.weight").shape();
-    if (0..text.layers).find_map(conv).is_some_and(|shape| shape.last() == Some(&1)) {
+    if stores_norms_whole(&text) {
         text.hparams.norm_kind = NormKind::Rms;
     }
 
@@ -64,9 +62,25 @@ pub(super) fn decoder(
     })
 }
 
-/// `q_proj` holds each head's query and then its gate. Loading gathers the queries first and the gates last.
+/// Checkpoints converted by MLX store `1 + weight` for each norm. Their conv weights end in an axis of length one.
+pub(super) fn stores_norms_whole(text: &TextBuilder) -> bool {
+    let conv = |index| text.body.at("layers").at(index).at("linear_attn.conv1d.weight").shape();
+    (0..text.layers).find_map(conv).is_some_and(|shape| shape.last() == Some(&1))
+}
+
 fn gated_attention(text: &TextBuilder, layer: &Weights, spec: Attention) -> Result<SelfAttention> {
     let weights = layer.at("self_attn");
+    Ok(SelfAttention {
+        norm: text.norm(&layer.at("input_layernorm"))?,
+        qkv: gated_projections(text, &weights)?,
+        full_width_norms: None,
+        spec: text.with_head_norms(spec, &weights, ["q_norm", "k_norm"])?,
+        output: text.output(&weights.at("o_proj"), text.heads * text.head_dim, text.config.flag("attention_bias")?)?,
+    })
+}
+
+/// `q_proj` holds each head's query and then its gate. Loading gathers the queries first and the gates last.
+pub(super) fn gated_projections(text: &TextBuilder, weights: &Weights) -> Result<Linear> {
     let dim = text.head_dim;
     let paired = weights.at("q_proj").rows(&[2 * text.heads * dim, text.hidden])?;
     let [queries, gates] =
@@ -80,11 +94,5 @@ fn gated_attention(text: &TextBuilder, layer: &Weights, spec: Attention) -> Resu
             [0, 1].map(|first| paired.chunks(dim).skip(first).step_by(2).flatten().copied().collect());
         anyhow::Ok([queries, read("k_proj", text.kv_heads)?, read("v_proj", text.kv_heads)?, gates].concat())
     };
-    Ok(SelfAttention {
-        norm: text.norm(&layer.at("input_layernorm"))?,
-        qkv: weights.assemble([queries, vec![keys?, values?], gates].concat(), biased.then(bias).transpose()?)?,
-        full_width_norms: None,
-        spec: text.with_head_norms(spec, &weights, ["q_norm", "k_norm"])?,
-        output: text.output(&weights.at("o_proj"), text.heads * dim, biased)?,
-    })
+    weights.assemble([queries, vec![keys?, values?], gates].concat(), biased.then(bias).transpose()?)
 }

@@ -41,7 +41,9 @@ impl RoutedExperts {
         let experts: Vec<ExpertRows> = (0..count).map(expert).collect::<Result<_>>()?;
         let (gate_up_biases, down_biases): (Vec<_>, Vec<_>) =
             experts.iter().filter_map(|expert| expert.biases.clone()).map(|[gate_up, down]| (gate_up, down)).unzip();
-        let (gate_up, down) = experts.into_iter().map(|expert| (expert.gate_up, vec![expert.down])).unzip();
+        let (gate_up, down): (Vec<_>, Vec<_>) =
+            experts.into_iter().map(|expert| (expert.gate_up, vec![expert.down])).unzip();
+        weights.note_experts(&gate_up, &down);
         let mut layouts = loader.expert_layouts(gate_up, down, shape.router.top_k)?;
         let matrices = layouts.len();
         for biases in [gate_up_biases, down_biases].into_iter().filter(|biases| !biases.is_empty()) {
@@ -51,7 +53,7 @@ impl RoutedExperts {
         let mut parts = loader.load(&layouts, Some(slots), slots)?;
         let biases = parts.split_off(matrices).try_into().ok();
         let down = parts.pop().expect("the last matrix is the down projection");
-        let stack = Experts { gate_up: Linear { parts, bias: None }, down, biases, activation };
+        let stack = Experts { gate_up: Linear::new(parts, None), down, biases, activation };
         loader.require(stack.extensions());
         Ok(Self {
             stack,

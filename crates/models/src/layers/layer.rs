@@ -9,6 +9,11 @@ pub(crate) trait Mixer {
     /// `None` if it caches nothing of its own.
     fn cache_spec(&self) -> Option<LayerCacheSpec>;
 
+    /// For a mixer that takes several consecutive layers of the KV cache.
+    fn cache_specs(&self) -> Vec<LayerCacheSpec> {
+        self.cache_spec().into_iter().collect()
+    }
+
     /// `x` plus the block's output.
     fn mix(&self, context: &mut ForwardContext, x: &HiddenStates) -> HiddenStates;
 }

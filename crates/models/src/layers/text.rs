@@ -20,6 +20,8 @@ pub struct TextBuilder<'a> {
     pub vocab_size: usize,
     pub body: Weights<'a>,
     pub lm_head: Weights<'a>,
+    /// False where the last layer's result goes straight to the LM head.
+    pub has_final_norm: bool,
 }
 
 impl Deref for TextBuilder<'_> {
@@ -55,7 +57,8 @@ impl<'a> TextBuilder<'a> {
         for draft in 0..config.or("num_nextn_predict_layers", 0usize)?.min(layers) {
             body.at("layers").at(layers + draft).ignore();
         }
-        Ok(Self { config: config.clone(), hparams, layers, vocab_size, body, lm_head: root.at_any(&HEADS) })
+        let lm_head = root.at_any(&HEADS);
+        Ok(Self { config: config.clone(), hparams, layers, vocab_size, body, lm_head, has_final_norm: true })
     }
 
     /// Rotary positions over the whole head, or the config's share of it.

@@ -18,6 +18,7 @@ use tailrace_gguf::is_gguf;
 use tailrace_mlx::Dtype;
 
 use super::{
+    Adapter,
     formats::declared::Declared,
     gguf::{GgufFiles, Translated},
     rewrite::Rewrite,
@@ -47,6 +48,7 @@ pub struct Checkpoint {
     pub(super) metadata_digest: Option<blake3::Hash>,
     /// `None` makes up whichever tensors are asked for.
     pub(crate) tensors: Option<BTreeMap<String, Tensor>>,
+    pub(super) adapters: Vec<Arc<Adapter>>,
 }
 
 /// The JSON at the start of a safetensors file.
@@ -77,6 +79,7 @@ impl Checkpoint {
             config,
             metadata_digest: Some(digest),
             tensors: Some(tensors),
+            adapters: Vec::new(),
         })
     }
 
@@ -108,15 +111,20 @@ impl Checkpoint {
             return Ok(Self { tensors: None, ..Self::open(path)? });
         }
         let file = if path.is_file() { path.into() } else { path.join("config.json") };
-        let config = Config::read(&file)?;
+        Self::empty(&file, Config::read(&file)?)
+    }
+
+    /// The tensors of any one safetensors file.
+    pub(super) fn tensors_in(file: &Path) -> Result<BTreeMap<String, Tensor>> {
+        let mut checkpoint = Self::empty(file, Config::default())?;
+        checkpoint.add_file(file)?;
+        Ok(checkpoint.tensors.unwrap_or_default())
+    }
+
+    fn empty(file: &Path, config: Config) -> Result<Self> {
         let declared = Declared::read(&config)?;
-        Ok(Self {
-            folder: file.parent().unwrap_or(path).into(),
-            config,
-            declared,
-            metadata_digest: None,
-            tensors: None,
-        })
+        let folder = file.parent().unwrap_or(file).into();
+        Ok(Self { folder, config, declared, metadata_digest: None, tensors: None, adapters: Vec::new() })
     }
 
     /// The precision that most of its floats are stored in.

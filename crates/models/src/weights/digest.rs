@@ -30,7 +30,7 @@ impl Checkpoint {
     }
 }
 
-fn digest(tensor: &Tensor) -> Result<blake3::Hash> {
+pub(super) fn digest(tensor: &Tensor) -> Result<blake3::Hash> {
     let mut hasher = blake3::Hasher::new();
     hasher.update(format!("{} {} {:?}\n", tensor.name, tensor.stored, tensor.shape).as_bytes());
     let mut buffer = vec![0; READ_BYTES.min(tensor.bytes.len())];

@@ -20,6 +20,10 @@ pub struct Footprint {
     pub lookup_only: usize,
     /// The largest sum of input and output widths, for one token, in any matmul of the text model.
     pub widest_matmul: usize,
+    /// Activations that a token holds beside those and its usual hidden states.
+    pub held_width: usize,
+    /// Whether a LoRA adapter changes the LM head, and so needs room for as many deltas as logits.
+    pub adapts_head: bool,
     /// Whether the text model's matrices are stored as floats, which `--quantize` can shrink.
     pub has_floats: bool,
     /// Whether a matrix has groups of 16, or f32 scales in a 16-bit model. The tuned CUDA ops read neither.

@@ -1,13 +1,19 @@
 //! One pass over a checkpoint: it makes the arrays, and keeps count of what was used.
 
-use std::{cell::RefCell, collections::BTreeSet, rc::Rc};
+use std::{
+    cell::RefCell,
+    collections::{BTreeMap, BTreeSet},
+    rc::Rc,
+};
 
 use anyhow::{Context, Result, ensure};
 use tailrace_mlx::{Array, Dtype, device::Device};
 use tailrace_ops::{Extension, Form, Matrix, Ops};
+use tailrace_types::AdapterId;
 
 use super::{
-    Checkpoint, ExpertOffload, Footprint, Layout, LoadOptions, Precision, Rows, scheme::QuantScheme, tensor::Tensor,
+    Checkpoint, ExpertOffload, Footprint, Layout, LoadOptions, Precision, Rows, export::ExpertStack,
+    scheme::QuantScheme, tensor::Tensor,
 };
 
 /// Endings of tensors that no family needs: rotary tables, stored shapes, and the scales for quantising activations
@@ -35,8 +41,19 @@ pub struct Loader<'a> {
     pub is_dry_run: bool,
     pub footprint: RefCell<Footprint>,
     pub offload: Rc<ExpertOffload>,
-    used: RefCell<BTreeSet<String>>,
+    /// By module, every matrix or stack of matrices that a family has looked up.
+    pub(super) modules: RefCell<BTreeMap<String, Found>>,
+    /// Collected for an export only.
+    pub(super) expert_stacks: RefCell<Option<Vec<ExpertStack>>>,
+    /// The modules of each adapter that a matmul has taken.
+    pub(super) adapted: RefCell<BTreeSet<(AdapterId, usize)>>,
+    pub(super) used: RefCell<BTreeSet<String>>,
     ignored: RefCell<Vec<String>>,
+}
+
+pub(super) struct Found {
+    pub rows: Rows,
+    pub precision: Precision,
 }
 
 impl<'a> Loader<'a> {
@@ -48,6 +65,9 @@ impl<'a> Loader<'a> {
             is_dry_run,
             footprint: RefCell::default(),
             offload: Rc::default(),
+            modules: RefCell::default(),
+            expert_stacks: RefCell::default(),
+            adapted: RefCell::default(),
             used: RefCell::default(),
             ignored: RefCell::default(),
         }

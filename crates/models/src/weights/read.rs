@@ -11,6 +11,7 @@ use tailrace_ops::{Linear, Matrix};
 
 use super::{
     Precision, Rows, Weights,
+    loader::Found,
     scheme::QuantScheme,
     source::{Source, random},
 };
@@ -37,7 +38,12 @@ impl Weights<'_> {
     /// Finds the matrix, or stack of matrices, of the module with this name. Nothing is read yet.
     pub fn rows(&self, shape: &[usize]) -> Result<Rows> {
         let source = if self.loader.is_random() { Source::Random { seed: self.seed() } } else { self.source(shape)? };
-        Ok(self.rows_from(source, shape))
+        let rows = self.rows_from(source, shape);
+        self.loader
+            .modules
+            .borrow_mut()
+            .insert(self.path.clone(), Found { rows: rows.clone(), precision: self.precision });
+        Ok(rows)
     }
 
     /// Rows made on the host from other tensors. A dry run does not call `compute`.
@@ -64,8 +70,9 @@ impl Weights<'_> {
     }
 
     pub fn assemble(&self, rows: Vec<Rows>, bias: Option<Vec<f32>>) -> Result<Linear> {
+        let lora = self.lora(&rows, bias.as_deref())?;
         let linear =
-            Linear { parts: self.loader.matrices(vec![rows], false)?, bias: bias.map(|bias| self.upload(&bias)) };
+            Linear { parts: self.loader.matrices(vec![rows], false)?, bias: bias.map(|bias| self.upload(&bias)), lora };
         if self.precision != Precision::AsStored {
             let widest = &mut self.loader.footprint.borrow_mut().widest_matmul;
             *widest = (linear.inputs() + linear.outputs()).max(*widest);

@@ -2,7 +2,9 @@
 
 #![allow(unsafe_code)]
 
+mod lora;
 mod rows;
+mod sparse;
 mod views;
 
 use std::ops::Range;
@@ -12,9 +14,9 @@ use tailrace_mlx::{Array, Dtype};
 use views::{Input, optional_inputs, optional_rows};
 
 use crate::{
-    AroundNorm, Attention, Batch, Conv, Download, Experts, Extension, Fused, GatedDelta, HiddenStates, Linear, Matrix,
-    NO_TOKEN, Norm, Pointwise, Projections, Rope, Router, Routing, SamplingParams, SelectiveScan, Ssm, Storage, Token,
-    Waves, backend::Backend, gumbel,
+    AroundNorm, Attention, Batch, Conv, Download, Experts, Extension, Fused, GatedDelta, HiddenStates, Indexer, Linear,
+    Matrix, NO_TOKEN, Norm, Pointwise, Projections, Rope, Router, Routing, SamplingParams, SelectiveScan, Ssm, Storage,
+    Streams, Token, Waves, backend::Backend, gumbel,
 };
 
 pub(crate) struct Cpu {
@@ -127,14 +129,18 @@ impl Backend for Cpu {
             norm: fused.norm.map(views::norm),
             weights: &views::matrices(&linear.parts),
             bias: views::vector(&linear.bias),
+            deltas: kernels::Deltas::default(),
             activation: fused.activation.map(views::activation),
             gated: fused.gated,
             scale: fused.scale,
             gate,
             residual,
         };
+        let adapters = linear.lora_for(x);
         // SAFETY: the kernel writes every element, and reads only what it has written.
-        unsafe { output(x.count(), fused.output_width(linear), |out| self.kernels.linear(&spec, out)) }
+        unsafe {
+            output(x.count(), fused.output_width(linear), |out| lora::linear(&self.kernels, &spec, &adapters, out))
+        }
     }
 
     fn pointwise(&self, x: &HiddenStates, function: Pointwise<'_>) -> HiddenStates {
@@ -150,6 +156,23 @@ impl Backend for Cpu {
         };
         // SAFETY: the kernel writes every element, and reads only what it has written.
         unsafe { output(x.count(), x.width(), |out| self.kernels.pointwise(input.rows(), function, out)) }
+    }
+
+    fn streams(&self, x: &HiddenStates, function: Streams<'_>) -> HiddenStates {
+        // SAFETY: the kernels write every element, and read only what they have written.
+        unsafe {
+            match function {
+                Streams::Mix { gates, width } => {
+                    let [input, gates] = [x, gates].map(Input::new);
+                    output(x.count(), width, |out| self.kernels.mix_streams(input.rows(), gates.rows(), width, out))
+                }
+                Streams::Add { gates, addend } => {
+                    let inputs = [x, gates, addend].map(Input::new);
+                    let [input, gates, addend] = inputs.each_ref().map(Input::rows);
+                    output(x.count(), x.width(), |out| self.kernels.add_to_streams(input, gates, addend, out))
+                }
+            }
+        }
     }
 
     fn linear_by_head(&self, x: &HiddenStates, stack: &Matrix) -> HiddenStates {
@@ -181,6 +204,18 @@ impl Backend for Cpu {
                 self.kernels.attend(&views::attention(spec), &inputs, views::cache(layer), &sequences, out);
             })
         }
+    }
+
+    fn attend_selected(
+        &self,
+        inputs: Projections<'_>,
+        spec: &Attention,
+        index_queries: &HiddenStates,
+        indexer: &Indexer,
+        batch: &mut Batch<'_>,
+        layer: usize,
+    ) -> HiddenStates {
+        sparse::attend_selected(&self.kernels, inputs, spec, index_queries, indexer, batch, layer)
     }
 
     fn conv(&self, x: &HiddenStates, conv: &Conv, batch: &mut Batch<'_>, layer: usize) -> HiddenStates {

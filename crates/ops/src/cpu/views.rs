@@ -49,7 +49,7 @@ pub fn vector(array: &Option<Array>) -> Option<&[f32]> {
     array.as_ref().map(Array::as_slice)
 }
 
-fn floats(array: &Array) -> Floats<'_> {
+pub fn floats(array: &Array) -> Floats<'_> {
     match array.dtype() {
         Dtype::Bf16 => Floats::Bf16(array.as_slice()),
         Dtype::F16 => Floats::F16(array.as_slice()),
@@ -99,11 +99,12 @@ pub fn activation(activation: Activation) -> kernels::Activation {
 }
 
 pub fn rope(rope: &Rope) -> kernels::Rope<'_> {
-    let Rope { first, interleaved, scale, .. } = *rope;
+    let Rope { first, interleaved, scale, short_scale, .. } = *rope;
     let short_frequencies = vector(&rope.short_frequencies);
     kernels::Rope {
         frequencies: rope.frequencies.as_slice(),
         short_frequencies,
+        short_scale,
         axes: rope.axes.as_slice(),
         first,
         interleaved,

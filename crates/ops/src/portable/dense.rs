@@ -6,6 +6,7 @@ use tailrace_mlx::{Array, Dtype, device::Device};
 
 use super::{
     arrays::{index, indices, silu},
+    lora,
     quantized::{dequantize, multiply},
 };
 use crate::{Activation, AroundNorm, Batch, Fused, HiddenStates, Linear, Matrix, Norm, Pointwise, Storage, Token};
@@ -49,11 +50,13 @@ pub fn normalize(x: &Array, norm: &Norm) -> Array {
 }
 
 pub fn linear(x: &HiddenStates, linear: &Linear, fused: Fused<'_>) -> Array {
+    let adapters = linear.lora_for(x);
     let x = fused.norm.map_or(x.to_array(), |norm| normalize(&x.to_array(), norm));
     let mut y = Array::concatenate(&linear.parts.iter().map(|part| matmul(&x, part)).collect::<Vec<_>>(), -1);
     if let Some(bias) = &linear.bias {
         y = y + bias;
     }
+    y = lora::adapt(&x, y, &adapters);
     if fused.f32_output {
         y = y.cast(Dtype::F32);
     }
@@ -101,7 +104,7 @@ pub fn flat(x: &Array) -> Array {
     if x.dim(2) == 1 { x.reshape(&shape) } else { x.transpose(&[0, 2, 1, 3]).reshape(&shape) }
 }
 
-fn matmul(x: &Array, matrix: &Matrix) -> Array {
+pub fn matmul(x: &Array, matrix: &Matrix) -> Array {
     match &matrix.storage {
         Storage::Dense(array) => x.matmul(transposed(matrix, array)),
         // On CUDA the stock matmul compiles for minutes whenever it meets a new number of rows, and refuses some

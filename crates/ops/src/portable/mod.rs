@@ -5,12 +5,15 @@ mod attention;
 mod dense;
 mod entries;
 mod experts;
+mod lora;
 mod paging;
 mod parts;
 mod quantized;
 mod recurrent;
 mod rope;
 mod sampling;
+mod sparse;
+mod streams;
 
 use std::{cell::OnceCell, ops::Range};
 
@@ -19,9 +22,9 @@ use paging::Pagings;
 use tailrace_mlx::{Array, Dtype};
 
 use crate::{
-    AroundNorm, Attention, Batch, Conv, Download, Experts, Extension, Fused, GatedDelta, HiddenStates, Linear, Matrix,
-    Norm, Pointwise, Projections, Rope, Router, Routing, SamplingParams, SelectiveScan, Ssm, Storage, Waves,
-    backend::Backend,
+    AroundNorm, Attention, Batch, Conv, Download, Experts, Extension, Fused, GatedDelta, HiddenStates, Indexer, Linear,
+    Matrix, Norm, Pointwise, Projections, Rope, Router, Routing, SamplingParams, SelectiveScan, Ssm, Storage, Streams,
+    Waves, backend::Backend,
 };
 
 pub(crate) struct Portable {
@@ -102,6 +105,10 @@ impl Backend for Portable {
         HiddenStates::new(dense::pointwise(&x.to_array(), function))
     }
 
+    fn streams(&self, x: &HiddenStates, function: Streams<'_>) -> HiddenStates {
+        HiddenStates::new(streams::streams(x, function))
+    }
+
     fn linear_by_head(&self, x: &HiddenStates, stack: &Matrix) -> HiddenStates {
         HiddenStates::new(dense::linear_by_head(x, stack))
     }
@@ -114,6 +121,18 @@ impl Backend for Portable {
         layer: usize,
     ) -> HiddenStates {
         HiddenStates::new(attention::attend(inputs, attention, batch, layer, &self.pagings))
+    }
+
+    fn attend_selected(
+        &self,
+        inputs: Projections<'_>,
+        spec: &Attention,
+        index_queries: &HiddenStates,
+        indexer: &Indexer,
+        batch: &mut Batch<'_>,
+        layer: usize,
+    ) -> HiddenStates {
+        HiddenStates::new(sparse::attend_selected(inputs, spec, index_queries, indexer, batch, layer))
     }
 
     fn conv(&self, x: &HiddenStates, conv: &Conv, batch: &mut Batch<'_>, layer: usize) -> HiddenStates {

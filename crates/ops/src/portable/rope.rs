@@ -11,7 +11,7 @@ pub fn rotate(x: &Array, rope: &Rope, positions: &[[i32; 3]]) -> Array {
     // A token that takes the short frequencies does not pass for text.
     if !sequences.clone().all(is_text) {
         return rotate_part(x, rope, rope.scale, |x| {
-            rotate_freely(x, rope, &frequencies(rope, positions), positions, x.dim(0))
+            rescaled(rotate_freely(x, rope, &frequencies(rope, positions), positions, x.dim(0)), rope, positions)
         });
     }
     let offsets: Vec<i32> = sequences.map(|own| own[0][0]).collect();
@@ -33,6 +33,16 @@ fn frequencies(rope: &Rope, positions: &[[i32; 3]]) -> Array {
     let Some(short) = &rope.short_frequencies else { return rope.frequencies.clone() };
     let is_short: Vec<u8> = positions.iter().map(|position| u8::from(position[1] < 0)).collect();
     Array::from_slice(&is_short, &[positions.len(), 1]).cast(Dtype::Bool).select(short, &rope.frequencies)
+}
+
+/// Leaves the tokens that take the short frequencies with their own scale, once the usual one has been applied.
+fn rescaled(x: Array, rope: &Rope, positions: &[[i32; 3]]) -> Array {
+    if rope.short_frequencies.is_none() || rope.short_scale == rope.scale {
+        return x;
+    }
+    let ratio = rope.short_scale / rope.scale;
+    let factors: Vec<f32> = positions.iter().map(|position| if position[1] < 0 { ratio } else { 1.0 }).collect();
+    Array::from_slice(&factors, &[x.dim(0), 1, x.dim(2), 1]).cast(x.dtype()) * x
 }
 
 /// Applies `rotation` and `scale` to the dimensions that rotate.

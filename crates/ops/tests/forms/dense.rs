@@ -18,7 +18,7 @@ const FORMATS: [Format; 9] = [
 /// The three ways in which a layer uses a matmul.
 fn layer_matmuls(comparison: &mut Comparison, count: usize, [rows, columns]: [usize; 2], format: Format) {
     comparison.case(format!("{count} tokens by {rows}x{columns} {format:?}"), |make| {
-        let linear = Linear { parts: vec![make.matrix(&[rows, columns], format)], bias: None };
+        let linear = Linear::new(vec![make.matrix(&[rows, columns], format)], None);
         let x = make.tokens(count, columns);
         let residual = make.tokens(count, rows);
         let norm = make.norm(false, columns, columns);
@@ -75,7 +75,7 @@ fn everything_fused_around_a_matmul() {
             {
                 comparison.case(format!("{count} tokens, {parts:?}, {activation:?}"), |make| {
                     let parts = parts.iter().map(|&(rows, format)| make.matrix(&[rows, 128], format)).collect();
-                    let linear = Linear { parts, bias: Some(make.vector(64, 0.0)) };
+                    let linear = Linear::new(parts, Some(make.vector(64, 0.0)));
                     let norm = make.norm(true, 128, 128);
                     let residual = make.tokens(count, if gated { 32 } else { 64 });
                     let [_, gate] = make.logits(count, 4, 2.0).split([3, 1]);
@@ -129,7 +129,7 @@ fn norms() {
 fn stock_ops_can_come_between_tuned_ones() {
     compare(&DTYPES, |comparison| {
         comparison.case("a lazy, transposed input", |make| {
-            let linear = Linear { parts: vec![make.matrix(&[32, 32], None)], bias: None };
+            let linear = Linear::new(vec![make.matrix(&[32, 32], None)], None);
             let [left, right] = make.tokens(32, 64).split([32, 32]);
             let first = make.ops.linear(&left, &linear, Fused::default());
             let stock = HiddenStates::new((first.to_array().tanh() + right.to_array()).transpose(&[1, 0]));

@@ -36,7 +36,7 @@ fn pointwise_functions_and_activations() {
         });
         for (activation, gated) in ACTIVATIONS {
             comparison.case(format!("{activation:?}"), |make| {
-                let linear = Linear { parts: vec![make.matrix(&[74, 64], None)], bias: None };
+                let linear = Linear::new(vec![make.matrix(&[74, 64], None)], None);
                 let fused = Fused { activation: Some(activation), gated, ..Fused::default() };
                 vec![read(&make.ops.linear(&make.tokens(5, 64), &linear, fused))]
             });
@@ -51,7 +51,7 @@ fn scaled_biased_and_ungated_experts() {
             comparison.case(format!("{activation:?} over {count} tokens"), |make| {
                 let outputs = if gated { 128 } else { 64 };
                 let experts = Experts {
-                    gate_up: Linear { parts: vec![make.matrix(&[5, outputs, 96], None)], bias: None },
+                    gate_up: Linear::new(vec![make.matrix(&[5, outputs, 96], None)], None),
                     down: make.matrix(&[5, 96, 64], None),
                     biases: Some([outputs, 96].map(|width| make.matrix(&[5, 1, width], None))),
                     activation,

@@ -10,6 +10,7 @@ mod extensions;
 mod failures;
 mod graphs;
 mod harness;
+mod lora;
 mod pool;
 mod recurrent;
 mod sampling;

@@ -90,14 +90,17 @@ impl ImageProcessor {
                 cell: first(&[&vision["patch_size"], &processor["patch_size"]], 14)
                     * first(&[&config["spatial_merge_size"], &processor["spatial_merge_size"]], 2),
             }),
-            "qwen2_vl" | "qwen2_5_vl" | "qwen3_vl" | "qwen3_vl_moe" | "qwen3_5" | "qwen3_5_moe" => Ok(Self::Qwen {
-                min_pixels: first(&[&settings["min_pixels"], &settings["size"]["shortest_edge"]], 56 * 56).into(),
-                max_pixels: pixel_budget.min(first(&[&settings["max_pixels"], longest_edge], 28 * 28 * 1280).into()),
-                cell: first(
-                    &[&settings["patch_size"], &vision["patch_size"]],
-                    if family.starts_with("qwen2") { 14 } else { 16 },
-                ) * first(&[&settings["merge_size"], &vision["spatial_merge_size"]], 2),
-            }),
+            "qwen2_vl" | "qwen2_5_vl" | "qwen3_vl" | "qwen3_vl_moe" | "qwen3_5" | "qwen3_5_moe" | "qwen4" => {
+                Ok(Self::Qwen {
+                    min_pixels: first(&[&settings["min_pixels"], &settings["size"]["shortest_edge"]], 56 * 56).into(),
+                    max_pixels: pixel_budget
+                        .min(first(&[&settings["max_pixels"], longest_edge], 28 * 28 * 1280).into()),
+                    cell: first(
+                        &[&settings["patch_size"], &vision["patch_size"]],
+                        if family.starts_with("qwen2") { 14 } else { 16 },
+                    ) * first(&[&settings["merge_size"], &vision["spatial_merge_size"]], 2),
+                })
+            }
             "gemma3" if settings["do_pan_and_scan"] == true => Err("`do_pan_and_scan` is not supported".into()),
             "gemma3" => Ok(Self::Gemma3 {
                 side: first(&[&vision["image_size"]], 224),

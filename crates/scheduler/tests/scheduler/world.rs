@@ -60,7 +60,7 @@ pub fn with_blocks(full_blocks: usize) -> ModelInfo {
 pub fn chat(messages: &[Vec<TokenId>]) -> Prompt {
     let boundaries = (1..=messages.len()).map(|count| messages[..count].concat().len()).collect();
     let tokens = [messages.concat(), GENERATION_PROMPT.to_vec()].concat();
-    Prompt { tokens, boundaries, preamble: messages[0].len(), tiles: Vec::new() }
+    Prompt { tokens, boundaries, preamble: messages[0].len(), ..Prompt::default() }
 }
 
 /// Whether to spoil the guess at this place in the reply.

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use tailrace_prompt::{Rules, TextOptions};
-use tailrace_types::{Sampling, TokenId};
+use tailrace_types::{AdapterId, Sampling, TokenId};
 
 use crate::ApiError;
 
@@ -86,6 +86,7 @@ pub struct Options {
     pub rules: Rules,
     /// Only requests with the same salt share cached prefixes and image encodings.
     pub cache_salt: Arc<str>,
+    pub adapter: Option<AdapterId>,
 }
 
 impl Default for Options {
@@ -104,6 +105,7 @@ impl Default for Options {
             truncate: false,
             rules: Rules::default(),
             cache_salt: Arc::default(),
+            adapter: None,
         }
     }
 }

@@ -85,6 +85,7 @@ impl ServedModel {
         let mut choices = Vec::new();
         for (Prepared { mut prompt, dropped, message_starts, .. }, echo) in prompts {
             salt_tiles(&mut prompt, &options.cache_salt);
+            prompt.adapter = options.adapter;
             let message_starts = Arc::new(message_starts);
             let prompt = Arc::new(prompt);
             let include_stop = options.text.include_stop;

@@ -1,0 +1,110 @@
+//! Sparse attention, in which an indexer chooses the entries that each query sees.
+//!
+//! The indexer has a layer of the KV cache to itself, just after the attention's. An entry there is a token's raw key,
+//! and then `(1, 0)` in each rotary pair, which RoPE turns into that token's cosines and sines. So groups are pooled
+//! from whatever entries there are, and prefix sharing, drafts and trimming need nothing of their own.
+
+use std::{cell::OnceCell, rc::Rc};
+
+use tailrace_mlx::Array;
+
+use crate::{Attention, Batch, Extension, HiddenStates, LayerCacheSpec, Norm, Ops, Projections, Rope};
+
+/// A group's key is the mean of its entries' keys, normed, and rotated to the place of the first. Its score is the sum
+/// over the query's heads of `max(0, query · key)`. A query sees the `top_k` best of the whole groups up to its own
+/// entry, and the entries after the last of those groups.
+#[derive(Debug, Clone)]
+pub struct Indexer {
+    /// Entries in a group.
+    pub group: usize,
+    pub top_k: usize,
+    /// Each spans a head.
+    pub query_norm: Norm,
+    pub key_norm: Norm,
+    /// Over the leading dimensions of a head, with its pairs in two halves.
+    pub(crate) rope: Rc<Rope>,
+    /// Writes its entries.
+    writer: Attention,
+}
+
+impl Indexer {
+    /// For an attention with plain causal masking, whose RoPE it shares.
+    pub fn new(attention: &Attention, [query_norm, key_norm]: [Norm; 2], group: usize, top_k: usize) -> Self {
+        let rope = attention.rope.clone().expect("an indexer rotates as its attention does");
+        let dim = key_norm.span;
+        let is_usual = rope.first == 0 && !rope.interleaved && 2 * rope.pairs() <= dim;
+        assert!(is_usual && query_norm.span == dim && group > 0 && top_k > 0, "an indexer cannot use {rope:?}");
+        let after_key = Rope {
+            frequencies: rope.frequencies.clone(),
+            short_frequencies: None,
+            axes: rope.axes.clone(),
+            first: dim,
+            periods: OnceCell::new(),
+            ..*rope
+        };
+        let writer = Attention {
+            heads: 1,
+            kv_heads: 1,
+            key_dim: dim + 2 * rope.pairs(),
+            value_dim: dim,
+            latent: true,
+            query_norm: None,
+            key_norm: None,
+            rope: Some(Rc::new(after_key)),
+            ..attention.clone()
+        };
+        Self { group, top_k, query_norm, key_norm, rope, writer }
+    }
+
+    pub fn cache_spec(&self) -> LayerCacheSpec {
+        LayerCacheSpec::of(&self.writer)
+    }
+
+    /// Up to this many entries, a query sees them all.
+    pub fn dense_length(&self) -> usize {
+        (self.top_k + 1) * self.group - 1
+    }
+}
+
+impl Ops {
+    /// As `attend`, over the entries that the indexer chooses. `index` has its queries and then its one key.
+    pub fn attend_sparse(
+        &self,
+        inputs: Projections<'_>,
+        spec: &Attention,
+        index: &HiddenStates,
+        indexer: &Indexer,
+        batch: &mut Batch<'_>,
+        layer: usize,
+    ) -> HiddenStates {
+        self.require([Extension::SparseAttention]);
+        let is_plain = spec.causal && spec.window.is_none() && !spec.latent && !spec.norm_after_rope;
+        let has_extras = spec.clip.is_some() || spec.sinks.is_some() || spec.query_scaling.is_some();
+        assert!(is_plain && !has_extras, "attend_sparse: cannot take {spec:?}");
+        let dim = indexer.key_norm.span;
+        self.expect("attend_sparse", index, batch.token_count(), index.width().next_multiple_of(dim).max(2 * dim));
+        let [queries, keys] = index.split([index.width() - dim, dim]);
+
+        let pairs = indexer.rope.pairs();
+        let unrotated = [vec![1f32; pairs], vec![0.0; pairs]].concat().repeat(keys.count());
+        let unrotated = Array::from_slice(&unrotated, &[keys.count(), 2 * pairs]).cast(keys.dtype());
+        let keys = &HiddenStates::new(Array::concatenate(&[keys.to_array(), unrotated], 1));
+        self.write_entries(
+            Projections { queries: keys, keys, values: None, gate: None },
+            &indexer.writer,
+            batch,
+            layer + 1,
+        );
+        if batch.sequences.iter().all(|sequence| sequence.end() <= indexer.dense_length()) {
+            return self.attend(inputs, spec, batch, layer);
+        }
+        self.write_entries(inputs, spec, batch, layer);
+        let attend = || self.backend.attend_selected(inputs, spec, &queries, indexer, batch, layer);
+        self.run("attend_sparse", &[Some(inputs.queries), Some(&queries), inputs.gate], attend)
+    }
+
+    /// With a window of one, `attend` does little else.
+    fn write_entries(&self, inputs: Projections<'_>, spec: &Attention, batch: &mut Batch<'_>, layer: usize) {
+        self.attend(inputs, &Attention { window: Some(1), ..spec.clone() }, batch, layer);
+    }
+}
