@@ -2,7 +2,9 @@
 
 mod commands;
 mod compatibility;
+mod convert;
 mod disk_cache;
+mod downloaded;
 mod harness;
 mod hub;
 #[cfg(target_os = "linux")]

@@ -43,6 +43,12 @@ enum Command {
     Check(commands::Check),
     /// Download or update a model, and print its folder
     Download(commands::Download),
+    /// List the models in the Hugging Face cache
+    List(commands::List),
+    /// Remove models from the Hugging Face cache
+    Rm(commands::Rm),
+    /// Save a quantised copy of a model, which mlx-lm loads too
+    Convert(commands::Convert),
     /// Print a shell's completion script
     Completions(commands::Completions),
     #[command(skip)]
@@ -58,6 +64,9 @@ pub fn main() -> ExitCode {
         Command::Inspect(command) => command.run(),
         Command::Check(command) => command.run(),
         Command::Download(command) => command.run(),
+        Command::List(command) => command.run(),
+        Command::Rm(command) => command.run(),
+        Command::Convert(command) => command.run(),
         Command::Completions(command) => command.run(),
         Command::Version => {
             println!("tailrace {} ({})", env!("CARGO_PKG_VERSION"), start::backend(Device::best()));

@@ -205,7 +205,7 @@ pub enum LogFormat {
     Json,
 }
 
-fn bits(text: &str) -> Result<usize, &'static str> {
+pub fn bits(text: &str) -> Result<usize, &'static str> {
     text.parse().ok().filter(|bits| [4, 8].contains(bits)).ok_or("it must be 4 or 8")
 }
 

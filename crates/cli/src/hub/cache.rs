@@ -36,6 +36,14 @@ impl Cache {
         Ok(Self { folder: root.join(&name), locks: root.join(".locks").join(name), revision })
     }
 
+    pub fn folder(&self) -> &Path {
+        &self.folder
+    }
+
+    pub fn locks(&self) -> &Path {
+        &self.locks
+    }
+
     /// What the revision stood for when it was last downloaded.
     pub fn commit(&self) -> Option<String> {
         if is_hash(&self.revision) {

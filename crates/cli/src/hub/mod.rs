@@ -6,8 +6,10 @@ mod cache;
 mod environment;
 mod gguf;
 mod http;
+mod inventory;
 mod name;
 mod remote;
+mod removal;
 mod retry;
 mod transfer;
 
@@ -21,9 +23,11 @@ use tailrace_models::{Checkpoint, Header, check_family, shard_names};
 
 use cache::Cache;
 use gguf::GgufModel;
+pub use inventory::{Downloaded, downloaded};
 pub use name::without_url;
 use name::{Name, Repository, means_gguf};
 use remote::Remote;
+pub use removal::Removal;
 
 const CONFIG: &str = "config.json";
 const INDEX: &str = "model.safetensors.index.json";
