@@ -49,6 +49,8 @@ CASES = [
     Case("granite-4.0-h-350m", 4),
     Case("granite-4.0-h-tiny", 4),
     Case("qwen3.5-35b-a3b", 4),
+    Case("gpt-oss-20b", 4),
+    Case("gemma-4-26b-a4b", 4),
 ]
 
 

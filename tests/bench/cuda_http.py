@@ -8,7 +8,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from server import COMPLETIONS, MIB, Json, Server, serve
+from server import COMPLETIONS, KERNEL_CACHES, MIB, Json, Server, serve
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 # The longest comes first, while nothing has run. The others take different kernels.
@@ -48,7 +48,7 @@ def distinct_shapes(server: Server) -> Json:
 def measure(binary: Path, checkpoint: Path, prompt_tokens: int, generated: int) -> Json:
     write_tokenizer(checkpoint, json.loads((checkpoint / "config.json").read_text())["vocab_size"])
     with tempfile.TemporaryDirectory() as empty:
-        cold = dict.fromkeys(["XDG_CACHE_HOME", "CUDA_CACHE_PATH", "MLX_PTX_CACHE_DIR"], empty)
+        cold = dict.fromkeys(KERNEL_CACHES, empty)
         start = time.perf_counter()
         with serve(binary, checkpoint, "--prefix-cache-size 0", cold) as server:
             ready = time.perf_counter() - start

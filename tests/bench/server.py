@@ -17,6 +17,8 @@ Json = dict[str, Any]
 RELEASE_BINARY = Path(__file__).parents[2] / "target/release/tailrace"
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 MIB = 1 << 20
+# The variables that say where compiled CUDA kernels are kept.
+KERNEL_CACHES = ["XDG_CACHE_HOME", "CUDA_CACHE_PATH", "MLX_PTX_CACHE_DIR"]
 
 
 class Refused(Exception):
@@ -96,25 +98,37 @@ class Server:
             return False
 
 
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port: int = probe.getsockname()[1]
+    return port
+
+
+@contextmanager
+def running(command: list[str], port: int, variables: dict[str, str], log: int | None = None) -> Iterator[Server]:
+    """Any server whose `/health` answers once it is ready."""
+    with subprocess.Popen(command, env=os.environ | variables, stderr=log) as process:
+        try:
+            server = Server(port, process.pid)
+            while not server.is_ready():
+                if process.poll() is not None:
+                    raise RuntimeError(f"`{' '.join(command)}` ended with status {process.returncode} while loading")
+                time.sleep(0.05)
+            yield server
+        finally:
+            process.terminate()
+
+
 @contextmanager
 def serve(
     binary: Path, model: Path | str, flags: str = "", variables: dict[str, str] | None = None, stalled_log: bool = False
 ) -> Iterator[Server]:
     """A stalled log is a pipe that nobody reads, with lines for every request."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     level, log = ("info", subprocess.PIPE) if stalled_log else ("warn", None)
     command = [str(binary.resolve()), "serve", "--model", str(model), "--port", str(port), "--log-level", level]
-    with subprocess.Popen(command + flags.split(), env=os.environ | (variables or {}), stderr=log) as process:
-        try:
-            server = Server(port, process.pid)
-            while not server.is_ready():
-                if process.poll() is not None:
-                    raise RuntimeError(f"tailrace ended with status {process.returncode} while loading {model}")
-                time.sleep(0.05)
-            yield server
-        finally:
-            process.terminate()
+    with running(command + flags.split(), port, variables or {}, log) as server:
+        yield server
 
 
 def download(binary: Path, model: str) -> Path:
