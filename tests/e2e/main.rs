@@ -14,4 +14,5 @@ mod memory;
 mod mock_hub;
 mod serving;
 mod settings;
+mod several_models;
 mod shipping;

@@ -85,6 +85,7 @@ pub fn settings() -> Settings {
         threads: 2,
         load: LoadOptions::default(),
         memory_limit: Some(8 << 30),
+        shared_limit: None,
         prefill_chunk_size: 1024,
         max_sequences: Some(16),
         max_kv_size: None,

@@ -8,24 +8,45 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use anyhow::{Context, Result, bail};
-use clap::{Arg, Command, Parser};
+use anyhow::{Context, Result, bail, ensure};
+use clap::{Arg, Command, Parser, parser::ValueSource};
 use toml::{Table, Value};
 
-use crate::{settings, text_file::read_text};
+use crate::{
+    model_tables::{ModelSettings, ModelTables, Values},
+    settings,
+    text_file::read_text,
+};
 
 const DEFAULTS: &str = include_str!("../../../config/default.toml");
 
 /// Exits, as clap does, if the arguments are wrong or ask for help.
-pub fn parse<T: Parser>() -> Result<T> {
+pub fn parse<T: Parser>() -> Result<(T, ModelTables)> {
     let mut values: Table = DEFAULTS.parse()?;
     let first_look = command::<T>(&values)?.ignore_errors(true).try_get_matches();
     let file =
         first_look.ok().and_then(|matches| matches.subcommand()?.1.try_get_one::<PathBuf>("config").ok()?.cloned());
+    let mut models = ModelTables::default();
     if let Some(file) = file {
-        values.extend(read(&file).with_context(|| format!("cannot use the config file {}", file.display()))?);
+        let (mut top_level, tables) =
+            read(&file).with_context(|| format!("cannot use the config file {}", file.display()))?;
+        models.has_model = top_level.contains_key("model");
+        if let Some(first) = tables.first() {
+            top_level.entry("model").or_insert_with(|| first["model"].clone());
+        }
+        models.tables = tables.iter().map(as_values).collect::<Result<_>>()?;
+        values.extend(top_level);
     }
-    Ok(T::from_arg_matches(&command::<T>(&values)?.get_matches())?)
+    let matches = command::<T>(&values)?.get_matches();
+    models.top_level = as_values(&values)?;
+    if let Some((_, matches)) = matches.subcommand() {
+        let keys = keys();
+        for key in matches.ids().map(|id| id.as_str()).filter(|key| keys.contains(*key)) {
+            models.has_model |= key == "model" && matches.value_source(key) != Some(ValueSource::DefaultValue);
+            models.top_level.insert(key.into(), matches.get_raw(key).into_iter().flatten().map(Into::into).collect());
+        }
+    }
+    Ok((T::from_arg_matches(&matches)?, models))
 }
 
 fn keys() -> BTreeSet<String> {
@@ -73,11 +94,42 @@ fn command<T: Parser>(values: &Table) -> Result<Command> {
     Ok(T::command().mut_subcommands(|command| command.mut_args(layered).args_override_self(true)))
 }
 
-/// The file's settings, each checked by its flag's parser.
-fn read(file: &Path) -> Result<Table> {
-    let table: Table = read_text(file)?.parse()?;
-    let table: Table = table.into_iter().map(|(key, value)| (key.replace('-', "_"), value)).collect();
-    for (key, value) in &table {
+/// The file's top level, and its `[[models]]` tables.
+fn read(file: &Path) -> Result<(Table, Vec<Table>)> {
+    let mut top_level = with_underscores(read_text(file)?.parse()?);
+    let tables = top_level.remove("models").map(Value::try_into::<Vec<Table>>).transpose().ok();
+    let tables = tables
+        .context("`models` must be tables that each start with [[models]]; for a list of names, use `add_model`")?;
+    check(&top_level)?;
+    let numbered = |(table, number)| model_table(table).with_context(|| format!("in [[models]] table {number}"));
+    Ok((top_level, tables.into_iter().flatten().zip(1..).map(numbered).collect::<Result<_>>()?))
+}
+
+fn model_table(table: Table) -> Result<Table> {
+    let mut table = with_underscores(table);
+    if let Some(name) = table.remove("name") {
+        ensure!(name.as_str().is_some_and(|name| !name.trim().is_empty()), "`name` must be some text");
+        let twin = table.insert("served_model_name".into(), name);
+        ensure!(twin.is_none(), "`name` and `served_model_name` are the same setting; keep one");
+    }
+    // Every key after a table's header is in that table, which surprises people.
+    let keys = keys();
+    if let Some(key) = table.keys().find(|key| keys.contains(*key) && !ModelSettings::is_key_of_table(key)) {
+        bail!("`{key}` is for the whole server; put it above the first [[models]]");
+    }
+    check(&table)?;
+    let has_model = table.get("model").and_then(Value::as_str).is_some_and(|model| !model.trim().is_empty());
+    ensure!(has_model, "it needs `model`: a Hugging Face id, a folder or a .gguf file");
+    Ok(table)
+}
+
+fn with_underscores(table: Table) -> Table {
+    table.into_iter().map(|(key, value)| (key.replace('-', "_"), value)).collect()
+}
+
+/// Has each setting checked by its flag's parser.
+fn check(table: &Table) -> Result<()> {
+    for (key, value) in table {
         let all = settings::all();
         let Some(flag) = all.get_arguments().find(|flag| flag.get_id() == key.as_str() && key != "config") else {
             match nearest_key(key).filter(|_| !value.is_table()) {
@@ -94,7 +146,12 @@ fn read(file: &Path) -> Result<Table> {
             bail!("`{key}`: {}", error.to_string().lines().next().unwrap_or_default().trim_start_matches("error: "));
         }
     }
-    Ok(table)
+    Ok(())
+}
+
+fn as_values(table: &Table) -> Result<Values> {
+    let texts = |value| anyhow::Ok(as_arguments(value)?.into_iter().map(Into::into).collect());
+    table.iter().map(|(key, value)| Ok((key.clone(), texts(value)?))).collect()
 }
 
 fn as_arguments(value: &Value) -> Result<Vec<String>> {

@@ -1,12 +1,15 @@
 //! The command line: settings, the hub, and one file for each command.
 
+mod catalog;
 mod commands;
 mod device;
 mod hub;
 mod layers;
 mod logs;
+mod model_tables;
 mod settings;
 mod start;
+mod survey;
 mod terminal;
 mod text_file;
 
@@ -29,7 +32,7 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Serve a model over HTTP
+    /// Serve models over HTTP
     Serve(commands::Serve),
     /// Talk to a model in the terminal
     Chat(commands::Chat),
@@ -56,12 +59,12 @@ enum Command {
 }
 
 pub fn main() -> ExitCode {
-    let outcome = layers::parse::<Cli>().and_then(|cli| match cli.command.unwrap_or(Command::Version) {
-        Command::Serve(command) => command.run(),
+    let outcome = layers::parse::<Cli>().and_then(|(cli, tables)| match cli.command.unwrap_or(Command::Version) {
+        Command::Serve(command) => command.run(tables),
         Command::Chat(command) => command.run(),
         Command::Generate(command) => command.run(),
         Command::Bench(command) => command.run(),
-        Command::Inspect(command) => command.run(),
+        Command::Inspect(command) => command.run(&tables),
         Command::Check(command) => command.run(),
         Command::Download(command) => command.run(),
         Command::List(command) => command.run(),

@@ -7,7 +7,13 @@ use tailrace_prompt::ToolFormat;
 
 /// One command with the flags of all the settings, and no others.
 pub fn all() -> Command {
-    let groups = [ModelArgs::augment_args, PromptArgs::augment_args, HttpArgs::augment_args, LogArgs::augment_args];
+    let groups = [
+        ModelArgs::augment_args,
+        SeveralArgs::augment_args,
+        PromptArgs::augment_args,
+        HttpArgs::augment_args,
+        LogArgs::augment_args,
+    ];
     groups.iter().fold(Command::new("tailrace"), |command, add| add(command))
 }
 
@@ -71,6 +77,17 @@ pub struct ModelArgs {
     /// A step that takes longer makes /health fail; 0s never does
     #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
     pub stall_timeout: Duration,
+}
+
+#[derive(Args, Clone)]
+#[command(next_help_heading = "Several models")]
+pub struct SeveralArgs {
+    /// Another model to offer, which loads when a request names it; repeat it for more
+    #[arg(long, value_name = "MODEL", value_delimiter = ',')]
+    pub add_model: Vec<String>,
+    /// Unload a model that has had no request for this long; 0s never does [default: 15m, but never the default model]
+    #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
+    pub idle_timeout: Option<Duration>,
 }
 
 #[derive(Args, Clone)]

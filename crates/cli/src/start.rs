@@ -8,7 +8,7 @@ use std::{
 
 use anyhow::{Context, Result, anyhow, ensure};
 use bytesize::ByteSize;
-use tailrace_engine::{DiskCache, Engine, Runner};
+use tailrace_engine::{DiskCache, Engine, Runner, Worker};
 use tailrace_mlx::{Dtype, device::Device};
 use tailrace_models::{Checkpoint, LoadOptions};
 use tailrace_ops::Form;
@@ -21,6 +21,14 @@ use crate::{
     settings::{ModelArgs, OpsChoice, Precision, PromptArgs},
     text_file::read_text,
 };
+
+/// Where a model loads, and within what.
+pub struct Placement {
+    pub worker: Worker,
+    pub settings: Settings,
+    /// For the load's lines in the log.
+    pub span: tracing::Span,
+}
 
 impl ModelArgs {
     pub fn device(&self) -> Result<Device> {
@@ -51,13 +59,24 @@ impl ModelArgs {
                 expert_slots,
                 longest_sequence: self.max_model_len,
                 image_pixel_budget: Some(self.image_pixel_budget),
+                ..LoadOptions::default()
             },
             memory_limit: self.memory_limit,
+            shared_limit: None,
             prefill_chunk_size: self.prefill_chunk_size.map_or(usual_chunk, NonZeroUsize::get),
             max_sequences: self.max_sequences.map(NonZeroUsize::get),
             max_kv_size: self.max_kv_size,
             kv_bits: self.kv_bits,
         })
+    }
+
+    pub fn start_worker(&self) -> Worker {
+        Worker::start(self.stall_timeout, tailrace_runner::release_memory)
+    }
+
+    /// On a worker of its own.
+    fn alone(&self) -> Result<Placement> {
+        Ok(Placement { settings: self.runner_settings()?, worker: self.start_worker(), span: tracing::Span::none() })
     }
 
     /// Returns at once, while the worker thread loads the model.
@@ -72,7 +91,18 @@ impl ModelArgs {
         disk: Option<DiskCache>,
         loaded: impl FnOnce(&ModelRunner) + Send + 'static,
     ) -> Result<Engine> {
-        let settings = self.runner_settings()?;
+        Ok(self.engine_at(&self.alone()?, checkpoint, disk, loaded))
+    }
+
+    fn engine_at(
+        &self,
+        placement: &Placement,
+        checkpoint: Checkpoint,
+        disk: Option<DiskCache>,
+        loaded: impl FnOnce(&ModelRunner) + Send + 'static,
+    ) -> Engine {
+        let settings = placement.settings.clone();
+        let span = placement.span.clone();
         let config = tailrace_engine::Config {
             prefill_chunk_size: settings.prefill_chunk_size,
             max_queue: self.max_queue,
@@ -81,12 +111,12 @@ impl ModelArgs {
             prefix_cache_bytes: self.prefix_cache_size,
             stall_timeout: self.stall_timeout,
         };
-        Ok(Engine::start_with_disk(config, disk, move || {
-            match load_runner(&checkpoint, &settings, config.max_model_len).inspect(loaded) {
+        Engine::start_on(&placement.worker, config, disk, move || {
+            match span.in_scope(|| load_runner(&checkpoint, &settings, config.max_model_len)).inspect(loaded) {
                 Ok(runner) => Ok(Box::new(runner) as Box<dyn Runner>),
                 Err(error) => Err(format!("{error:#}")),
             }
-        }))
+        })
     }
 
     fn open_disk_cache(&self, path: &Path, bytes: usize, checkpoint: &Checkpoint) -> Result<DiskCache> {
@@ -104,12 +134,23 @@ impl ModelArgs {
     /// Downloads the model if need be. The engine may still be loading when this returns.
     pub fn start_generator(&self, prompts: &PromptArgs, progress_interval: Duration) -> Result<Generator> {
         let folder = hub::resolve(&self.model)?;
-        let checkpoint = Checkpoint::open(&folder)?;
+        self.generator_at(&self.alone()?, &folder, Checkpoint::open(&folder)?, prompts, progress_interval)
+    }
+
+    /// The engine may still be loading when this returns.
+    pub fn generator_at(
+        &self,
+        placement: &Placement,
+        folder: &Path,
+        checkpoint: Checkpoint,
+        prompts: &PromptArgs,
+        progress_interval: Duration,
+    ) -> Result<Generator> {
         let open = |path| self.open_disk_cache(path, prompts.disk_cache_size, &checkpoint);
         let disk = prompts.disk_cache.as_deref().map(open).transpose()?;
-        let engine = self.start_engine_with(checkpoint, disk, |_| {})?;
+        let engine = self.engine_at(placement, checkpoint, disk, |_| {});
         let config = GeneratorConfig {
-            model_name: prompts.served_model_name.clone().unwrap_or_else(|| hub::without_url(&self.model)),
+            model_name: prompts.name_for(self),
             sampling: SamplingOptions {
                 temperature: prompts.temperature,
                 top_p: prompts.top_p,
@@ -127,7 +168,7 @@ impl ModelArgs {
             progress_interval,
             prepare_threads: prompts.prepare_threads.get(),
         };
-        Generator::new(engine, prompts.processor(&folder, self.image_pixel_budget)?, config)
+        Generator::new(engine, prompts.processor(folder, self.image_pixel_budget)?, config)
             .map_err(|error| anyhow!("{error}"))
     }
 }

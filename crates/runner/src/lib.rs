@@ -12,11 +12,15 @@ mod positions;
 mod runner;
 mod sampling;
 mod settings;
+mod shares;
 mod single_sequence;
+mod tally;
 mod warm_up;
 
+pub use load::release_memory;
 pub use memory::MemoryPlan;
 pub use pool::Demand;
 pub use runner::ModelRunner;
 pub use settings::Settings;
+pub use shares::{Need, SharedLimit};
 pub use single_sequence::SingleSequence;

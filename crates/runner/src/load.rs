@@ -1,11 +1,11 @@
 //! Bringing a runner up: the memory plan, the weights and the warm-up.
 
 use anyhow::{Context, Result};
-use tailrace_mlx::device::{self, Device};
+use tailrace_mlx::device;
 use tailrace_models::{Checkpoint, LoadOptions, VisionTower, load};
 use tailrace_types::ModelInfo;
 
-use crate::{MemoryPlan, ModelRunner, Settings, warm_up::warm_up};
+use crate::{MemoryPlan, ModelRunner, Settings, tally::Tally, warm_up::warm_up};
 
 impl ModelRunner {
     /// Plans memory, loads the weights and warms up. The runner belongs to the calling thread.
@@ -19,12 +19,7 @@ impl ModelRunner {
                 "offloading experts: {slots} of each layer's {experts} stay in memory, and the rest are read as needed"
             );
         }
-        tailrace_mlx::catch(|| {
-            ops.limit_memory(plan.limit - plan.program, plan.pool);
-            if settings.device == Device::Metal {
-                device::wire_memory(plan.limit.min(settings.device.usable_memory().unwrap_or(0)));
-            }
-        })?;
+        tailrace_mlx::catch(|| settings.limit_memory(&ops, plan.limit, plan.program, plan.pool))?;
         let loaded =
             load(checkpoint, &ops, &LoadOptions { expert_slots: plan.expert_slots, ..settings.load_options() })?;
         let spec = loaded.model.spec();
@@ -48,7 +43,18 @@ impl ModelRunner {
         };
         let mut runner =
             tailrace_mlx::catch(|| Self::new(ops, loaded, plan, info)).context("cannot reserve the KV cache")?;
+        runner.shared = settings.shared_limit.map(|limit| (limit, Tally::join()));
         warm_up(&mut runner, settings).context("the model failed its first steps")?;
         Ok(runner)
     }
+}
+
+/// Returns to the system what a dropped model has left in MLX's pool and in the allocator.
+pub fn release_memory() {
+    // It fails only on a lost device, which the next step reports.
+    _ = tailrace_mlx::catch(|| {
+        device::clear_pool();
+        // On a CPU the peak counts the whole of a KV cache, written or not.
+        device::reset_peak_memory();
+    });
 }

@@ -6,11 +6,11 @@ use tailrace_models::{Checkpoint, Footprint, LoadedModel, VisionTower, dry_run};
 use tailrace_ops::{Form, LayerCacheSpec, Ops};
 use tailrace_types::{PoolSize, open_tile_bytes, recent_tile_bytes};
 
-use crate::{Demand, Settings, forward::LOGPROB_ROWS, machine::default_limit};
+use crate::{Demand, Settings, forward::LOGPROB_ROWS, machine::default_limit, settings::CPU_POOL_BYTES};
 
 const MIB: usize = 1 << 20;
 /// More memory than any machine has.
-const HIGHEST_LIMIT: usize = 1 << 50;
+pub(crate) const HIGHEST_LIMIT: usize = 1 << 50;
 /// The program and its threads, then its tables for each token of the vocabulary. They count only on a CPU.
 const PROGRAM_BYTES: usize = 40 * MIB;
 const BYTES_PER_VOCABULARY_ENTRY: usize = 500;
@@ -27,12 +27,12 @@ const CUDA_GRAPH_LAYER_BYTES: usize = 64 << 10;
 /// cuBLASLt's workspace, attention's partial results, and a matrix dequantised for a long prompt.
 const CUDA_WORKSPACE_BYTES: usize = 384 * MIB;
 /// A model is refused unless one sequence of this length fits beside it.
-const FEWEST_ENTRIES: usize = 256;
+pub(crate) const FEWEST_ENTRIES: usize = 256;
 /// Offloaded experts leave room for this many entries, or for this share of the limit if that is more.
 const ENTRIES_BESIDE_OFFLOAD: usize = 2048;
 const SHARE_BESIDE_OFFLOAD: f64 = 0.06;
 /// Sequences in a step, unless a setting says otherwise.
-const USUAL_SEQUENCES: usize = 32;
+pub(crate) const USUAL_SEQUENCES: usize = 32;
 /// A GPU with its own memory takes the first of these for which each sequence has room for the fewest entries. Few are
 /// enough, since sequences share their prefixes.
 const MORE_SEQUENCES: [usize; 3] = [256, 128, 64];
@@ -108,7 +108,10 @@ impl MemoryPlan {
         let logits = max_sequences.max(LOGPROB_ROWS) * spec.vocab_size * Dtype::F32.size();
         let logits = if footprint.adapts_head { 2 * logits } else { logits };
         let (program, pool) = match settings.device {
-            Device::Cpu => (PROGRAM_BYTES + spec.vocab_size * BYTES_PER_VOCABULARY_ENTRY, activations.min(24 * MIB)),
+            Device::Cpu => (
+                PROGRAM_BYTES + spec.vocab_size * BYTES_PER_VOCABULARY_ENTRY,
+                settings.shared_pool().unwrap_or(activations.min(CPU_POOL_BYTES)),
+            ),
             Device::Metal => (METAL_WORKSPACE_BYTES, activations + logits),
             Device::Cuda => {
                 let graph_layers = ops.graph_batch_sizes(max_sequences).len() * spec.layers.len();
@@ -229,5 +232,14 @@ impl MemoryPlan {
         // With fewer than one token's experts, even decoding would go in waves.
         let slots = slots.max(self.footprint.experts_per_token);
         self.expert_slots = (slots < self.footprint.experts).then_some(slots);
+    }
+}
+
+/// The part of a plan's `program` that is the same for every model.
+pub(crate) fn process_bytes(device: Device) -> usize {
+    match device {
+        Device::Cpu => PROGRAM_BYTES,
+        Device::Metal => METAL_WORKSPACE_BYTES,
+        Device::Cuda => CUDA_CONTEXT_BYTES,
     }
 }

@@ -13,6 +13,7 @@ use crate::{
     actions::Caches,
     forward::{Forward, ForwardOutput, LastSampled},
     output::PendingOutput,
+    tally::Tally,
 };
 
 pub struct ModelRunner {
@@ -24,6 +25,8 @@ pub struct ModelRunner {
     submitted: Option<(ForwardOutput, Vec<Exported>)>,
     pending_output: Option<PendingOutput>,
     last_sampled: Option<LastSampled>,
+    /// The whole memory limit and this model's entry under it, if others share it.
+    pub(crate) shared: Option<(usize, Tally)>,
 }
 
 impl ModelRunner {
@@ -38,6 +41,7 @@ impl ModelRunner {
             submitted: None,
             pending_output: None,
             last_sampled: None,
+            shared: None,
         }
     }
 
@@ -149,11 +153,14 @@ impl Runner for ModelRunner {
         // MLX counts the whole pool, but on a CPU the part that was never written takes no memory.
         let untouched = if self.is_tuned_cpu() { self.caches.kv.untouched_bytes() } else { 0 };
         let [active, peak] = [active, peak].map(|bytes| bytes.saturating_sub(untouched));
+        let own = device::Memory { active, pooled, peak };
+        let (limit, device::Memory { active, pooled, peak }) =
+            self.shared.as_ref().map_or((self.plan.limit, own), |(limit, tally)| (*limit, tally.total(own)));
         let offload = self.loaded.offload.as_ref().map(|offload| OffloadUse {
             hits: offload.hits.get(),
             misses: offload.misses.get(),
             bytes_read: offload.bytes_read.get(),
         });
-        MemoryUse { weights: self.plan.weights(), active, pooled, peak, limit: self.plan.limit, offload }
+        MemoryUse { weights: self.plan.weights(), active, pooled, peak, limit, offload }
     }
 }

@@ -1,8 +1,14 @@
 //! How a model is to be run.
 
-use tailrace_mlx::{Dtype, device::Device};
+use tailrace_mlx::{
+    Dtype,
+    device::{self, Device},
+};
 use tailrace_models::{Checkpoint, LoadOptions, dry_run};
 use tailrace_ops::{Form, KvFormat, Ops};
+
+/// The most that freed buffers take on a CPU.
+pub(crate) const CPU_POOL_BYTES: usize = 24 << 20;
 
 #[derive(Debug, Clone)]
 pub struct Settings {
@@ -15,6 +21,8 @@ pub struct Settings {
     pub load: LoadOptions,
     /// `None` takes a safe share of the device or the container.
     pub memory_limit: Option<usize>,
+    /// The whole limit, if other models share it. `memory_limit` is then this model's part.
+    pub shared_limit: Option<usize>,
     pub prefill_chunk_size: usize,
     /// `None` is a modest number, or on a GPU with its own memory, as many as that has room for.
     pub max_sequences: Option<usize>,
@@ -36,7 +44,24 @@ impl Settings {
 
     pub(crate) fn load_options(&self) -> LoadOptions {
         let longest_sequence = self.load.longest_sequence.into_iter().chain(self.max_kv_size).min();
-        LoadOptions { longest_sequence, ..self.load.clone() }
+        let meanwhile = self.shared_limit.map(|_| tailrace_engine::give_way as fn());
+        LoadOptions { longest_sequence, meanwhile, ..self.load.clone() }
+    }
+
+    /// Tells the device a model's `limit`, of which `program` is not arrays and `pool` may be freed ones. It may unwind.
+    pub(crate) fn limit_memory(&self, ops: &Ops, limit: usize, program: usize, pool: usize) {
+        // MLX's limits are the whole process's, but the tuned CUDA ops give each model a pool of its own.
+        let has_own_pool = self.device == Device::Cuda && ops.form() == Form::Tuned;
+        let limit = self.shared_limit.filter(|_| !has_own_pool).unwrap_or(limit);
+        ops.limit_memory(limit.saturating_sub(program), self.shared_pool().unwrap_or(pool));
+        if self.device == Device::Metal {
+            device::wire_memory(limit.min(self.device.usable_memory().unwrap_or(0)));
+        }
+    }
+
+    /// Models that share a CPU share MLX's pool of freed buffers, so they must agree on its size.
+    pub(crate) fn shared_pool(&self) -> Option<usize> {
+        (self.shared_limit.is_some() && self.device == Device::Cpu).then_some(CPU_POOL_BYTES)
     }
 
     /// In the portable form, if the tuned one lacks something that the model needs.

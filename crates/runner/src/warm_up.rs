@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use tailrace_engine::{Runner, SampleRow, StepError};
+use tailrace_engine::{Runner, SampleRow, StepError, give_way};
 use tailrace_mlx::device::Device;
 use tailrace_types::{Action, BlockTables, Chunk, Input, Plan, Sampling};
 
@@ -18,6 +18,7 @@ pub(crate) fn warm_up(runner: &mut ModelRunner, settings: &Settings) -> Result<(
     let longest = runner.plan().longest_sequence().min(settings.prefill_chunk_size);
     for length in [longest, 300, 100, 48, 24, 12, 4].into_iter().filter(|&length| length <= longest) {
         SingleSequence::new(runner).step(&vec![0; length])?;
+        give_way();
     }
     let mut sequence = SingleSequence::new(runner);
     sequence.step(&[0; 4])?;
@@ -62,6 +63,7 @@ fn capture_graphs(runner: &mut ModelRunner) -> Result<(), StepError> {
         let row = SampleRow { sampling: &greedy, prompt: &[], generated: &[], allowed: None, logprobs: None };
         runner.sample(&vec![row; size])?;
         runner.wait()?;
+        give_way();
     }
     Ok(())
 }

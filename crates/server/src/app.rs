@@ -7,7 +7,10 @@ use std::{
 
 use tokio::sync::SetOnce;
 
-use crate::{ApiError, Generator, ServerConfig, blocking::BlockingPool, budget::Budget, metrics};
+use crate::{
+    ApiError, Generator, Kind, Loaded, ModelStatus, ServerConfig, blocking::BlockingPool, budget::Budget, metrics,
+    registry::Registry,
+};
 
 const PARSER_THREADS: usize = 2;
 const BODY_BUDGET: usize = 512 << 20;
@@ -16,9 +19,9 @@ pub(crate) type AppState = axum::extract::State<Arc<App>>;
 
 pub(crate) struct App {
     pub config: ServerConfig,
-    /// Empty until the checkpoint has been downloaded and opened.
-    pub generator: OnceLock<Generator>,
-    /// Set once the model has loaded, or never will.
+    /// Empty until the checkpoints have been downloaded and opened.
+    pub registry: OnceLock<Arc<Registry>>,
+    /// Set once the default model has loaded, or never will.
     pub load_ended: SetOnce<Result<(), String>>,
     pub responses: metrics::Responses,
     pub started: SystemTime,
@@ -32,7 +35,7 @@ impl App {
         Self {
             bodies: Budget::new(config.max_body_bytes.saturating_mul(2).max(BODY_BUDGET)),
             config,
-            generator: OnceLock::new(),
+            registry: OnceLock::new(),
             load_ended: SetOnce::new(),
             responses: metrics::Responses::default(),
             started: SystemTime::now(),
@@ -40,15 +43,30 @@ impl App {
         }
     }
 
-    /// Fails unless the model is ready now.
-    pub fn ready(&self) -> Result<&Generator, ApiError> {
-        let generator = self.generator.get().ok_or_else(|| ApiError::unavailable("the model is still loading"))?;
-        generator.limits().map(|_| generator)
+    /// Waits for the server's start, which outlasts the retries of most clients.
+    pub async fn started(&self) -> Result<&Arc<Registry>, ApiError> {
+        self.load_ended.wait().await.clone().map_err(ApiError::unavailable)?;
+        Ok(self.registry.get().expect("the registry loaded the default model"))
     }
 
-    /// Waits for the load, which outlasts the retries of most clients.
-    pub async fn loaded(&self) -> Result<&Generator, ApiError> {
-        self.load_ended.wait().await.clone().map_err(ApiError::unavailable)?;
-        self.ready()
+    /// Waits for the model's load. It stays loaded while the generator, or a generation from it, lives.
+    pub async fn generator(&self, name: Option<&str>) -> Result<Generator, ApiError> {
+        match self.started().await?.acquire(name, Kind::Generate).await? {
+            (Loaded::Generator(generator), ticket) => Ok(generator.with_ticket(ticket)),
+        }
+    }
+
+    /// The default comes first. Nothing is loaded to answer.
+    pub async fn models(&self) -> Result<Vec<ModelStatus>, ApiError> {
+        Ok(self.started().await?.statuses())
+    }
+
+    #[allow(dead_code, reason = "for Ollama's `keep_alive`")]
+    pub fn unload(&self, name: Option<&str>) {
+        self.registry.get().inspect(|registry| registry.unload(name));
+    }
+
+    pub async fn model(&self, name: &str) -> Result<Option<ModelStatus>, ApiError> {
+        Ok(self.started().await?.status(name))
     }
 }

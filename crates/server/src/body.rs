@@ -40,6 +40,11 @@ impl JsonBody {
         })
     }
 
+    /// The name in `model`. Whatever else is there means the default, as a name that is not known does.
+    pub fn model(&self) -> Option<String> {
+        self.get("model")?.as_str().map(str::to_owned)
+    }
+
     /// Frees the JSON. The share stands for whatever the handler has made of it.
     pub fn into_share(self) -> Share {
         self.1

@@ -1,6 +1,6 @@
 //! `tailrace inspect`.
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use bytesize::ByteSize;
 use clap::Args;
 use serde_json::json;
@@ -9,7 +9,9 @@ use tailrace_types::BLOCK_SIZE;
 
 use crate::{
     hub,
-    settings::{LogArgs, ModelArgs},
+    model_tables::{ModelSettings, ModelTables},
+    settings::{LogArgs, ModelArgs, SeveralArgs},
+    survey::Survey,
 };
 
 /// The length that streams are counted at when none is given.
@@ -29,13 +31,20 @@ pub struct Inspect {
     #[command(flatten)]
     model: ModelArgs,
     #[command(flatten)]
+    _several: SeveralArgs,
+    #[command(flatten)]
     logging: LogArgs,
 }
 
 impl Inspect {
     /// Prints the plan even when it does not fit, and then fails.
-    pub fn run(self) -> Result<()> {
+    pub fn run(mut self, tables: &ModelTables) -> Result<()> {
         self.logging.start();
+        let mut models = tables.models()?;
+        if models.len() > 1 {
+            return self.print_shares(&models);
+        }
+        self.model = models.remove(0).model;
         let settings = self.model.runner_settings()?;
         let plan = MemoryPlan::new(&hub::describe(&self.model.model)?, &settings)?;
         let verdict = plan.check(&settings);
@@ -107,6 +116,35 @@ impl Inspect {
             println!("{} x {context} tokens would need --memory-limit {}MiB{slots}.", self.streams, limit >> 20);
         }
         verdict
+    }
+
+    fn print_shares(&self, models: &[ModelSettings]) -> Result<()> {
+        let checkpoints = models.iter().map(|model| hub::describe(&model.model.model)).collect();
+        let survey = Survey::new(&self.model, models, checkpoints)?;
+        let rows: Vec<_> = models.iter().map(ModelSettings::name).zip(&survey.allotments).collect();
+        if self.json {
+            let models = rows.iter().map(|(name, allotment)| match allotment {
+                Ok(it) => json!({
+                    "name": name, "fits": true, "kind": it.kind, "share": it.share,
+                    "weights": it.details.weight_bytes, "longest_context": it.details.max_model_len,
+                }),
+                Err(error) => json!({"name": name, "fits": false, "error": format!("{error:#}")}),
+            });
+            let models: Vec<_> = models.collect();
+            println!("{:#}", json!({"limit": survey.limit.limit, "room": survey.limit.room(), "models": models}));
+        } else {
+            for (name, allotment) in &rows {
+                match allotment {
+                    Ok(allotment) => println!("{name} gets {}", allotment.summary()),
+                    Err(error) => println!("{name} cannot be served: {error:#}"),
+                }
+            }
+            println!("In all, {}.", survey.verdict());
+        }
+        match rows.iter().find(|(_, allotment)| allotment.is_err()) {
+            Some((name, _)) => bail!("{name} cannot be served"),
+            None => Ok(()),
+        }
     }
 }
 

@@ -1,9 +1,8 @@
 //! `tailrace serve`.
 
-use std::sync::{Arc, OnceLock};
-
 use anyhow::{Context, Result, anyhow, ensure};
 use clap::Args;
+use tailrace_engine::Worker;
 use tailrace_server::ServerConfig;
 use tokio::{
     net::TcpListener,
@@ -11,11 +10,14 @@ use tokio::{
 };
 
 use crate::{
-    settings::{HttpArgs, LogArgs, ModelArgs, PromptArgs},
+    catalog::Opener,
+    model_tables::{ModelSettings, ModelTables},
+    settings::{HttpArgs, LogArgs, ModelArgs, PromptArgs, SeveralArgs},
     start,
     text_file::read_text,
 };
 
+// The settings of each model are read through `ModelTables`.
 #[derive(Args)]
 pub struct Serve {
     /// The same as --model
@@ -24,32 +26,38 @@ pub struct Serve {
     #[command(flatten)]
     model: ModelArgs,
     #[command(flatten)]
+    _several: SeveralArgs,
+    #[command(flatten)]
     http: HttpArgs,
     #[command(flatten)]
-    prompts: PromptArgs,
+    _prompts: PromptArgs,
     #[command(flatten)]
     logging: LogArgs,
 }
 
 impl Serve {
-    pub fn run(self) -> Result<()> {
+    pub fn run(self, mut tables: ModelTables) -> Result<()> {
         self.logging.start_in_background();
+        if let Some(model) = &self.plain_model {
+            tables.top_level.insert("model".into(), vec![model.into()]);
+            tables.has_model = true;
+        }
+        let models = tables.models()?;
         // Each connection takes a file descriptor, and the usual soft limit is 1,024, or 256 on a Mac.
         if let Err(error) = rlimit::increase_nofile_limit(u64::MAX) {
             tracing::warn!(%error, "cannot raise the limit on open files");
         }
         let runtime = tokio::runtime::Runtime::new()?;
-        let engine = Arc::new(OnceLock::new());
-        let outcome = runtime.block_on(self.serve(engine.clone()));
+        let worker = self.model.start_worker();
+        let outcome = runtime.block_on(self.serve(worker.clone(), models));
         // A download may still be running, and is not worth waiting for.
         runtime.shutdown_background();
-        engine.get().inspect(|engine| engine.shutdown());
+        worker.shutdown();
         outcome
     }
 
-    async fn serve(self, engine: Arc<OnceLock<tailrace_engine::Engine>>) -> Result<()> {
-        let Self { plain_model, mut model, http, prompts, .. } = self;
-        model.model = plain_model.unwrap_or(model.model);
+    async fn serve(self, worker: Worker, models: Vec<ModelSettings>) -> Result<()> {
+        let Self { model, http, .. } = self;
         let config = ServerConfig {
             api_key: api_key(&http)?,
             cors_origins: http.cors_origins,
@@ -66,12 +74,10 @@ impl Serve {
             listener.with_context(|| format!("cannot listen on {host} port {port}; see --host and --port"))?;
         tracing::info!("listening on http://{}", listener.local_addr()?);
 
+        let opener = Opener { worker, progress_interval: http.progress_interval };
         let load = async move {
-            let started =
-                tokio::task::spawn_blocking(move || model.start_generator(&prompts, http.progress_interval)).await;
-            let generator = started.map_err(|error| error.to_string())?.map_err(|error| format!("{error:#}"))?;
-            engine.get_or_init(|| generator.engine().clone());
-            Ok(generator)
+            let opened = tokio::task::spawn_blocking(move || opener.catalog(model, models)).await;
+            opened.map_err(|error| error.to_string())?.map_err(|error| format!("{error:#}"))
         };
         let mut interrupt = signal(SignalKind::interrupt())?;
         let mut terminate = signal(SignalKind::terminate())?;

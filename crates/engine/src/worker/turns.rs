@@ -76,15 +76,22 @@ struct Resident {
     is_awake: bool,
 }
 
+impl Resident {
+    /// One that is stopping goes first, since a load may be about to need its memory.
+    fn rank(&self) -> (bool, Duration) {
+        (!self.status.is_stopping.load(Relaxed), self.time)
+    }
+}
+
 impl Turns {
-    /// Steps the model that has had the least time. False if all are idle.
+    /// Steps one model. False if all are idle.
     fn take_turn(&mut self, is_loading: bool) -> bool {
         self.check_in();
         let awake = || self.models.iter().enumerate().filter(|(_, model)| model.is_awake);
-        let Some((index, _)) = awake().min_by_key(|(_, model)| model.time) else { return false };
+        let Some((index, _)) = awake().min_by_key(|(_, model)| model.rank()) else { return false };
         let is_contended = is_loading || self.has_job || awake().count() > 1;
         let model = &mut self.models[index];
-        self.clock = model.time;
+        self.clock = self.clock.max(model.time);
         let start = Instant::now();
         let outcome = caught(|| match model.status.is_stopping.load(Relaxed) && model.served.stop() {
             true => Err(StepError::Fatal(SHUT_DOWN.into())),

@@ -42,7 +42,7 @@ impl ExpertCache {
             if !wave.reads.is_empty() {
                 // Mark the slots empty first, so that a failed read leaves none that seems to hold an expert.
                 wave.reads.iter().for_each(|&(_, slot)| slots.holders[slot] = None);
-                Layout::fill(ops, &targets, &wave.reads).unwrap_or_else(|error| self.fail(&error));
+                Layout::fill(ops, &targets, &wave.reads, None).unwrap_or_else(|error| self.fail(&error));
                 wave.reads.iter().for_each(|&(expert, slot)| slots.holders[slot] = Some(expert));
             }
             self.totals.hits.update(|hits| hits + wave.hits.len() as u64);

@@ -5,7 +5,7 @@ use rayon::prelude::*;
 use tailrace_mlx::{Array, Dtype, Quantized};
 use tailrace_ops::{Matrix, Ops, Storage};
 
-use super::{Rows, scheme::QuantScheme};
+use super::{Rows, beside::beside, scheme::QuantScheme};
 
 /// The sources of a stack of like matrices. A lone matrix is a stack of one.
 #[derive(Debug)]
@@ -71,7 +71,12 @@ impl Layout {
     }
 
     /// Reads, in parallel, each `(member, slot)` of each layout into the matrix that was allocated for it.
-    pub fn fill(ops: &Ops, targets: &[(&Self, &Matrix)], placements: &[(usize, usize)]) -> Result<()> {
+    pub fn fill(
+        ops: &Ops,
+        targets: &[(&Self, &Matrix)],
+        placements: &[(usize, usize)],
+        meanwhile: Option<fn()>,
+    ) -> Result<()> {
         let dtype = ops.dtype();
         let mut reads = Vec::new();
         let mut regions = Vec::new();
@@ -98,10 +103,12 @@ impl Layout {
             let mut buffers = buffers.into_iter();
             let jobs = reads.iter().map(|(rows, arrays)| (rows, buffers.by_ref().take(*arrays).collect::<Vec<_>>()));
             let jobs: Vec<_> = jobs.collect();
-            outcome = jobs.into_par_iter().try_for_each(|(rows, mut buffers)| rows.read_into(dtype, &mut buffers));
+            let read = || jobs.into_par_iter().try_for_each(|(rows, mut buffers)| rows.read_into(dtype, &mut buffers));
+            outcome = beside(meanwhile, read);
         };
         // SAFETY: this crate never borrows a weight as a slice, and hands none out. The CPU's `experts` op does borrow
-        // them, but not while it asks for the next wave, which is the only time that an op leads here.
+        // them, but not while it asks for the next wave, which is the only time that an op leads here. And
+        // `meanwhile` cannot reach a model that is still being made.
         #[allow(unsafe_code)]
         unsafe {
             ops.overwrite(&regions, read_all)

@@ -176,7 +176,12 @@ impl<'a> Loader<'a> {
             layouts.iter().map(|layout| layout.allocate(slots, self.ops.dtype(), new)).collect();
         if !self.is_dry_run {
             let placements: Vec<_> = (0..filled).map(|member| (member, member)).collect();
-            Layout::fill(self.ops, &layouts.iter().zip(&matrices).collect::<Vec<_>>(), &placements)?;
+            Layout::fill(
+                self.ops,
+                &layouts.iter().zip(&matrices).collect::<Vec<_>>(),
+                &placements,
+                self.options.meanwhile,
+            )?;
         }
         Ok(matrices)
     }

@@ -3,8 +3,10 @@
 //! Bytes go straight from the file into their final array, joined, stacked, converted or quantised on the way, so
 //! loading builds no graph and holds no second copy. A tensor that nothing asks for is never read.
 
+mod beside;
 mod checkpoint;
 mod cursor;
+mod describe;
 mod detect;
 mod digest;
 mod export;

@@ -12,6 +12,8 @@ pub struct LoadOptions {
     pub longest_sequence: Option<usize>,
     /// No image will have more pixels than this, where the family takes images of any size.
     pub image_pixel_budget: Option<usize>,
+    /// Called again and again on the loading thread, while others read the weights.
+    pub meanwhile: Option<fn()>,
 }
 
 /// How far `--quantize` may go with a matrix.

@@ -48,6 +48,7 @@ pub(super) async fn create(State(app): AppState, body: JsonBody) -> Result<Respo
     refused::check(&body, refused::COMPLETIONS)?;
     let Common { mut options, stream, include_usage, grammar_field } = Common::parse(&body, 0)?;
     let fields: CompletionFields = body.fields()?;
+    let model = body.model();
     let _share = body.into_share();
 
     options.echo = fields.echo.unwrap_or(false);
@@ -71,7 +72,7 @@ pub(super) async fn create(State(app): AppState, body: JsonBody) -> Result<Respo
         Prompts::TokenLists(prompts) => prompts.into_iter().map(RawPrompt::Tokens).collect(),
     };
 
-    let generator = app.loaded().await?;
+    let generator = app.generator(model.as_deref()).await?;
     let spelling = TextSpelling { generator: generator.clone(), has_logprobs: options.logprobs.is_some() };
     let writer = EnvelopeWriter::new(spelling, generator.name(), include_usage);
     let started = generator.start(Input::Raw(prompts), options).await;

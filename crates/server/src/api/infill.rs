@@ -38,6 +38,7 @@ struct ExtraFile {
 pub(super) async fn create(State(app): AppState, body: JsonBody) -> Result<Response, ApiError> {
     let Common { mut options, stream, grammar_field, .. } = Common::parse(&body, 0)?;
     let fields: InfillFields = body.fields()?;
+    let model = body.model();
     let _share = body.into_share();
     if fields.input_prefix.is_none() && fields.input_suffix.is_none() {
         return Err(ApiError::invalid("input_prefix", "this field is required"));
@@ -50,7 +51,7 @@ pub(super) async fn create(State(app): AppState, body: JsonBody) -> Result<Respo
     let prefix = extra.chain(fields.input_prefix).chain(fields.prompt).collect();
     let prompt = RawPrompt::Infill { prefix, suffix: fields.input_suffix.unwrap_or_default().into() };
 
-    let generator = app.loaded().await?;
+    let generator = app.generator(model.as_deref()).await?;
     let started = generator.start(Input::Raw(vec![prompt]), options).await;
     let writer = Infill { model: generator.name().into(), stop: true, ..Infill::default() };
     respond(&app, started.map_err(|error| error.blaming("input_prefix", grammar_field))?, writer, stream).await

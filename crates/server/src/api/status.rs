@@ -1,11 +1,24 @@
 //! The routes that describe the server: models, health, metrics and version.
 
-use axum::{Json, extract::State, http::header, response::IntoResponse};
+use std::collections::BTreeMap;
+
+use axum::{
+    Json,
+    extract::{Path, State, rejection::PathRejection},
+    http::header,
+    response::IntoResponse,
+};
 use schemars::JsonSchema;
 use serde::Serialize;
+use tailrace_engine::Health;
 
 use super::ids::unix_time;
-use crate::{ApiError, app::AppState, metrics};
+use crate::{
+    ApiError, Kind, ModelState, ModelStatus,
+    app::{App, AppState},
+    metrics,
+    registry::Figures,
+};
 
 /// With the fields of both OpenAI's list and Anthropic's.
 #[derive(Serialize, JsonSchema)]
@@ -31,44 +44,81 @@ pub(super) struct ModelCard {
     created_at: String,
     lifecycle: &'static str,
     max_input_tokens: usize,
+    kind: Kind,
+    state: ModelState,
+    /// An adapter's base model.
+    parent: Option<String>,
+    /// Why its last load failed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    load_error: Option<String>,
 }
 
-pub(super) async fn models(app: AppState) -> Result<Json<ModelList>, ApiError> {
-    let card = model(app).await?.0;
-    let id = card.id.clone();
-    Ok(Json(ModelList { object: "list", data: vec![card], has_more: false, first_id: id.clone(), last_id: id }))
+impl ModelCard {
+    fn new(app: &App, model: ModelStatus) -> Self {
+        Self {
+            id: model.name.clone(),
+            object: "model",
+            created: unix_time(app.started),
+            owned_by: "tailrace",
+            max_model_len: model.details.max_model_len,
+            takes_images: model.details.takes_images,
+            r#type: "model",
+            display_name: model.name,
+            created_at: humantime::format_rfc3339_seconds(app.started).to_string(),
+            lifecycle: "active",
+            max_input_tokens: model.details.max_model_len,
+            kind: model.kind,
+            state: model.state,
+            parent: model.parent,
+            load_error: model.error,
+        }
+    }
 }
 
-/// Any name gets the one model, as it does in a request.
-pub(super) async fn model(State(app): AppState) -> Result<Json<ModelCard>, ApiError> {
-    let generator = app.loaded().await?;
-    let limits = generator.limits()?;
-    Ok(Json(ModelCard {
-        id: generator.name().into(),
-        object: "model",
-        created: unix_time(app.started),
-        owned_by: "tailrace",
-        max_model_len: limits.max_model_len(),
-        takes_images: limits.model().takes_images,
-        r#type: "model",
-        display_name: generator.name().into(),
-        created_at: humantime::format_rfc3339_seconds(app.started).to_string(),
-        lifecycle: "active",
-        max_input_tokens: limits.max_model_len(),
-    }))
+pub(super) async fn models(State(app): AppState) -> Result<Json<ModelList>, ApiError> {
+    let data: Vec<_> = app.models().await?.into_iter().map(|model| ModelCard::new(&app, model)).collect();
+    let first_id = data[0].id.clone();
+    let last_id = data[data.len() - 1].id.clone();
+    Ok(Json(ModelList { object: "list", data, has_more: false, first_id, last_id }))
+}
+
+/// A name that is not known gets the default, as it does in a request.
+pub(super) async fn model(
+    State(app): AppState,
+    name: Result<Path<String>, PathRejection>,
+) -> Result<Json<ModelCard>, ApiError> {
+    let model = match app.model(&name.map(|name| name.0).unwrap_or_default()).await? {
+        Some(model) => model,
+        None => app.models().await?.remove(0),
+    };
+    Ok(Json(ModelCard::new(&app, model)))
 }
 
 #[derive(Serialize, JsonSchema)]
 pub(super) struct Healthy {
     status: &'static str,
+    /// If there are several. This route needs no key, so a server that has one keeps the names to itself.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    models: Option<BTreeMap<String, ModelState>>,
 }
 
+/// A model that is unloaded, or has failed to load, is no reason to restart the server.
 pub(super) async fn health(State(app): AppState) -> Result<Json<Healthy>, ApiError> {
-    app.ready().map(|_| Json(Healthy { status: "ok" }))
+    if app.load_ended.get().is_none() {
+        return Err(ApiError::unavailable(Health::Loading.to_string()));
+    }
+    let registry = app.started().await?;
+    match registry.health() {
+        Health::Ready => {}
+        health => return Err(ApiError::unavailable(health.to_string())),
+    }
+    let states = || registry.statuses().into_iter().map(|model| (model.name, model.state)).collect();
+    Ok(Json(Healthy { status: "ok", models: (registry.has_several() && app.config.api_key.is_none()).then(states) }))
 }
 
 pub(super) async fn metrics(State(app): AppState) -> impl IntoResponse {
-    ([(header::CONTENT_TYPE, metrics::CONTENT_TYPE)], metrics::render(&app.responses, app.generator.get()))
+    let models = app.registry.get().map_or_else(|| vec![Figures::default()], |registry| registry.figures());
+    ([(header::CONTENT_TYPE, metrics::CONTENT_TYPE)], metrics::render(&app.responses, &models))
 }
 
 #[derive(Serialize, JsonSchema)]

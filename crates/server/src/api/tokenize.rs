@@ -1,6 +1,6 @@
 //! `POST /tokenize`, `POST /detokenize` and `GET /tokenizer_info`
 
-use axum::{Json, extract::State};
+use axum::{Json, extract::State, http::Uri};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
@@ -23,7 +23,7 @@ pub(super) struct Tokenized {
 }
 
 pub(super) async fn tokenize(State(app): AppState, body: JsonBody) -> Result<Json<Tokenized>, ApiError> {
-    let generator = app.loaded().await?;
+    let generator = app.generator(body.model().as_deref()).await?;
     let tokens = if body.get("messages").is_some() {
         let (input, _) = body.fields::<ChatFields>()?.translate()?;
         let _share = body.into_share();
@@ -51,7 +51,8 @@ pub(super) struct Detokenized {
 
 pub(super) async fn detokenize(State(app): AppState, body: JsonBody) -> Result<Json<Detokenized>, ApiError> {
     let TokensToDecode { tokens, skip_special_tokens } = body.fields()?;
-    let text = app.loaded().await?.detokenize(tokens, skip_special_tokens.unwrap_or(false)).await;
+    let text =
+        app.generator(body.model().as_deref()).await?.detokenize(tokens, skip_special_tokens.unwrap_or(false)).await;
     Ok(Json(Detokenized { prompt: text.map_err(|error| ApiError::invalid("tokens", error))? }))
 }
 
@@ -65,8 +66,10 @@ pub(super) struct TokenizerInfo {
     model_max_length: usize,
 }
 
-pub(super) async fn info(State(app): AppState) -> Result<Json<TokenizerInfo>, ApiError> {
-    let generator = app.loaded().await?;
+pub(super) async fn info(State(app): AppState, uri: Uri) -> Result<Json<TokenizerInfo>, ApiError> {
+    let mut query = url::form_urlencoded::parse(uri.query().unwrap_or_default().as_bytes());
+    let model = query.find(|(key, _)| key == "model").map(|(_, name)| name);
+    let generator = app.generator(model.as_deref()).await?;
     let mut tokens = Map::from_iter(["bos_token", "eos_token", "pad_token"].map(|name| (name.into(), Value::Null)));
     tokens.extend(generator.processor().named_tokens().clone());
     let chat_template = generator.processor().chat_template().map(Into::into);

@@ -14,20 +14,20 @@ use axum::{
 use tokio::net::TcpListener;
 use tower_http::decompression::RequestDecompressionLayer;
 
-use crate::{ApiError, Generator, ServerConfig, api, app::App};
+use crate::{ApiError, Catalog, ServerConfig, api, app::App, registry::Registry};
 
 /// How long clients get to hear why the engine has stopped.
 const LAST_WORD: Duration = Duration::from_secs(1);
 
 /// Serves until `shutdown` resolves, then lets running requests finish, up to the drain timeout.
 ///
-/// It listens from the start. Until `load` has resolved and its engine is ready, `/health` gives 503 and requests wait.
-/// `load` shares a task with the listener, so it must not block. If the load fails or the engine dies, the reason is
-/// returned.
+/// It listens from the start. Until `load` has resolved and the default model is ready, `/health` gives 503 and requests
+/// wait. `load` shares a task with the listener, so it must not block. If that first load fails, the device is lost or
+/// the only model dies, the reason is returned.
 pub async fn serve(
     listener: TcpListener,
     config: ServerConfig,
-    load: impl Future<Output = Result<Generator, String>>,
+    load: impl Future<Output = Result<Catalog, String>>,
     shutdown: impl Future<Output = ()>,
 ) -> Result<(), String> {
     if let Ok(address) = listener.local_addr()
@@ -42,16 +42,16 @@ pub async fn serve(
     let stop = async {
         tokio::select! {
             () = shutdown => {}
-            reason = run_model(&app, load) => outcome = Err(reason),
+            reason = run_models(&app, load) => outcome = Err(reason),
         }
     };
     let mut draining = connections::accept_until(listener, router(&app), app.config.client_timeout, stop).await;
     _ = app.load_ended.set(Err("the server stopped before the model had loaded; its log says why".into()));
     if !draining.wait(app.config.drain_timeout).await {
         tracing::warn!("the drain timeout has passed; failing the requests that are still running");
-        if let Some(engine) = app.generator.get().map(|generator| generator.engine().clone()) {
+        if let Some(worker) = app.registry.get().map(|registry| registry.worker.clone()) {
             // Not one of the runtime's threads, which would keep the process alive for as long as a step lasts.
-            std::thread::spawn(move || engine.shutdown());
+            std::thread::spawn(move || worker.shutdown());
         }
         draining.wait(LAST_WORD).await;
     }
@@ -59,16 +59,16 @@ pub async fn serve(
 }
 
 /// Returns only when there is no model left to serve, with the reason.
-async fn run_model(app: &App, load: impl Future<Output = Result<Generator, String>>) -> String {
-    let generator = match load.await {
-        Ok(generator) => app.generator.get_or_init(|| generator),
+async fn run_models(app: &App, load: impl Future<Output = Result<Catalog, String>>) -> String {
+    let registry = match load.await {
+        Ok(catalog) => app.registry.get_or_init(|| Registry::start(catalog)),
         Err(reason) => return reason,
     };
-    generator.warn_of_limits();
-    if generator.engine().ready().await.is_ok() {
-        _ = app.load_ended.set(Ok(()));
+    if let Err(reason) = registry.load_default().await {
+        return reason;
     }
-    let reason = generator.engine().dead().await;
+    _ = app.load_ended.set(Ok(()));
+    let reason = registry.dead().await;
     tokio::time::sleep(LAST_WORD).await;
     reason
 }

@@ -23,7 +23,7 @@ pub(super) async fn observe(State(app): State<Arc<App>>, request: Request, next:
     let polled = request.method() == Method::GET;
     let path = request.uri().path().chars().take(MAX_LOGGED_CHARS).collect::<String>();
     let is_anthropic = path.contains("/messages") || request.headers().contains_key("anthropic-version");
-    let span = tracing::info_span!("request", id, route);
+    let span = tracing::info_span!("request", id, route, model = tracing::field::Empty);
     if !polled {
         span.in_scope(|| tracing::info!(bytes = request.body().size_hint().exact(), "received"));
     }

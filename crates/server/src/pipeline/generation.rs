@@ -17,6 +17,7 @@ use super::{
     prepare::PreparedBatch,
     reply::{Update, Usage},
     request_log::RequestLog,
+    ticket::Ticket,
 };
 use crate::{ApiError, budget::Share};
 
@@ -32,6 +33,7 @@ pub struct Generation {
     _tiles: Option<Share>,
     failed: bool,
     log: RequestLog,
+    ticket: Arc<Ticket>,
 }
 
 struct RunningChoice {
@@ -44,6 +46,7 @@ struct RunningChoice {
 impl Generation {
     pub(super) fn new(
         model: Arc<ServedModel>,
+        ticket: Arc<Ticket>,
         batch: PreparedBatch,
         streams: Vec<EventStream>,
         tiles: Option<Share>,
@@ -53,7 +56,7 @@ impl Generation {
         log.notes = notes;
         let running = |(output, events)| RunningChoice { output, events: Some(events), last_token: None };
         let choices = choices.into_iter().zip(streams).map(running).collect();
-        Self { model, choices, turn: 0, unenforced, memory, _tiles: tiles, failed: false, log }
+        Self { model, choices, turn: 0, unenforced, memory, _tiles: tiles, failed: false, log, ticket }
     }
 
     /// `None` when every choice has finished, and after an error. Dropping the future loses nothing.
@@ -141,7 +144,7 @@ impl Generation {
             Event::Progress { computed, total } => self.log.progress(computed, total),
             Event::Token(..) => {
                 let now = Instant::now();
-                let latencies = &self.model.latencies;
+                let latencies = &self.ticket.latencies;
                 self.log.token(now, running.last_token.is_none());
                 if let Some(last) = running.last_token.replace(now) {
                     return latencies.token_gap.observe((now - last).as_secs_f64());

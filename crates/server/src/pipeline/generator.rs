@@ -13,6 +13,7 @@ use super::{
     model::ServedModel,
     options::Options,
     request_log::{RequestLog, UNREADABLE_CALLS},
+    ticket::Ticket,
 };
 use crate::{ApiError, GeneratorConfig, blocking::Length, budget::Share, latencies::Latencies};
 
@@ -21,7 +22,7 @@ const COUNTED_TOKENS: usize = 1 << 18;
 
 /// A model with everything needed to talk to it. Clones share it.
 #[derive(Clone)]
-pub struct Generator(Arc<ServedModel>);
+pub struct Generator(Arc<ServedModel>, Arc<Ticket>);
 
 /// A chat's shares of the budgets for images.
 #[derive(Default)]
@@ -35,11 +36,18 @@ impl Generator {
     /// The engine may still be loading. Fails if a sampling default is out of range.
     pub fn new(engine: Engine, processor: Processor, config: GeneratorConfig) -> Result<Self, ApiError> {
         config.sampling.check()?;
-        Ok(Self(Arc::new(ServedModel::new(engine, processor, config))))
+        let ticket = Ticket::new(config.model_name.clone(), None, Arc::new(Latencies::new()));
+        Ok(Self(Arc::new(ServedModel::new(engine, processor, config)), Arc::new(ticket)))
+    }
+
+    /// The same model, for one request.
+    pub(crate) fn with_ticket(self, ticket: Ticket) -> Self {
+        Self(self.0, Arc::new(ticket))
     }
 
     /// Validates, prepares and queues a request. Everything that can be refused is refused here.
-    pub async fn start(&self, mut input: Input, options: Options) -> Result<Generation, ApiError> {
+    pub async fn start(&self, mut input: Input, mut options: Options) -> Result<Generation, ApiError> {
+        options.adapter = options.adapter.or(self.1.adapter);
         let mut log = RequestLog::new(self.0.config.progress_interval);
         options.check(self.limits()?.model().vocab_size)?;
         input.check(&options)?;
@@ -56,7 +64,7 @@ impl Generator {
         };
         let (mut batch, tiles) = self.0.pool.run(length, prepare).await?;
         let streams = self.0.engine.submit(std::mem::take(&mut batch.requests))?;
-        Ok(Generation::new(self.0.clone(), batch, streams, tiles, log))
+        Ok(Generation::new(self.0.clone(), self.1.clone(), batch, streams, tiles, log))
     }
 
     /// Waits until there is room for the images to be decoded.
@@ -87,7 +95,7 @@ impl Generator {
     }
 
     pub(crate) fn name(&self) -> &str {
-        &self.0.config.model_name
+        self.1.name()
     }
 
     /// Fails unless the engine is ready.
@@ -97,10 +105,6 @@ impl Generator {
 
     pub(crate) fn processor(&self) -> &Processor {
         &self.0.processor
-    }
-
-    pub(crate) fn latencies(&self) -> &Latencies {
-        &self.0.latencies
     }
 
     pub(crate) fn warn_of_limits(&self) {

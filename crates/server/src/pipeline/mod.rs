@@ -14,6 +14,7 @@ mod output;
 mod prepare;
 mod reply;
 mod request_log;
+mod ticket;
 
 pub use chat_input::ChatInput;
 pub(crate) use chat_input::{Content, ImageSource};
@@ -23,3 +24,4 @@ pub use generator::Generator;
 pub use input::{Input, RawPrompt};
 pub use options::{Options, SamplingOptions};
 pub use reply::{CacheMiss, Finish, LogprobEntry, Update, Usage};
+pub(crate) use ticket::Ticket;

@@ -7,7 +7,7 @@ use tailrace_prompt::{Processor, PromptError};
 use tailrace_types::Overflow;
 
 use super::fetch::Fetcher;
-use crate::{ApiError, GeneratorConfig, blocking::BlockingPool, budget::Budget, latencies::Latencies};
+use crate::{ApiError, GeneratorConfig, blocking::BlockingPool, budget::Budget};
 
 /// For downloaded files, tokenised prompts and replies that are being collected.
 const REQUEST_BUDGET: usize = 512 << 20;
@@ -21,7 +21,6 @@ pub(super) struct ServedModel {
     pub config: GeneratorConfig,
     pub pool: BlockingPool,
     pub fetcher: Fetcher,
-    pub latencies: Latencies,
     pub requests: Budget,
     pub has_unreadable_calls: bool,
     images: OnceLock<ImageBudgets>,
@@ -40,7 +39,6 @@ impl ServedModel {
         Self {
             pool: BlockingPool::new(config.prepare_threads),
             fetcher: Fetcher::new(allow_private_image_urls, max_image_bytes, image_timeout, requests.clone()),
-            latencies: Latencies::new(),
             has_unreadable_calls: processor.has_unreadable_calls(),
             images: OnceLock::new(),
             engine,

@@ -12,7 +12,7 @@ use tailrace_engine::{
     SampleRow,
     testing::{self, FakeRunner, Next},
 };
-use tailrace_server::{Generator, GeneratorConfig, SamplingOptions, ServerConfig};
+use tailrace_server::{Catalog, Generator, GeneratorConfig, Loaded, ModelSpec, SamplingOptions, ServerConfig};
 use tailrace_types::Sampling;
 use tokio::{net::TcpListener, sync::oneshot, task::JoinHandle};
 
@@ -82,22 +82,36 @@ impl Setup {
     }
 
     pub async fn start(self) -> Server {
+        let engine = self.runner.start(self.engine);
+        let worker = engine.lease().worker().clone();
+        let name = self.generator.model_name.clone();
+        let generator = Generator::new(engine, checkpoint::processor(), self.generator).unwrap();
+        let model = ModelSpec::new(name, Ok(Box::new(move || Ok(Loaded::Generator(generator.clone())))));
+        Server::start(self.server, Catalog { worker, models: vec![model], room: 0 }, self.loaded, self.seen).await
+    }
+}
+
+impl Server {
+    pub async fn start(
+        config: ServerConfig,
+        catalog: Catalog,
+        loaded: Option<oneshot::Receiver<()>>,
+        seen: Seen,
+    ) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let address = listener.local_addr().unwrap();
-        let generator =
-            Generator::new(self.runner.start(self.engine), checkpoint::processor(), self.generator).unwrap();
-        let (waits, (stop, stopped)) = (self.loaded.is_some(), oneshot::channel());
+        let (waits, (stop, stopped)) = (loaded.is_some(), oneshot::channel());
         let load = async move {
-            if let Some(loaded) = self.loaded {
+            if let Some(loaded) = loaded {
                 loaded.await.map_err(|_| "the download failed")?;
             }
-            Ok(generator)
+            Ok(catalog)
         };
-        let task = tokio::spawn(tailrace_server::serve(listener, self.server, load, async { _ = stopped.await }));
+        let task = tokio::spawn(tailrace_server::serve(listener, config, load, async { _ = stopped.await }));
         #[allow(deprecated, reason = "the provider that the server uses")]
         let _ = rustls::crypto::ring::default_provider().install_default();
         let client = Client::builder().no_proxy().tls_certs_only([]).build().unwrap();
-        let server = Server { address, client, seen: self.seen, stop: Some(stop), task };
+        let server = Server { address, client, seen, stop: Some(stop), task };
         if !waits {
             server.until_healthy().await;
         }

@@ -11,6 +11,7 @@ mod history;
 mod images;
 mod lifecycle;
 mod messages;
+mod models;
 mod refusals;
 mod responses;
 mod schemas;

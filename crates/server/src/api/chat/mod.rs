@@ -21,6 +21,7 @@ pub(super) async fn create(State(app): AppState, body: JsonBody) -> Result<Respo
     let Common { mut options, stream, include_usage, grammar_field } = Common::parse(&body, 1)?;
     let (mut input, calls) = body.fields::<ChatFields>()?.translate()?;
     let chat: ChatOptions = body.fields()?;
+    let model = body.model();
     let _share = body.into_share();
 
     let top = top_logprobs("top_logprobs", chat.top_logprobs.unwrap_or(0))?;
@@ -31,7 +32,7 @@ pub(super) async fn create(State(app): AppState, body: JsonBody) -> Result<Respo
     let choice = chat.tool_choice.or(chat.function_call);
     options.rules.tool_choice = super::tool_choice::resolve(choice, &mut input.chat.tools, str::to_owned)?;
 
-    let generator = app.loaded().await?;
+    let generator = app.generator(model.as_deref()).await?;
     let spelling = ChatSpelling { generator: generator.clone(), has_logprobs: options.logprobs.is_some(), calls };
     let writer = EnvelopeWriter::new(spelling, generator.name(), include_usage);
     let started = generator.start(Input::Chat(input), options).await;

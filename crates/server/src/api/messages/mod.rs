@@ -48,9 +48,10 @@ pub(super) async fn create(State(app): AppState, body: JsonBody) -> Result<Respo
         cache_salt: fields.cache_salt.unwrap_or_default().into(),
         ..Options::default()
     };
+    let model = body.model();
     let _share = body.into_share();
 
-    let generator = app.loaded().await?;
+    let generator = app.generator(model.as_deref()).await?;
     let started = generator.start(Input::Chat(input), options).await;
     let generation = started.map_err(|error| error.blaming("messages", grammar_field))?;
     respond(&app, generation, MessageWriter::new(generator.name()), fields.stream).await
@@ -64,7 +65,8 @@ pub(super) struct TokenCount {
 pub(super) async fn count_tokens(State(app): AppState, body: JsonBody) -> Result<Json<TokenCount>, ApiError> {
     let (mut input, rules) = body.fields::<MessageFields>()?.translate()?;
     input.follow(&rules.tool_choice);
+    let model = body.model();
     let _share = body.into_share();
-    let tokens = app.loaded().await?.tokenize_chat(input).await;
+    let tokens = app.generator(model.as_deref()).await?.tokenize_chat(input).await;
     Ok(Json(TokenCount { input_tokens: tokens.map_err(|error| error.blaming("messages", "tools"))?.len() }))
 }

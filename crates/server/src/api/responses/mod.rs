@@ -25,7 +25,7 @@ pub(super) async fn create(State(app): AppState, body: JsonBody) -> Result<Respo
     options.sampling = body.fields()?;
     let grammar_field = if options.rules.format == Format::Text { "tools" } else { "text.format" };
 
-    let generator = app.loaded().await?;
+    let generator = app.generator(body.model().as_deref()).await?;
     let writer = ResponseWriter::new(generator.name(), &body, names);
     let _share = body.into_share();
     let started = generator.start(Input::Chat(input), options).await;
@@ -41,9 +41,15 @@ pub(super) struct InputTokens {
 pub(super) async fn count_tokens(State(app): AppState, body: JsonBody) -> Result<Json<InputTokens>, ApiError> {
     check_refused(&body)?;
     let (mut input, options, _) = body.fields::<ResponseFields>()?.translate()?;
+    let model = body.model();
     let _share = body.into_share();
     input.follow(&options.rules.tool_choice);
-    let tokens = app.loaded().await?.tokenize_chat(input).await.map_err(|error| error.blaming("input", "tools"))?;
+    let tokens = app
+        .generator(model.as_deref())
+        .await?
+        .tokenize_chat(input)
+        .await
+        .map_err(|error| error.blaming("input", "tools"))?;
     Ok(Json(InputTokens { object: "response.input_tokens", input_tokens: tokens.len() }))
 }
 

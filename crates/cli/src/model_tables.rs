@@ -1,0 +1,103 @@
+//! The server's models and the settings of each: `--model`, `--add-model` and the config file's `[[models]]` tables.
+
+use std::{collections::BTreeMap, ffi::OsString};
+
+use anyhow::{Result, bail};
+use clap::{Args, Command, FromArgMatches};
+
+use crate::{
+    hub,
+    settings::{ModelArgs, PromptArgs, SeveralArgs},
+};
+
+/// The values of each setting that has any, as they would follow its flag.
+pub type Values = BTreeMap<String, Vec<OsString>>;
+
+/// Settings that describe one checkpoint, so that other models do not take them from the top level.
+const NOT_INHERITED: &[&str] = &["served_model_name", "chat_template", "tool_format", "expert_slots"];
+/// Settings that a table cannot have, though they stand among a model's in `--help`.
+const WHOLE_SERVER: &[&str] = &["config", "add_model", "device", "threads", "stall_timeout"];
+
+#[derive(Args, Clone)]
+pub struct ModelSettings {
+    #[command(flatten)]
+    pub model: ModelArgs,
+    #[command(flatten)]
+    pub prompts: PromptArgs,
+    #[command(flatten)]
+    pub several: SeveralArgs,
+}
+
+impl ModelSettings {
+    fn flags() -> Command {
+        Self::augment_args(Command::new("tailrace")).no_binary_name(true)
+    }
+
+    pub fn is_key_of_table(key: &str) -> bool {
+        !WHOLE_SERVER.contains(&key) && Self::flags().get_arguments().any(|flag| flag.get_id() == key)
+    }
+
+    fn parse(values: &Values) -> Result<Self> {
+        let command = Self::flags().mut_args(|flag| match values.get(flag.get_id().as_str()) {
+            Some(values) if !values.is_empty() => flag.required(false).default_values(values.clone()),
+            _ => flag,
+        });
+        Ok(Self::from_arg_matches(&command.try_get_matches_from(Vec::<OsString>::new())?)?)
+    }
+
+    pub fn name(&self) -> String {
+        self.prompts.name_for(&self.model)
+    }
+}
+
+#[derive(Default)]
+pub struct ModelTables {
+    /// From every layer.
+    pub top_level: Values,
+    pub tables: Vec<Values>,
+    /// False if no layer names a model, and the first table's is the default.
+    pub has_model: bool,
+}
+
+impl ModelTables {
+    /// The default comes first. With several, a model's `memory_limit` is its table's alone.
+    pub fn models(&self) -> Result<Vec<ModelSettings>> {
+        let default = &self.top_level["model"];
+        let is_default = |table: &Values| {
+            let name = table.get("served_model_name").filter(|name| !name.is_empty()).unwrap_or(&table["model"]);
+            !self.has_model || name == default
+        };
+        let mut tables = self.tables.clone();
+        let first = tables.iter().position(is_default).map(|index| tables.remove(index)).unwrap_or_default();
+        tables.insert(0, first);
+        for added in self.top_level.get("add_model").into_iter().flatten().filter(|added| !added.is_empty()) {
+            // Naming a model twice does no harm, as long as that gives it no other settings.
+            let model = |table: &Values| table.get("model").unwrap_or(default).clone();
+            if tables.iter().all(|table| model(table) != [added.clone()]) {
+                tables.push(Values::from([("model".into(), vec![added.clone()])]));
+            }
+        }
+
+        let has_several = tables.len() > 1;
+        let mut models: Vec<ModelSettings> = Vec::new();
+        for table in tables {
+            let mut values = self.top_level.clone();
+            values.retain(|key, _| models.is_empty() || !NOT_INHERITED.contains(&key.as_str()));
+            values.retain(|key, _| !has_several || key != "memory_limit");
+            values.extend(table);
+            let model = ModelSettings::parse(&values)?;
+            let name = model.name();
+            if models.iter().any(|other| other.name() == name) {
+                bail!("two models are named {name}; give each its own `name` in a [[models]] table");
+            }
+            models.push(model);
+        }
+        Ok(models)
+    }
+}
+
+impl PromptArgs {
+    pub fn name_for(&self, model: &ModelArgs) -> String {
+        self.served_model_name.clone().unwrap_or_else(|| hub::without_url(&model.model))
+    }
+}
