@@ -123,11 +123,14 @@ def running(command: list[str], port: int, variables: dict[str, str], log: int |
 def serve(
     binary: Path, model: Path | str, flags: str = "", variables: dict[str, str] | None = None, stalled_log: bool = False
 ) -> Iterator[Server]:
-    """A stalled log is a pipe that nobody reads, with lines for every request."""
+    """A stalled log is a pipe that nobody reads, with lines for every request.
+
+    Speculation is off unless the flags turn it on: replies to made-up prompts repeat themselves, and would flatter it.
+    """
     port = free_port()
     level, log = ("info", subprocess.PIPE) if stalled_log else ("warn", None)
     command = [str(binary.resolve()), "serve", "--model", str(model), "--port", str(port), "--log-level", level]
-    with running(command + flags.split(), port, variables or {}, log) as server:
+    with running(command + flags.split(), port, {"TAILRACE_SPECULATE": "off"} | (variables or {}), log) as server:
         yield server
 
 

@@ -30,7 +30,7 @@ fn bench_needs_only_a_config() {
     let flags = ["--random-weights", "--quantize", "4", "--prompt-tokens", "20", "--generate-tokens", "6"];
     let bench = || tailrace(&[&["bench", "-m", config.to_str().unwrap()], &flags[..]].concat());
 
-    let rows = succeeds(bench().args(["--streams", "1,3", "--json"]));
+    let rows = succeeds(bench().args(["--streams", "1,3", "--drafts", "3", "--json"]));
     let rows: Vec<Value> = rows.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
     assert_eq!(rows.iter().map(|row| row["streams"].clone()).collect::<Vec<_>>(), [1, 3]);
     assert!(rows.iter().all(|row| row["decode_tokens_per_s"].as_f64().unwrap() > 0.0));
@@ -45,7 +45,7 @@ fn bench_needs_only_a_config() {
 fn check_passes_on_sound_checkpoints_and_fails_on_a_spoiled_one() {
     for name in ["idefics3", "qwen3_5_moe"] {
         let table = succeeds(&mut tailrace(&["check", "-m", &model(name), "--dtype", "f32"]));
-        assert_eq!(table.matches("  ok").count(), 6 + usize::from(table.contains("CUDA graph")), "{table}");
+        assert_eq!(table.matches("  ok").count(), 7 + usize::from(table.contains("CUDA graph")), "{table}");
     }
     let spoiled = TempDir::new().unwrap();
     for entry in fs::read_dir(model("llama")).unwrap().map(Result::unwrap) {

@@ -16,3 +16,4 @@ mod serving;
 mod settings;
 mod several_models;
 mod shipping;
+mod speculation;

@@ -1,15 +1,11 @@
 //! Steps that carry drafts give what the reference gives one token at a time, however many drafts are wrong.
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicUsize, Ordering},
-};
-
+use tailrace_mlx::device::Device;
 use tailrace_runner::Settings;
 use tailrace_types::{Drafter, Input, Plan, Request, TokenId};
 
 use crate::{
-    harness::{Fixture, Running, TOLERANCE, assert_close, each_fixture, portable, request, settings},
+    harness::{Fixture, Reply, Running, TOLERANCE, assert_close, each_fixture, penalized, portable, request, settings},
     plans::{chunk, force, load, logprobs, prefill},
 };
 
@@ -19,6 +15,8 @@ enum Guesses {
     Right,
     Wrong,
     Random,
+    /// All the rest of the reply, rightly.
+    Whole,
 }
 
 const GUESSES: [Guesses; 4] = [Guesses::Right, Guesses::None, Guesses::Wrong, Guesses::Random];
@@ -29,11 +27,12 @@ impl Guesses {
     fn drafts(self, right: &[TokenId], first: usize) -> Vec<TokenId> {
         let guess = |(place, &token): (usize, &TokenId)| match self {
             Self::None => None,
-            Self::Right => Some(token),
+            Self::Right | Self::Whole => Some(token),
             Self::Wrong => Some(token ^ 1),
             Self::Random => Some(token ^ u32::from(((7 * first + place) as u32).wrapping_mul(0x9E37_79B1) >> 30 == 0)),
         };
-        right.iter().enumerate().skip(first).take(DRAFTS).filter_map(guess).collect()
+        let count = if matches!(self, Self::Whole) { right.len() } else { DRAFTS };
+        right.iter().enumerate().skip(first).take(count).filter_map(guess).collect()
     }
 }
 
@@ -41,12 +40,10 @@ impl Guesses {
 struct KnownReply {
     guesses: Guesses,
     reply: Vec<TokenId>,
-    calls: Arc<AtomicUsize>,
 }
 
 impl Drafter for KnownReply {
     fn propose(&mut self, _: &[TokenId], generated: &[TokenId], _: usize) -> Vec<TokenId> {
-        self.calls.fetch_add(1, Ordering::Relaxed);
         self.guesses.drafts(&self.reply, generated.len())
     }
 }
@@ -89,22 +86,51 @@ fn drafts_change_nothing_in_the_portable_form() {
     each_fixture(|fixture| verifies_drafts(fixture, &portable(), [5, 2, 61, 9], 4));
 }
 
+const REPLY: usize = 16;
+
+/// The reply crosses into a new block.
+fn greedy(fixture: &Fixture) -> Request {
+    request(fixture.tokens(58), REPLY)
+}
+
+fn sampled(fixture: &Fixture) -> Request {
+    Request { sampling: penalized(), ..greedy(fixture) }
+}
+
+fn with_drafts(request: Request, guesses: Guesses, plain: &Reply) -> Request {
+    Request { drafter: Some(Box::new(KnownReply { guesses, reply: plain.tokens() })), ..request }
+}
+
 #[test]
 fn drafts_change_no_reply_of_the_engine() {
-    const REPLY: usize = 16;
     each_fixture(|fixture| {
         let engine = Running::new(&fixture.folder, settings());
-        // The reply crosses into a new block.
-        let plain = engine.ask(request(fixture.tokens(186), REPLY));
-        let calls = GUESSES.map(|_| Arc::<AtomicUsize>::default());
-        let drafted = GUESSES.into_iter().zip(&calls).map(|(guesses, calls)| {
-            let drafter = KnownReply { guesses, reply: plain.tokens(), calls: calls.clone() };
-            Request { drafter: Some(Box::new(drafter)), ..request(fixture.tokens(186), REPLY) }
-        });
-        for (reply, guesses) in engine.ask_all(drafted.collect()).into_iter().zip(GUESSES) {
-            reply.unwrap().assert_like(&plain, &format!("{guesses:?} drafts"));
+        for ask in [greedy, sampled] {
+            let plain = engine.ask(ask(fixture));
+            let replies = engine.ask_all(GUESSES.map(|guesses| with_drafts(ask(fixture), guesses, &plain)).into());
+            let replies: Vec<_> = replies.into_iter().map(Result::unwrap).collect();
+            for (reply, guesses) in replies.iter().zip(GUESSES) {
+                assert_eq!(reply.tokens(), plain.tokens(), "{guesses:?} drafts");
+                reply.assert_like(&plain, &format!("{guesses:?} drafts"));
+            }
+            let [right, none, wrong, random] = [0, 1, 2, 3]
+                .map(|index| (replies[index].usage.accepted_draft_tokens, replies[index].usage.rejected_draft_tokens));
+            assert!(right.0 >= REPLY / 2 && right.1 == 0 && none == (0, 0), "{right:?} and {none:?}");
+            assert!(wrong.0 == 0 && wrong.1 > 0 && random.0 > 0 && random.1 > 0, "{wrong:?} and {random:?}");
         }
-        let [right, _, wrong, _] = calls.map(|calls| calls.load(Ordering::Relaxed));
-        assert!(right > 0 && 2 * right < wrong, "right drafts took {right} steps, and wrong ones {wrong}");
+    });
+}
+
+/// In the checkpoint's own precision, quantised or not, where a change of rounding would soon tip a tie.
+#[test]
+fn on_a_cpu_drafts_change_no_bit_of_a_lone_streams_logprobs() {
+    each_fixture(|fixture| {
+        let engine = Running::new(&fixture.folder, Settings { device: Device::Cpu, dtype: None, ..settings() });
+        let plain = engine.ask(sampled(fixture));
+        for guesses in [Guesses::Random, Guesses::Whole] {
+            let reply = engine.ask(with_drafts(sampled(fixture), guesses, &plain));
+            assert!(reply.usage.accepted_draft_tokens > 0);
+            assert!(reply.sampled == plain.sampled, "{guesses:?} drafts changed a logprob");
+        }
     });
 }

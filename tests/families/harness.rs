@@ -15,8 +15,8 @@ use tailrace_mlx::{Dtype, device::Device};
 use tailrace_models::{Checkpoint, LoadOptions};
 use tailrace_ops::Form;
 use tailrace_prompt::{Chat, Detail, Image, Limit, Message, Part, Processor};
-use tailrace_runner::{MemoryPlan, ModelRunner, Settings};
-use tailrace_types::{EngineError, Event, Prompt, Request, Sampled, TokenId, Usage};
+use tailrace_runner::{MemoryPlan, ModelRunner, Settings, Speculation};
+use tailrace_types::{EngineError, Event, Prompt, Request, Sampled, Sampling, TokenId, Usage};
 use tempfile::TempDir;
 
 /// In log-probability, in f32.
@@ -90,6 +90,7 @@ pub fn settings() -> Settings {
         max_sequences: Some(16),
         max_kv_size: None,
         kv_bits: None,
+        speculation: Speculation::Off,
     }
 }
 
@@ -197,6 +198,19 @@ impl Running {
 /// Greedy, with enough of the likeliest tokens that a reference's five are among them.
 pub fn request(prompt: impl Into<Prompt>, max_tokens: usize) -> Request {
     Request { prompt: Arc::new(prompt.into()), max_tokens: Some(max_tokens), logprobs: Some(20), ..Request::default() }
+}
+
+/// Sampling in which each token depends on the seed, its place and all the tokens before it.
+pub fn penalized() -> Sampling {
+    Sampling {
+        temperature: 0.9,
+        top_k: 40,
+        presence_penalty: 0.7,
+        frequency_penalty: 0.3,
+        repetition_penalty: 1.2,
+        seed: 5,
+        ..Sampling::default()
+    }
 }
 
 pub fn collect(mut stream: EventStream) -> Result<Reply, EngineError> {

@@ -1,6 +1,7 @@
 //! Every family through the real engine, on the best device that there is, against transformers.
 
 mod decode;
+mod drafters;
 mod drafts;
 mod faults;
 mod formats;

@@ -68,6 +68,6 @@ pub fn logprobs(output: &StepOutput) -> Vec<f32> {
     output.sampled.iter().map(|sampled| sampled.as_ref().unwrap().logprobs.as_ref().unwrap().chosen).collect()
 }
 
-fn allowing_only(token: u32) -> Vec<u32> {
+pub fn allowing_only(token: u32) -> Vec<u32> {
     (0..=token / 32).map(|word| u32::from(word == token / 32) << (token % 32)).collect()
 }

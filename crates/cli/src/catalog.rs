@@ -33,6 +33,7 @@ impl Opener {
     pub fn catalog(&self, server: ModelArgs, mut models: Vec<ModelSettings>) -> Result<Catalog> {
         let worker = self.worker.clone();
         let default_folder = hub::resolve(&models[0].model.model)?;
+        models[0].model.fetch_draft_model(&default_folder)?;
         let default_checkpoint = Checkpoint::open(&default_folder)?;
         if models.len() == 1 {
             let allotment = Allotment::alone(&models[0].model, &default_checkpoint)?;
@@ -45,7 +46,10 @@ impl Opener {
         for model in &models[1..] {
             let folder = hub::resolve(&model.model.model);
             folders.push(folder.as_ref().cloned().unwrap_or_default());
-            checkpoints.push(folder.and_then(|folder| Checkpoint::open(&folder)));
+            checkpoints
+                .push(folder.and_then(|folder| {
+                    model.model.fetch_draft_model(&folder).and_then(|()| Checkpoint::open(&folder))
+                }));
         }
         let surveyed = models.clone();
         let survey = worker.call(move || Survey::new(&server, &surveyed, checkpoints));

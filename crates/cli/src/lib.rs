@@ -8,6 +8,7 @@ mod layers;
 mod logs;
 mod model_tables;
 mod settings;
+mod speculation;
 mod start;
 mod survey;
 mod terminal;

@@ -35,6 +35,12 @@ pub struct ModelArgs {
     /// Quantise the KV cache, which then holds nearly twice the tokens
     #[arg(long, value_name = "8", value_parser = kv_bits)]
     pub kv_bits: Option<usize>,
+    /// Verify guesses at the next tokens whenever that is faster; the reply stays the same
+    #[arg(long, ignore_case = true)]
+    pub speculate: SpeculateChoice,
+    /// A small model with the same vocabulary, to make such guesses
+    #[arg(long, value_name = "MODEL")]
+    pub draft_model: Option<String>,
     /// Leave the vision tower out
     #[arg(long, action = ArgAction::Set, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_parser = BoolishValueParser::new(), hide_possible_values = true, value_name = "BOOL")]
     pub text_only: bool,
@@ -214,6 +220,12 @@ pub enum DeviceChoice {
 pub enum OpsChoice {
     Tuned,
     Portable,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum SpeculateChoice {
+    Auto,
+    Off,
 }
 
 #[derive(Clone, Copy, ValueEnum)]

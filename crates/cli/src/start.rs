@@ -67,6 +67,7 @@ impl ModelArgs {
             max_sequences: self.max_sequences.map(NonZeroUsize::get),
             max_kv_size: self.max_kv_size,
             kv_bits: self.kv_bits,
+            speculation: self.speculation()?,
         })
     }
 
@@ -134,6 +135,7 @@ impl ModelArgs {
     /// Downloads the model if need be. The engine may still be loading when this returns.
     pub fn start_generator(&self, prompts: &PromptArgs, progress_interval: Duration) -> Result<Generator> {
         let folder = hub::resolve(&self.model)?;
+        self.fetch_draft_model(&folder)?;
         self.generator_at(&self.alone()?, &folder, Checkpoint::open(&folder)?, prompts, progress_interval)
     }
 
@@ -192,12 +194,13 @@ pub fn load_runner(checkpoint: &Checkpoint, settings: &Settings, max_model_len: 
     let plan = runner.plan();
     let ops = runner.ops();
     tracing::info!(
-        "loaded {} of weights in {:.1} s on {} ({}, {} ops); {} is left for the KV cache, and a sequence can reach {} tokens",
+        "loaded {} of weights in {:.1} s on {} ({}, {} ops, speculation: {}); {} is left for the KV cache, and a sequence can reach {} tokens",
         ByteSize(plan.weights() as u64),
         start.elapsed().as_secs_f32(),
         tailrace_mlx::catch(|| ops.device().name())?,
         ops.dtype(),
         if ops.form() == Form::Tuned { "tuned" } else { "portable" },
+        plan.drafter.kind.label(),
         ByteSize(plan.kv_cache_budget() as u64),
         plan.longest_sequence().min(max_model_len.unwrap_or(usize::MAX)),
     );

@@ -8,6 +8,7 @@ mod health;
 mod runner;
 mod served;
 mod shared;
+mod speculation;
 mod stepper;
 mod stream;
 #[cfg(feature = "testing")]
@@ -18,7 +19,7 @@ pub use config::Config;
 pub use disk::DiskCache;
 pub use handle::Engine;
 pub use health::Health;
-pub use runner::{Runner, SampleRow, StepError};
+pub use runner::{DraftRow, Drafting, Runner, SampleRow, StepError};
 pub use served::Served;
 pub use stream::EventStream;
 pub use tailrace_scheduler::{Limits, MemoryUse, OffloadUse, Stats};

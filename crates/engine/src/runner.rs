@@ -1,7 +1,7 @@
 //! What the worker needs of a model.
 
 use tailrace_scheduler::MemoryUse;
-use tailrace_types::{ModelInfo, Plan, Sampling, StepOutput, TokenId};
+use tailrace_types::{Chunk, ModelInfo, Plan, Sampled, Sampling, StepOutput, TokenId};
 
 /// Runs plans on a device. It is made on the worker thread and never leaves it.
 ///
@@ -27,6 +27,34 @@ pub trait Runner {
     fn wait(&mut self) -> Result<StepOutput, StepError>;
 
     fn memory(&self) -> MemoryUse;
+
+    fn drafting(&self) -> Drafting {
+        Drafting::Off
+    }
+
+    /// Has the draft model or head guess one more token for each row, and waits for them. `None` where it has no guess,
+    /// as while it catches up with a prompt. No step is in flight, and the rows' plan has no actions.
+    fn draft(&mut self, rows: &[DraftRow<'_>]) -> Result<Vec<Option<Sampled>>, StepError> {
+        Ok(vec![None; rows.len()])
+    }
+}
+
+/// Where the engine's own drafts may come from.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Drafting {
+    Off,
+    /// The prompt, the reply, the prediction and the grammar.
+    Lookup,
+    /// Those, and [`Runner::draft`].
+    Model,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct DraftRow<'a> {
+    /// A decoding chunk of the next plan. Its drafts are the guesses so far, for which its tables have room.
+    pub chunk: &'a Chunk,
+    /// How the model will sample the token after them. A guess made with the same noise is likelier to be that token.
+    pub next: SampleRow<'a>,
 }
 
 /// Everything that decides one token, besides the logits.

@@ -14,6 +14,7 @@ use crate::{
     constraints::Constraints,
     disk::DiskThreads,
     shared::{RequestId, Shared},
+    speculation::{Speculator, Stepping},
 };
 
 /// How long an unload waits for the disk cache to be written.
@@ -25,8 +26,14 @@ pub(crate) struct Stepper {
     scheduler: Scheduler,
     disk: Option<DiskThreads>,
     constraints: Constraints,
+    speculator: Speculator,
     /// Whether a step has been sampled but not waited for.
     in_flight: bool,
+    /// Whether the last step was left to run while the next was planned.
+    looks_ahead: bool,
+    /// When the last step ended, moved on by the time that other models have had the thread since.
+    last_commit: Instant,
+    last_turn_end: Instant,
     is_idle: bool,
     /// Set once the model is stopping.
     flush_deadline: Option<Instant>,
@@ -34,8 +41,10 @@ pub(crate) struct Stepper {
 
 impl Served for Stepper {
     fn step(&mut self, is_contended: bool) -> Result<bool, StepError> {
+        self.last_commit += self.last_turn_end.elapsed();
         self.take_orders();
         self.is_idle = !self.run_step(is_contended)?;
+        self.last_turn_end = Instant::now();
         Ok(!self.is_idle)
     }
 
@@ -73,11 +82,15 @@ impl Stepper {
         let disk = disk.map_err(|error| format!("cannot start the disk cache's threads: {error}"))?;
         let mut stepper = Self {
             scheduler: Scheduler::new(limits.clone(), disk.is_some()),
+            speculator: Speculator::new(runner.drafting()),
             shared,
             runner,
             disk,
             constraints: Constraints::default(),
             in_flight: false,
+            looks_ahead: false,
+            last_commit: Instant::now(),
+            last_turn_end: Instant::now(),
             is_idle: true,
             flush_deadline: None,
         };
@@ -87,7 +100,8 @@ impl Stepper {
 
     /// Plans and runs one step. False if there was nothing to do.
     fn run_step(&mut self, is_contended: bool) -> Result<bool, StepError> {
-        let step = self.scheduler.plan();
+        let waits = self.in_flight && self.speculator.would_draft(&self.scheduler, &mut self.constraints);
+        let step = if waits { None } else { self.scheduler.plan() };
         self.ask_disk();
         let idle = step.is_none() && !self.in_flight;
         match self.advance(step, is_contended) {
@@ -97,6 +111,7 @@ impl Stepper {
                 let cause = error.to_string();
                 tracing::warn!(?cause, "a step failed");
                 self.in_flight = false;
+                self.speculator.steps_failed();
                 let failed = self.scheduler.fail(&cause, matches!(error, StepError::CacheLost(_)));
                 self.publish(failed.into_iter().collect());
             }
@@ -121,8 +136,7 @@ impl Stepper {
 
         disk_replies.into_iter().for_each(|reply| self.scheduler.disk_reply(reply));
         for (id, group, mut request) in arrived {
-            // A mask for the row after a draft would need the constraint to step back.
-            request.drafter.take_if(|_| request.constraint.is_some());
+            self.speculator.insert(id, &mut request);
             self.constraints.insert(id, request.constraint.take());
             if let Err(refusal) = self.scheduler.add(id, group, request) {
                 self.publish(vec![(id, Event::Failed(refusal))]);
@@ -130,27 +144,40 @@ impl Stepper {
         }
         for id in cancelled {
             self.scheduler.cancel(id);
-            self.constraints.remove(id);
+            self.forget(id);
         }
+    }
+
+    fn forget(&mut self, id: RequestId) {
+        self.constraints.remove(id);
+        self.speculator.remove(id);
     }
 
     /// Submits the next step before waiting for the last, so that the device is never idle between them.
     fn advance(&mut self, step: Option<Step>, is_contended: bool) -> Result<(), StepError> {
-        let Some(Step { plan, started }) = step else { return self.finish_step() };
+        let Some(Step { mut plan, started }) = step else { return self.finish_step() };
         if !started.is_empty() {
             self.shared.lock().note_started(&started);
             self.publish(Vec::new());
         }
-        self.runner.submit(&plan)?;
+        let Self { scheduler, constraints, runner, speculator, in_flight, .. } = self;
+        speculator.add_drafts(&mut plan, Stepping { scheduler, constraints, runner: runner.as_mut() })?;
+        // With a step in flight, masks must wait for its tokens. They are then made while the device runs this one.
+        let known = scheduler.sampling_sequences().filter(|_| !*in_flight);
+        let replies = known.filter_map(|(id, _)| Some((id, scheduler.sampling_context(id)?.generated)));
+        constraints.prepare_beside(replies.collect(), || runner.submit(&plan))?;
         self.finish_step()?;
         self.sample()?;
         self.in_flight = true;
-        if is_contended || self.runner.is_ready() { self.finish_step() } else { Ok(()) }
+        self.looks_ahead = !is_contended && !self.runner.is_ready();
+        if self.looks_ahead { Ok(()) } else { self.finish_step() }
     }
 
     fn finish_step(&mut self) -> Result<(), StepError> {
         if std::mem::take(&mut self.in_flight) {
             let output = self.runner.wait()?;
+            let started = std::mem::replace(&mut self.last_commit, Instant::now());
+            self.speculator.step_ended(started.elapsed(), self.looks_ahead);
             let events = self.scheduler.commit(output);
             self.publish(events);
         }
@@ -159,7 +186,7 @@ impl Stepper {
 
     fn sample(&mut self) -> Result<(), StepError> {
         let ids: Vec<_> = self.scheduler.sampling_sequences().map(|(id, _)| id).collect();
-        let masks: Vec<_> = ids.into_iter().map(|id| self.mask(id)).collect();
+        ids.iter().for_each(|&id| self.prepare_mask(id));
         // A sequence that has ended since the step was planned still has its rows, whose tokens are ignored.
         let greedy = Sampling::default();
         let ignored = SamplingContext { sampling: &greedy, prompt: &[], generated: &[], logprobs: None };
@@ -170,12 +197,13 @@ impl Stepper {
             (context, drafted)
         });
         let sequences: Vec<(_, Cow<'_, [TokenId]>)> = sequences.collect();
-        let rows = sequences.iter().zip(&masks).flat_map(|((context, drafted), mask)| {
-            (context.generated.len()..=drafted.len()).map(|len| SampleRow {
+        let constraints = &self.constraints;
+        let rows = sequences.iter().zip(ids).flat_map(|((context, drafted), id)| {
+            (context.generated.len()..=drafted.len()).map(move |len| SampleRow {
                 sampling: context.sampling,
                 prompt: context.prompt,
                 generated: &drafted[..len],
-                allowed: mask.as_deref(),
+                allowed: constraints.mask(id, len - context.generated.len()),
                 logprobs: context.logprobs,
             })
         });
@@ -183,13 +211,12 @@ impl Stepper {
     }
 
     /// A constraint's error ends its own request and no other.
-    fn mask(&mut self, id: RequestId) -> Option<Vec<u32>> {
-        let mask = self.constraints.allowed(id, self.scheduler.sampling_context(id)?.generated);
-        mask.unwrap_or_else(|cause| {
+    fn prepare_mask(&mut self, id: RequestId) {
+        let Some(context) = self.scheduler.sampling_context(id) else { return };
+        if let Err(cause) = self.constraints.prepare(id, context.generated) {
             self.scheduler.cancel(id);
             self.publish(vec![(id, Event::Failed(EngineError::Constraint(cause)))]);
-            None
-        })
+        }
     }
 
     /// Sends events together with the figures, so that whoever has read an event finds it counted.
@@ -209,6 +236,6 @@ impl Stepper {
             }
         }
         drop(inbox);
-        ended.into_iter().for_each(|id| self.constraints.remove(id));
+        ended.into_iter().for_each(|id| self.forget(id));
     }
 }

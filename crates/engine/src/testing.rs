@@ -8,7 +8,7 @@ use std::{
 
 use tailrace_types::{BLOCK_SIZE, Chunk, KvCacheSpec, Logprobs, ModelInfo, Plan, PoolSize, Sampled, TokenId};
 
-use crate::{Config, Engine, MemoryUse, Runner, SampleRow, StepError, StepOutput, Worker};
+use crate::{Config, DraftRow, Drafting, Engine, MemoryUse, Runner, SampleRow, StepError, StepOutput, Worker};
 
 /// What happens when a token is sampled.
 #[derive(Debug, Clone)]
@@ -48,6 +48,9 @@ pub struct FakeRunner {
     pub step_time: Duration,
     /// Whether to act like a GPU, which makes the worker look ahead.
     pub asynchronous: bool,
+    pub drafting: Drafting,
+    /// For each step so far, how many drafts it had, and whether it was submitted before the last was waited for.
+    pub steps: Arc<Mutex<Vec<(usize, bool)>>>,
     script: Box<Script>,
     submitted: Vec<Chunk>,
     sampled: Option<Result<StepOutput, StepError>>,
@@ -69,8 +72,16 @@ impl FakeRunner {
             bytes_per_feature: 64,
             tokens_per_feature: 1,
         };
-        let script = Box::new(script);
-        Self { info, step_time: Duration::ZERO, asynchronous: false, script, submitted: Vec::new(), sampled: None }
+        Self {
+            info,
+            step_time: Duration::ZERO,
+            asynchronous: false,
+            drafting: Drafting::Off,
+            steps: Arc::default(),
+            script: Box::new(script),
+            submitted: Vec::new(),
+            sampled: None,
+        }
     }
 
     /// Answers each prompt with the tokens that `reply` gives, and then repeats the last of them.
@@ -135,6 +146,8 @@ impl Runner for FakeRunner {
 
     fn submit(&mut self, plan: &Plan) -> Result<(), StepError> {
         self.submitted.clone_from(&plan.chunks);
+        let drafts = plan.chunks.iter().map(|chunk| chunk.drafts.len()).sum();
+        self.steps.lock().unwrap().push((drafts, self.sampled.is_some()));
         Ok(())
     }
 
@@ -158,6 +171,16 @@ impl Runner for FakeRunner {
 
     fn memory(&self) -> MemoryUse {
         MemoryUse { weights: 1 << 20, active: 2 << 20, pooled: 1 << 10, peak: 3 << 20, limit: 2 << 30, offload: None }
+    }
+
+    fn drafting(&self) -> Drafting {
+        self.drafting
+    }
+
+    /// The draft model follows the same script.
+    fn draft(&mut self, rows: &[DraftRow<'_>]) -> Result<Vec<Option<Sampled>>, StepError> {
+        assert!(self.sampled.is_none(), "a step is in flight");
+        rows.iter().map(|row| self.sample_row(&row.next)).collect()
     }
 }
 

@@ -1,5 +1,7 @@
 //! The handle that every kernel is a method of.
 
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
 use crate::{
     pool::Pool,
     rows::{RowsMut, piece},
@@ -15,6 +17,7 @@ pub struct Cpu {
     pub(crate) isa: Isa,
     /// Whether a matmul may round its activations to integers even where the weights have f32 scales.
     pub(crate) always_rounds: bool,
+    is_batch_invariant: AtomicBool,
 }
 
 impl Cpu {
@@ -29,12 +32,22 @@ impl Cpu {
     }
 
     fn with_isa(threads: usize, isa: Isa) -> Self {
-        Self { pool: Pool::new(threads), isa, always_rounds: false }
+        Self { pool: Pool::new(threads), isa, always_rounds: false, is_batch_invariant: AtomicBool::new(false) }
     }
 
     /// For a 16-bit model, whose f32 scales are there to hold its weights exactly, and do not ask for f32 arithmetic.
     pub fn rounding_activations(self) -> Self {
         Self { always_rounds: true, ..self }
+    }
+
+    /// While it is on, matmuls and attention give each token the very bits that it would get by itself, as they do for
+    /// one token. That is slower for more than a few.
+    pub fn set_batch_invariant(&self, on: bool) {
+        self.is_batch_invariant.store(on, Relaxed);
+    }
+
+    pub(crate) fn is_batch_invariant(&self) -> bool {
+        self.is_batch_invariant.load(Relaxed)
     }
 
     /// Runs `task` on every item, `grain` of them at a time.

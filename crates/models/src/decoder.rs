@@ -3,7 +3,10 @@
 use tailrace_ops::{Batch, Fused, HiddenStates, LayerCacheSpec, Linear, Matrix, Norm, Ops, Pointwise};
 use tailrace_types::TokenId;
 
-use crate::layers::{ForwardContext, Layer, PerLayerEmbedding};
+use crate::{
+    MtpHead,
+    layers::{ForwardContext, Layer, PerLayerEmbedding},
+};
 
 /// A language model. The KV cache is passed in with each batch.
 pub trait LanguageModel {
@@ -18,6 +21,10 @@ pub trait LanguageModel {
 
     /// In f32.
     fn logits(&self, ops: &Ops, hidden: &HiddenStates) -> HiddenStates;
+
+    fn mtp_head(&self) -> Option<&MtpHead> {
+        None
+    }
 }
 
 #[derive(Debug, Clone)]
@@ -43,6 +50,7 @@ pub(crate) struct Decoder {
     pub lm_head: Linear,
     pub logit_scale: f32,
     pub logit_cap: Option<f32>,
+    pub mtp_head: Option<MtpHead>,
 }
 
 impl LanguageModel for Decoder {
@@ -77,5 +85,9 @@ impl LanguageModel for Decoder {
         let fused = Fused { norm: self.norm.as_ref(), scale: self.logit_scale, f32_output: true, ..Fused::default() };
         let logits = ops.linear(hidden, &self.lm_head, fused);
         self.logit_cap.map_or(logits.clone(), |cap| ops.pointwise(&logits, Pointwise::SoftCap(cap)))
+    }
+
+    fn mtp_head(&self) -> Option<&MtpHead> {
+        self.mtp_head.as_ref()
     }
 }

@@ -5,6 +5,7 @@ mod decoder;
 mod families;
 mod layers;
 mod load;
+mod mtp;
 mod vision;
 mod weights;
 
@@ -12,5 +13,6 @@ pub use config::Config;
 pub use decoder::{LanguageModel, ModelSpec};
 pub use families::{check_family, supported_families};
 pub use load::{LoadedModel, dry_run, export, load, load_matrix};
+pub use mtp::MtpHead;
 pub use vision::VisionTower;
 pub use weights::{Adapter, Checkpoint, ExpertOffload, Export, Footprint, Header, LoadOptions, shard_names};

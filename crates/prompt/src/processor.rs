@@ -158,6 +158,16 @@ impl Processor {
     }
 
     /// One more than the tokenizer's highest id.
+    /// The first ordinary token that is other text in the two vocabularies. Models of one family differ in the tokens
+    /// that were added to theirs, so those do not count.
+    pub fn first_unlike_token(&self, other: &Self) -> Option<TokenId> {
+        let [ours, theirs] = [self, other].map(|processor| &processor.tokenizer.vocabulary);
+        let is_unlike = |&token: &TokenId| {
+            !ours.is_added(token) && !theirs.is_added(token) && ours.bytes(token) != theirs.bytes(token)
+        };
+        (0..ours.len().min(theirs.len()) as TokenId).find(is_unlike)
+    }
+
     pub fn vocab_size(&self) -> usize {
         self.tokenizer.vocabulary.len()
     }

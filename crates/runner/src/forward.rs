@@ -8,6 +8,7 @@ use tailrace_ops::{Batch, BatchSequence, HiddenStates, KvCache, Ops, Token, Unco
 use tailrace_types::{Chunk, Input, SequenceId, TileKey, TokenId};
 
 use crate::{
+    drafting::HeadInput,
     logprobs::DeviceLogprobs,
     positions::{image_tokens, positions},
 };
@@ -38,6 +39,7 @@ pub(crate) struct ForwardOutput {
     /// For each chunk that asked, its logprobs, `LOGPROB_ROWS` rows at a time.
     pub prompt_logprobs: Vec<Vec<DeviceLogprobs>>,
     pub uncommitted: Uncommitted,
+    pub head_input: Option<HeadInput>,
 }
 
 /// A chunk that samples.
@@ -70,12 +72,16 @@ impl Forward<'_> {
         let is_plain_decode = samples_every_row && batch.token_count() == chunks.len() && !wants_prompt_logprobs;
         batch.allow_cuda_graph = is_plain_decode && splices.is_empty() && self.loaded.offload.is_none();
 
+        let has_head = model.mtp_head().is_some();
+        let needs_every_row = wants_prompt_logprobs || has_head;
         let mut prompt_logprobs = Vec::new();
+        let mut head_input = None;
         let logits = ops.step(&mut batch, |batch| {
             let x = spliced(model.embed(ops, batch), &splices);
             let mut hidden =
-                model.forward(ops, x, batch, (!samples_every_row && !wants_prompt_logprobs).then_some(&sampled_rows));
-            if wants_prompt_logprobs {
+                model.forward(ops, x, batch, (!samples_every_row && !needs_every_row).then_some(&sampled_rows));
+            if needs_every_row {
+                head_input = has_head.then(|| HeadInput::new(hidden.clone(), chunks, batch, &sampled_rows));
                 let of_chunks =
                     chunks.iter().zip(&rows).filter_map(|(chunk, rows)| self.prompt_logprobs(chunk, rows, &hidden));
                 prompt_logprobs = of_chunks.collect();
@@ -84,7 +90,7 @@ impl Forward<'_> {
             if sampled_rows.is_empty() { hidden } else { model.logits(ops, &hidden) }
         });
         let logits = (!sampled_rows.is_empty()).then_some(logits);
-        ForwardOutput { logits, sampling, prompt_logprobs, uncommitted: batch.uncommitted }
+        ForwardOutput { logits, sampling, prompt_logprobs, uncommitted: batch.uncommitted, head_input }
     }
 
     fn pack<'a>(&self, chunks: &[Chunk], cache: &'a mut KvCache) -> Batch<'a> {

@@ -1,6 +1,7 @@
 //! Runs the scheduler's plans on a model: it keeps the pool of KV blocks, packs batches and samples tokens.
 
 mod actions;
+mod drafting;
 mod forward;
 mod load;
 mod logprobs;
@@ -17,6 +18,7 @@ mod single_sequence;
 mod tally;
 mod warm_up;
 
+pub use drafting::{DrafterKind, DrafterPlan, Speculation};
 pub use load::release_memory;
 pub use memory::MemoryPlan;
 pub use pool::Demand;

@@ -5,7 +5,7 @@ use tailrace_mlx::device;
 use tailrace_models::{Checkpoint, LoadOptions, VisionTower, load};
 use tailrace_types::ModelInfo;
 
-use crate::{MemoryPlan, ModelRunner, Settings, tally::Tally, warm_up::warm_up};
+use crate::{DrafterKind, MemoryPlan, ModelRunner, Settings, drafting::Drafters, tally::Tally, warm_up::warm_up};
 
 impl ModelRunner {
     /// Plans memory, loads the weights and warms up. The runner belongs to the calling thread.
@@ -20,8 +20,9 @@ impl ModelRunner {
             );
         }
         tailrace_mlx::catch(|| settings.limit_memory(&ops, plan.limit, plan.program, plan.pool))?;
-        let loaded =
-            load(checkpoint, &ops, &LoadOptions { expert_slots: plan.expert_slots, ..settings.load_options() })?;
+        let mtp_head = plan.drafter.kind == DrafterKind::Head;
+        let options = LoadOptions { expert_slots: plan.expert_slots, mtp_head, ..settings.load_options() };
+        let loaded = load(checkpoint, &ops, &options)?;
         let spec = loaded.model.spec();
         let info = ModelInfo {
             vocab_size: spec.vocab_size,
@@ -29,7 +30,7 @@ impl ModelRunner {
             short_context: spec.short_context,
             bidirectional_tokens: loaded.tower.as_ref().map_or(0, VisionTower::bidirectional_features),
             takes_images: loaded.tower.is_some(),
-            kv_cache: plan.demand.spec,
+            kv_cache: plan.kv_cache_spec(),
             pool: plan.pool_size(),
             has_own_memory: settings.has_own_memory(),
             max_sequences: plan.demand.max_sequences,
@@ -43,6 +44,7 @@ impl ModelRunner {
         };
         let mut runner =
             tailrace_mlx::catch(|| Self::new(ops, loaded, plan, info)).context("cannot reserve the KV cache")?;
+        runner.drafters = Drafters::load(settings, runner.ops(), runner.plan())?;
         runner.shared = settings.shared_limit.map(|limit| (limit, Tally::join()));
         warm_up(&mut runner, settings).context("the model failed its first steps")?;
         Ok(runner)

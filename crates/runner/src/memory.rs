@@ -4,9 +4,11 @@ use anyhow::{Result, bail, ensure};
 use tailrace_mlx::{Dtype, device::Device};
 use tailrace_models::{Checkpoint, Footprint, LoadedModel, VisionTower, dry_run};
 use tailrace_ops::{Form, LayerCacheSpec, Ops};
-use tailrace_types::{PoolSize, open_tile_bytes, recent_tile_bytes};
+use tailrace_types::{KvCacheSpec, PoolSize, logit_rows, open_tile_bytes, recent_tile_bytes};
 
-use crate::{Demand, Settings, forward::LOGPROB_ROWS, machine::default_limit, settings::CPU_POOL_BYTES};
+use crate::{
+    Demand, DrafterKind, DrafterPlan, Settings, forward::LOGPROB_ROWS, machine::default_limit, settings::CPU_POOL_BYTES,
+};
 
 const MIB: usize = 1 << 20;
 /// More memory than any machine has.
@@ -51,7 +53,9 @@ pub struct MemoryPlan {
     pub scratch: usize,
     /// The share of `scratch` that freed buffers may take.
     pub pool: usize,
+    /// It includes the drafter's share of each block.
     pub demand: Demand,
+    pub drafter: DrafterPlan,
     /// On a CPU the limit bounds the whole process.
     covers_host: bool,
     /// The portable form holds one of this many arrays twice while it grows.
@@ -68,7 +72,13 @@ impl MemoryPlan {
         ensure!(settings.kv_bits.is_none_or(|bits| bits == 8), "the KV cache can be quantised to 8 bits only");
         let dry_model = dry_run(checkpoint, ops, &settings.load_options())?;
         let limit = settings.memory_limit.map_or_else(|| default_limit(settings.device), Ok)?;
-        let plan_for = |max_sequences| Self::for_sequences(&dry_model, settings, ops, limit, max_sequences);
+        let drafter = DrafterPlan::new(settings, ops)?;
+        let head = DrafterPlan::head(checkpoint, &dry_model, settings, ops);
+        let plan_for = |max_sequences| {
+            let plan = |drafter| Self::for_sequences(&dry_model, drafter, settings, ops, limit, max_sequences);
+            let without = plan(drafter);
+            head.map(plan).filter(|with| with.has_room_for_its_head(&without)).unwrap_or(without)
+        };
         let usual = plan_for(settings.max_sequences.unwrap_or(USUAL_SEQUENCES));
         if settings.max_sequences.is_some() || !settings.has_own_memory() {
             return Ok(usual);
@@ -81,6 +91,7 @@ impl MemoryPlan {
 
     fn for_sequences(
         dry_model: &LoadedModel,
+        drafter: DrafterPlan,
         settings: &Settings,
         ops: &Ops,
         limit: usize,
@@ -96,7 +107,10 @@ impl MemoryPlan {
             * (footprint.widest_matmul
                 + footprint.held_width
                 + (2 + tower.map_or(1, VisionTower::feature_depth)) * spec.hidden_size);
-        let activations = text.max(tower.map_or(0, VisionTower::most_activations));
+        let verifying = logit_rows(max_sequences) * (text / step_tokens + drafter.kept_per_token(spec));
+        let activations = text
+            .max(if drafter.kind == DrafterKind::Off { 0 } else { verifying })
+            .max(tower.map_or(0, VisionTower::most_activations));
         // A lazy graph allocates ahead of the device, and keeps the intermediates that tuned ops never make.
         // CUDA keeps the experts' outputs in f32.
         let copies = match (ops.form(), settings.device) {
@@ -105,7 +119,7 @@ impl MemoryPlan {
             (Form::Tuned, _) => 1,
         };
         let activations = copies * activations * ops.activation_dtype().size();
-        let logits = max_sequences.max(LOGPROB_ROWS) * spec.vocab_size * Dtype::F32.size();
+        let logits = logit_rows(max_sequences).max(LOGPROB_ROWS) * spec.vocab_size * Dtype::F32.size();
         let logits = if footprint.adapts_head { 2 * logits } else { logits };
         let (program, pool) = match settings.device {
             Device::Cpu => (
@@ -127,12 +141,14 @@ impl MemoryPlan {
             expert_slots: settings.load.expert_slots.filter(|&slots| slots < footprint.experts),
             footprint,
             program,
-            scratch: activations + logits + pool,
+            scratch: activations + logits + pool + drafter.scratch,
             pool,
             demand: Demand::new(dry_model, settings, ops, max_sequences),
+            drafter,
             covers_host: settings.device == Device::Cpu,
             growing_arrays: (ops.form() == Form::Portable && kv_layers > 0).then_some(2 * kv_layers),
         };
+        plan.demand.spec.full_block_bytes += drafter.block_bytes;
         if settings.load.expert_slots.is_none() && plan.footprint.experts > 0 {
             plan.offload_if_short();
         }
@@ -140,7 +156,19 @@ impl MemoryPlan {
     }
 
     pub fn weights(&self) -> usize {
-        self.footprint.weights(self.expert_slots)
+        self.footprint.weights(self.expert_slots) + self.drafter.weights
+    }
+
+    /// Of the model's own KV cache. A head has a layer in that, and a draft model has a cache apart.
+    pub(crate) fn kv_cache_spec(&self) -> KvCacheSpec {
+        let apart = if self.drafter.kind == DrafterKind::Model { self.drafter.block_bytes } else { 0 };
+        KvCacheSpec { full_block_bytes: self.demand.spec.full_block_bytes - apart, ..self.demand.spec }
+    }
+
+    /// Nobody asked for the head, so it may cost no expert its place, and a sequence only a quarter of its reach.
+    fn has_room_for_its_head(&self, without: &Self) -> bool {
+        let least = (without.longest_sequence() / 4 * 3).max(FEWEST_ENTRIES.min(self.demand.context_length));
+        self.expert_slots.is_none() && self.longest_sequence() >= least
     }
 
     /// What is left for sequences, cached prefixes and image encodings.
@@ -205,6 +233,9 @@ impl MemoryPlan {
         }
         if self.dtype == Dtype::F32 {
             remedies.push("--dtype bf16".into());
+        }
+        if self.drafter.kind == DrafterKind::Model {
+            remedies.push("no --draft-model".into());
         }
         if self.footprint.tower > 0 {
             remedies.push("--text-only".into());

@@ -8,7 +8,7 @@ use tailrace_types::{Logprobs, Sampled};
 use crate::{
     forward::{ForwardOutput, LastSampled, SamplingChunk},
     logprobs::DeviceLogprobs,
-    sampling::sampling_params,
+    sampling::Sampler,
 };
 
 /// A step whose results are on their way to the host.
@@ -26,16 +26,17 @@ pub(crate) struct PendingOutput {
 impl PendingOutput {
     pub fn start(
         ops: &Ops,
+        sampler: &mut Sampler,
         step: ForwardOutput,
         exports: Vec<Exported>,
         rows: &[SampleRow<'_>],
     ) -> (Self, Option<LastSampled>) {
         let count = step.logits.as_ref().map_or(0, |logits| logits.count());
         assert_eq!(rows.len(), count, "each sampled position needs its sampling parameters");
-        let tokens = step
-            .logits
-            .as_ref()
-            .map(|logits| ops.sample(logits, &rows.iter().map(sampling_params).collect::<Vec<_>>()));
+        let owned = step.sampling.iter().flat_map(|chunk| {
+            (0..=chunk.drafts.len()).map(move |drafts| (chunk.sequence, drafts, &rows[chunk.row + drafts]))
+        });
+        let tokens = step.logits.as_ref().map(|logits| ops.sample(logits, &sampler.params(owned)));
         let asked: Vec<_> = rows.iter().map(|row| row.logprobs).collect();
         let logprobs = match (&step.logits, &tokens, asked.iter().flatten().max()) {
             (Some(logits), Some(tokens), Some(&top)) => Some(DeviceLogprobs::new(ops, logits, tokens, top)),

@@ -2,17 +2,19 @@
 
 use std::collections::HashMap;
 
-use tailrace_engine::{MemoryUse, OffloadUse, Runner, SampleRow, StepError, StepOutput};
+use tailrace_engine::{DraftRow, Drafting, MemoryUse, OffloadUse, Runner, SampleRow, StepError, StepOutput};
 use tailrace_mlx::device::{self, Device};
 use tailrace_models::{LanguageModel, LoadedModel};
 use tailrace_ops::{Exported, Form, KvCache, Ops};
-use tailrace_types::{ModelInfo, Plan};
+use tailrace_types::{ModelInfo, Plan, Sampled};
 
 use crate::{
     MemoryPlan,
     actions::Caches,
+    drafting::Drafters,
     forward::{Forward, ForwardOutput, LastSampled},
     output::PendingOutput,
+    sampling::Sampler,
     tally::Tally,
 };
 
@@ -22,6 +24,8 @@ pub struct ModelRunner {
     plan: MemoryPlan,
     info: ModelInfo,
     caches: Caches,
+    sampler: Sampler,
+    pub(crate) drafters: Drafters,
     submitted: Option<(ForwardOutput, Vec<Exported>)>,
     pending_output: Option<PendingOutput>,
     last_sampled: Option<LastSampled>,
@@ -38,6 +42,8 @@ impl ModelRunner {
             plan,
             info,
             caches: Caches { kv, encodings: HashMap::new() },
+            sampler: Sampler::default(),
+            drafters: Drafters::default(),
             submitted: None,
             pending_output: None,
             last_sampled: None,
@@ -94,6 +100,7 @@ impl ModelRunner {
             self.submitted = None;
             self.pending_output = None;
             self.last_sampled = None;
+            self.drafters.forget();
             if self.ops.is_lost() {
                 StepError::DeviceLost(error.to_string())
             } else if self.loaded.offload.as_ref().is_some_and(|offload| offload.checkpoint_changed.get()) {
@@ -130,8 +137,14 @@ impl Runner for ModelRunner {
 
     fn sample(&mut self, rows: &[SampleRow<'_>]) -> Result<(), StepError> {
         self.guarded(|runner| {
-            let (step, exports) = runner.submitted.take().expect("a step is submitted before it is sampled");
-            let (pending_output, last_sampled) = PendingOutput::start(&runner.ops, step, exports, rows);
+            let (mut step, exports) = runner.submitted.take().expect("a step is submitted before it is sampled");
+            let head_input = step.head_input.take();
+            let (pending_output, last_sampled) =
+                PendingOutput::start(&runner.ops, &mut runner.sampler, step, exports, rows);
+            if let Some((head, input)) = runner.loaded.model.mtp_head().zip(head_input) {
+                let sampled = last_sampled.as_ref().map(|last| &last.tokens);
+                runner.drafters.head.follow(&runner.ops, head, &mut runner.caches.kv, input, sampled);
+            }
             runner.pending_output = Some(pending_output);
             runner.last_sampled = last_sampled;
         })
@@ -148,10 +161,28 @@ impl Runner for ModelRunner {
         })
     }
 
+    fn drafting(&self) -> Drafting {
+        self.plan.drafter.kind.drafting()
+    }
+
+    fn draft(&mut self, rows: &[DraftRow<'_>]) -> Result<Vec<Option<Sampled>>, StepError> {
+        self.guarded(|Self { ops, loaded, caches, drafters, last_sampled, .. }| {
+            let guesses = match (&mut drafters.model, loaded.model.mtp_head(), last_sampled) {
+                (Some(model), ..) => model.guess(ops, rows),
+                (None, Some(head), Some(last)) => {
+                    drafters.head.guess(ops, (head, loaded.tower.as_ref()), &mut caches.kv, last, rows)
+                }
+                _ => None,
+            };
+            drafters.sample(ops, rows, guesses)
+        })
+    }
+
     fn memory(&self) -> MemoryUse {
         let device::Memory { active, pooled, peak } = tailrace_mlx::catch(|| self.ops.memory()).unwrap_or_default();
         // MLX counts the whole pool, but on a CPU the part that was never written takes no memory.
-        let untouched = if self.is_tuned_cpu() { self.caches.kv.untouched_bytes() } else { 0 };
+        let of_draft_model = self.drafters.model.as_ref().map_or(0, |model| model.untouched_bytes());
+        let untouched = if self.is_tuned_cpu() { self.caches.kv.untouched_bytes() + of_draft_model } else { 0 };
         let [active, peak] = [active, peak].map(|bytes| bytes.saturating_sub(untouched));
         let own = device::Memory { active, pooled, peak };
         let (limit, device::Memory { active, pooled, peak }) =

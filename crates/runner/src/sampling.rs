@@ -4,15 +4,50 @@ use std::collections::HashMap;
 
 use tailrace_engine::SampleRow;
 use tailrace_ops::{LogitAdjustment, SamplingParams};
-use tailrace_types::TokenId;
+use tailrace_types::{Sampling, SequenceId, TokenId};
 
 /// Below this, dividing by the temperature could overflow, and the sample is the best token anyway.
 const LOWEST_TEMPERATURE: f32 = 1e-5;
 
-pub(crate) fn sampling_params<'a>(row: &SampleRow<'a>) -> SamplingParams<'a> {
+/// Keeps the penalties of the sequences that it last served, so that a step counts only their new tokens.
+#[derive(Default)]
+pub(crate) struct Sampler(HashMap<SequenceId, Penalties>);
+
+#[derive(Default)]
+struct Penalties {
+    adjustments: Vec<LogitAdjustment>,
+    /// Each token's index among them.
+    places: HashMap<TokenId, usize>,
+    /// The generated tokens that have been counted, and how often each occurs.
+    counted: usize,
+    counts: HashMap<TokenId, usize>,
+}
+
+impl Sampler {
+    /// Each row comes with its sequence, and with how many of its last generated tokens are drafts.
+    pub fn params<'a, 'b: 'a>(
+        &mut self,
+        rows: impl Iterator<Item = (SequenceId, usize, &'a SampleRow<'b>)>,
+    ) -> Vec<SamplingParams<'b>> {
+        let mut earlier = std::mem::take(&mut self.0);
+        let mut adjustments = |sequence, drafts: usize, row: &SampleRow<'_>| {
+            if !counts_replies(row.sampling) && row.sampling.logit_bias.is_empty() {
+                return Vec::new();
+            }
+            let start = || earlier.remove(&sequence).unwrap_or_else(|| Penalties::new(row));
+            let penalties = self.0.entry(sequence).or_insert_with(start);
+            let (known, drafts) = row.generated.split_at(row.generated.len() - drafts);
+            penalties.count(row.sampling, known);
+            penalties.with_drafts(row.sampling, drafts)
+        };
+        rows.map(|(sequence, drafts, row)| sampling_params(row, adjustments(sequence, drafts, row))).collect()
+    }
+}
+
+fn sampling_params<'a>(row: &SampleRow<'a>, adjustments: Vec<LogitAdjustment>) -> SamplingParams<'a> {
     let sampling = row.sampling;
     SamplingParams {
-        adjustments: adjustments(row),
+        adjustments,
         allowed: row.allowed,
         temperature: if sampling.temperature < LOWEST_TEMPERATURE { 0.0 } else { sampling.temperature },
         top_k: sampling.top_k,
@@ -23,23 +58,61 @@ pub(crate) fn sampling_params<'a>(row: &SampleRow<'a>) -> SamplingParams<'a> {
     }
 }
 
-fn adjustments(row: &SampleRow<'_>) -> Vec<LogitAdjustment> {
-    fn entry(by_token: &mut HashMap<TokenId, LogitAdjustment>, token: TokenId) -> &mut LogitAdjustment {
-        by_token.entry(token).or_insert(LogitAdjustment { token, repetition: 1.0, add: 0.0 })
+fn counts_replies(sampling: &Sampling) -> bool {
+    sampling.presence_penalty != 0.0 || sampling.frequency_penalty != 0.0 || sampling.repetition_penalty != 1.0
+}
+
+/// Adjusts for a generated token that had occurred this many times before.
+fn penalize(adjustment: &mut LogitAdjustment, sampling: &Sampling, before: usize) {
+    adjustment.repetition = sampling.repetition_penalty;
+    adjustment.add -= sampling.frequency_penalty + if before == 0 { sampling.presence_penalty } else { 0.0 };
+}
+
+fn neutral(token: TokenId) -> LogitAdjustment {
+    LogitAdjustment { token, repetition: 1.0, add: 0.0 }
+}
+
+impl Penalties {
+    fn new(row: &SampleRow<'_>) -> Self {
+        let sampling = row.sampling;
+        let mut penalties = Self::default();
+        sampling.logit_bias.iter().for_each(|&(token, bias)| penalties.entry(token).add += bias);
+        if sampling.repetition_penalty != 1.0 {
+            row.prompt.iter().for_each(|&token| penalties.entry(token).repetition = sampling.repetition_penalty);
+        }
+        penalties
     }
-    let sampling = row.sampling;
-    let mut by_token = HashMap::new();
-    if sampling.presence_penalty != 0.0 || sampling.frequency_penalty != 0.0 {
-        row.generated.iter().for_each(|&token| entry(&mut by_token, token).add -= sampling.frequency_penalty);
-        by_token.values_mut().for_each(|adjustment| adjustment.add -= sampling.presence_penalty);
+
+    fn entry(&mut self, token: TokenId) -> &mut LogitAdjustment {
+        let place = *self.places.entry(token).or_insert(self.adjustments.len());
+        if place == self.adjustments.len() {
+            self.adjustments.push(neutral(token));
+        }
+        &mut self.adjustments[place]
     }
-    if sampling.repetition_penalty != 1.0 {
-        for &token in row.prompt.iter().chain(row.generated) {
-            entry(&mut by_token, token).repetition = sampling.repetition_penalty;
+
+    fn count(&mut self, sampling: &Sampling, generated: &[TokenId]) {
+        for &token in &generated[std::mem::replace(&mut self.counted, generated.len())..] {
+            let count = self.counts.entry(token).or_default();
+            let before = std::mem::replace(count, *count + 1);
+            penalize(self.entry(token), sampling, before);
         }
     }
-    sampling.logit_bias.iter().for_each(|&(token, bias)| entry(&mut by_token, token).add += bias);
-    by_token.into_values().collect()
+
+    /// The very numbers that counting the drafts would give, since they take the same steps.
+    fn with_drafts(&self, sampling: &Sampling, drafts: &[TokenId]) -> Vec<LogitAdjustment> {
+        let mut all = self.adjustments.clone();
+        for (index, &token) in drafts.iter().enumerate() {
+            let added = (self.adjustments.len()..all.len()).find(|&place| all[place].token == token);
+            let place = self.places.get(&token).copied().or(added).unwrap_or_else(|| {
+                all.push(neutral(token));
+                all.len() - 1
+            });
+            let drafted = drafts[..index].iter().filter(|&&earlier| earlier == token).count();
+            penalize(&mut all[place], sampling, self.counts.get(&token).unwrap_or(&0) + drafted);
+        }
+        all
+    }
 }
 
 /// SplitMix64's output function.
@@ -52,8 +125,6 @@ fn scramble(value: u64) -> u64 {
 
 #[cfg(test)]
 mod tests {
-    use tailrace_types::Sampling;
-
     use super::*;
 
     #[test]
@@ -67,8 +138,13 @@ mod tests {
         };
         let row =
             SampleRow { sampling: &sampling, prompt: &[1, 2], generated: &[2, 3, 2], allowed: None, logprobs: None };
-        let mut actual: Vec<_> = adjustments(&row).iter().map(|it| (it.token, it.repetition, it.add)).collect();
-        actual.sort_by_key(|adjustment| adjustment.0);
-        assert_eq!(actual, [(1, 1.5, 0.0), (2, 1.5, 2.0), (3, 1.5, -0.75), (9, 1.0, -1.0)]);
+        // The same row again and again, as its drafts become known tokens.
+        let mut sampler = Sampler::default();
+        for drafts in [3, 2, 0] {
+            let params = sampler.params([(7, drafts, &row)].into_iter()).remove(0);
+            let mut actual: Vec<_> = params.adjustments.iter().map(|it| (it.token, it.repetition, it.add)).collect();
+            actual.sort_by_key(|adjustment| adjustment.0);
+            assert_eq!(actual, [(1, 1.5, 0.0), (2, 1.5, 2.0), (3, 1.5, -0.75), (9, 1.0, -1.0)]);
+        }
     }
 }

@@ -7,6 +7,8 @@ use tailrace_mlx::{
 use tailrace_models::{Checkpoint, LoadOptions, dry_run};
 use tailrace_ops::{Form, KvFormat, Ops};
 
+use crate::Speculation;
+
 /// The most that freed buffers take on a CPU.
 pub(crate) const CPU_POOL_BYTES: usize = 24 << 20;
 
@@ -30,6 +32,7 @@ pub struct Settings {
     pub max_kv_size: Option<usize>,
     /// Eight quantises keys and values. `None` keeps them in the model's precision.
     pub kv_bits: Option<usize>,
+    pub speculation: Speculation,
 }
 
 impl Settings {

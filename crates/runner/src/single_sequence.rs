@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use tailrace_engine::{Runner, SampleRow, StepError};
+use tailrace_engine::{DraftRow, Runner, SampleRow, StepError};
 use tailrace_types::{
     Action, BLOCK_SIZE, BlockId, BlockTables, Chunk, Input, Plan, Sampled, Sampling, SequenceId, TokenId, Trim,
 };
@@ -57,8 +57,31 @@ impl<'a> SingleSequence<'a> {
 
     /// Runs `tokens` as one chunk, and samples the token after them.
     pub fn step(&mut self, tokens: &[TokenId]) -> Result<Sampled, StepError> {
+        let chunk = self.next_chunk(tokens)?;
+        self.num_computed_tokens += tokens.len();
+        self.runner.submit(&Plan { actions: std::mem::take(&mut self.actions), chunks: vec![chunk] })?;
+        let row =
+            SampleRow { sampling: &self.sampling, prompt: &[], generated: &[], allowed: None, logprobs: self.logprobs };
+        self.runner.sample(&[row])?;
+        let start = Instant::now();
+        let sampled = self.runner.wait()?.sampled.remove(0);
+        self.waited += start.elapsed();
+        sampled.ok_or_else(|| {
+            StepError::Failed("the logits are not numbers; if the precision is f16, try --dtype bf16".into())
+        })
+    }
+
+    /// Has the draft model or head, if there is one, guess after a step. It is told that every token is zero.
+    pub(crate) fn draft(&mut self) -> Result<(), StepError> {
+        let chunk = &self.next_chunk(&[0])?;
+        let prompt = &vec![0; self.num_computed_tokens + 1];
+        let next = SampleRow { sampling: &self.sampling, prompt, generated: &[], allowed: None, logprobs: Some(0) };
+        self.runner.draft(&[DraftRow { chunk, next }]).map(drop)
+    }
+
+    fn next_chunk(&mut self, tokens: &[TokenId]) -> Result<Chunk, StepError> {
         self.make_room(self.num_computed_tokens - self.trimmed.len() + tokens.len())?;
-        let chunk = Chunk {
+        Ok(Chunk {
             sequence: SequenceId::MAX,
             tables: self.tables.clone(),
             recurrent: (!self.runner.info().kv_cache.can_rewind()).then_some(0),
@@ -70,17 +93,6 @@ impl<'a> SingleSequence<'a> {
             drafts: Vec::new(),
             sample: true,
             prompt_logprobs: None,
-        };
-        self.num_computed_tokens += tokens.len();
-        self.runner.submit(&Plan { actions: std::mem::take(&mut self.actions), chunks: vec![chunk] })?;
-        let row =
-            SampleRow { sampling: &self.sampling, prompt: &[], generated: &[], allowed: None, logprobs: self.logprobs };
-        self.runner.sample(&[row])?;
-        let start = Instant::now();
-        let sampled = self.runner.wait()?.sampled.remove(0);
-        self.waited += start.elapsed();
-        sampled.ok_or_else(|| {
-            StepError::Failed("the logits are not numbers; if the precision is f16, try --dtype bf16".into())
         })
     }
 

@@ -12,7 +12,8 @@ use crate::{ModelRunner, Settings, SingleSequence};
 /// waits for one.
 pub(crate) fn warm_up(runner: &mut ModelRunner, settings: &Settings) -> Result<(), StepError> {
     if settings.device == Device::Cpu {
-        return SingleSequence::new(runner).step(&[0, 0]).map(drop);
+        let mut sequence = SingleSequence::new(runner);
+        return sequence.step(&[0, 0]).and_then(|_| sequence.draft());
     }
     capture_graphs(runner)?;
     let longest = runner.plan().longest_sequence().min(settings.prefill_chunk_size);
@@ -23,6 +24,7 @@ pub(crate) fn warm_up(runner: &mut ModelRunner, settings: &Settings) -> Result<(
     let mut sequence = SingleSequence::new(runner);
     sequence.step(&[0; 4])?;
     sequence.step(&[0])?;
+    sequence.draft()?;
     sequence.trim(1, 1);
     sequence.sampling = Sampling { temperature: 1.0, top_k: 2, top_p: 0.5, ..Sampling::default() };
     sequence.logprobs = Some(1);

@@ -1,4 +1,4 @@
-//! Spends a step's token budget: on decoding sequences first, then on prefills and their tiles, then on drafts.
+//! Spends a step's token budget: on decoding sequences first, then on prefills and their tiles.
 
 use std::ops::Range;
 
@@ -20,6 +20,7 @@ impl Scheduler {
         // However many streams there are, prompts advance.
         let whole = self.limits.config.prefill_chunk_size.saturating_sub(decoded).max(1);
         let mut budget = whole;
+        builder.record.only_decodes = decoded > 0 && prefilling.is_empty();
         for id in self.prefill_order(prefilling) {
             if budget == 0 {
                 break;
@@ -28,9 +29,6 @@ impl Scheduler {
             if self.encode_tiles(id, &mut budget, may_overspend, builder) && budget > 0 {
                 budget = budget.saturating_sub(self.push_chunk(id, budget, builder));
             }
-        }
-        if decoded < self.limits.config.prefill_chunk_size {
-            (0..decoded).for_each(|index| budget -= self.add_drafts(index, budget, builder));
         }
     }
 
@@ -134,26 +132,5 @@ impl Scheduler {
         });
         builder.record.involved.insert(id);
         span.len()
-    }
-
-    /// Adds its drafter's guesses to a decoding chunk, and returns how many.
-    fn add_drafts(&mut self, index: usize, budget: usize, builder: &mut PlanBuilder) -> usize {
-        let scheduled = &mut builder.record.chunks[index];
-        let sequence = self.sequences.get_mut(&scheduled.sequence).expect("the sequence is running");
-        let final_target = sequence.final_target();
-        let (Some(drafter), Some(running)) = (&mut sequence.drafter, &mut sequence.running) else { return 0 };
-        let history = &sequence.history;
-        let most = budget.min(final_target.min(history.window.next_trim(running.trims)) - scheduled.tokens.end);
-        let mut drafts = drafter.propose(&history.prompt.tokens, history.generated(), most);
-        let known = scheduled.tokens.end - history.window.trimmed(running.trims).len();
-        let room = self.cache.allocator.allocate_up_to(&mut running.allocation, known + drafts.len().min(most));
-        drafts.truncate(room - known);
-
-        let chunk = &mut builder.chunks[index];
-        chunk.tables = running.allocation.tables().clone();
-        chunk.drafts.clone_from(&drafts);
-        scheduled.sampled_rows += drafts.len();
-        scheduled.drafts = drafts;
-        chunk.drafts.len()
     }
 }

@@ -41,7 +41,7 @@ impl Scheduler {
             running.num_computed_tokens += accepted;
             self.cache.allocator.truncate(&mut running.allocation, running.num_computed_tokens - trimmed);
             self.totals.draft_tokens += chunk.drafts.len() as u64;
-            self.totals.accepted_draft_tokens += accepted as u64;
+            sequence.rejected_draft_tokens += chunk.drafts.len() - accepted;
         }
         sequence.samples_in_flight -= chunk.sampled_rows.min(1);
 
@@ -50,11 +50,13 @@ impl Scheduler {
             sequence.trimmed_tokens = sequence.trimmed_tokens.max(trimmed);
             report_prompt(sequence, chunk, logprobs, emit);
         }
-        for row in rows {
+        for (index, row) in rows.into_iter().enumerate() {
             match row {
                 _ if sequence.ended => break,
                 Some(sampled) => {
                     self.totals.generated_tokens += 1;
+                    self.totals.accepted_draft_tokens += u64::from(index < accepted);
+                    sequence.accepted_draft_tokens += usize::from(index < accepted);
                     accept(sequence, sampled, emit);
                 }
                 None => {

@@ -8,10 +8,12 @@ use crate::{scheduler::Scheduler, step::Turn};
 
 impl Scheduler {
     /// Voids every step in flight. If they served one sequence it fails; otherwise they all become suspects.
+    /// Drafts may be at fault too, so their sequences all get another try, without any.
     /// With `cache_lost`, no block holds anything any more.
     pub fn fail(&mut self, cause: &str, cache_lost: bool) -> Option<(SequenceId, Event)> {
         let mut involved = BTreeSet::new();
         let mut ruined = BTreeSet::new();
+        let tried_drafts = self.in_flight.iter().any(|record| record.tried_drafts);
         for record in self.in_flight.drain(..) {
             involved.extend(record.involved);
             ruined.extend(record.written);
@@ -23,6 +25,7 @@ impl Scheduler {
         }
         for (id, sequence) in &mut self.sequences {
             sequence.samples_in_flight = 0;
+            sequence.may_draft &= !(tried_drafts && involved.contains(id));
             let mut held = sequence.running.iter().flat_map(|running| running.allocation.units());
             if cache_lost || involved.contains(id) || held.any(|unit| ruined.contains(&unit)) {
                 drop(held);
@@ -42,7 +45,7 @@ impl Scheduler {
             }
         }
         self.sequences.retain(|_, sequence| !sequence.ended || sequence.running.is_some());
-        let [culprit] = involved[..] else { return None };
+        let (&[culprit], false) = (&involved[..], tried_drafts) else { return None };
         self.sequences.remove(&culprit)?;
         Some((culprit, Event::Failed(EngineError::Failed(cause.into()))))
     }

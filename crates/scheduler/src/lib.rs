@@ -7,6 +7,7 @@ mod batch;
 mod cache;
 mod commit;
 mod disk;
+mod drafts;
 mod encodings;
 mod failure;
 mod fairness;

@@ -58,7 +58,7 @@ impl Scheduler {
         }
     }
 
-    /// Queues a request, whose constraint the caller steps. Ids ascend: a lower one is older, and has priority.
+    /// Queues a request, whose constraint and drafts are the caller's to handle. Ids ascend: a lower one is older, and has priority.
     /// Requests that one client sent together share a `group`.
     pub fn add(&mut self, id: SequenceId, group: SequenceId, request: Request) -> Result<(), EngineError> {
         self.limits.check(&request.prompt)?;
@@ -124,12 +124,11 @@ impl Scheduler {
         Some(Step { plan, started })
     }
 
-    /// Preempting, trimming, drafting and finding a fault all need to know how the step in flight ended.
+    /// Preempting, trimming, finding a fault and going on after drafts all need to know how the step in flight ended.
     fn can_look_ahead(&self) -> bool {
-        let needs_result = |sequence: &Sequence| {
-            sequence.drafter.is_some() || sequence.needs_trim() || sequence.history.has_outgrown_short_context()
-        };
+        let needs_result = |sequence: &Sequence| sequence.needs_trim() || sequence.history.has_outgrown_short_context();
         self.in_flight.len() == 1
+            && self.in_flight[0].chunks.iter().all(|chunk| chunk.drafts.is_empty())
             && self.sequences.values().all(|sequence| sequence.suspect.is_none())
             && self.sequences.values().all(|sequence| sequence.running.is_none() || !needs_result(sequence))
             && self.cache.allocator.can_allocate(self.running().filter_map(|(_, sequence)| sequence.wanted_room()))

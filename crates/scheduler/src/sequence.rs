@@ -3,7 +3,7 @@
 use std::{collections::VecDeque, ops::Range};
 
 use tailrace_kv_cache::{Allocation, Digest, Room, StoredUnit};
-use tailrace_types::{CacheMiss, Drafter, Logprobs, Prompt, Request, Sampling, SequenceId, Tile, TokenId, Usage};
+use tailrace_types::{CacheMiss, Logprobs, Prompt, Request, Sampling, SequenceId, Tile, TokenId, Usage};
 
 use crate::{
     history::{History, Position},
@@ -22,7 +22,6 @@ pub(crate) struct Sequence {
     pub stop_tokens: Vec<TokenId>,
     pub logprobs: Option<usize>,
     pub prompt_logprobs: Option<usize>,
-    pub drafter: Option<Box<dyn Drafter>>,
     pub reply_limit: usize,
 
     pub history: History,
@@ -45,6 +44,10 @@ pub(crate) struct Sequence {
     pub cached_tokens: Option<usize>,
     pub cache_miss: Option<CacheMiss>,
     pub trimmed_tokens: usize,
+    /// Until a step with drafts fails.
+    pub may_draft: bool,
+    pub accepted_draft_tokens: usize,
+    pub rejected_draft_tokens: usize,
 }
 
 #[derive(Debug)]
@@ -94,7 +97,6 @@ impl Sequence {
             stop_tokens: request.stop_tokens,
             logprobs: request.logprobs,
             prompt_logprobs: request.prompt_logprobs,
-            drafter: request.drafter,
             reply_limit: limits.reply_limit(&request.prompt, request.max_tokens),
             history: History::new(request.prompt, window, &request.cache_salt, limits.model.short_context),
             has_whole_images: limits.model.bidirectional_tokens > 0,
@@ -108,6 +110,9 @@ impl Sequence {
             cached_tokens: None,
             cache_miss: None,
             trimmed_tokens: 0,
+            may_draft: true,
+            accepted_draft_tokens: 0,
+            rejected_draft_tokens: 0,
         }
     }
 
@@ -121,6 +126,8 @@ impl Sequence {
             completion_tokens: self.history.generated().len(),
             cached_tokens: self.cached_tokens.unwrap_or(0),
             trimmed_tokens: self.trimmed_tokens,
+            accepted_draft_tokens: self.accepted_draft_tokens,
+            rejected_draft_tokens: self.rejected_draft_tokens,
             cache_miss: self.cache_miss,
         }
     }

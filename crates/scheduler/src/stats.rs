@@ -19,6 +19,7 @@ pub struct Stats {
     pub prefix_cache_bytes: usize,
     /// The part of `cached_tokens` that came from disk.
     pub restored_tokens: u64,
+    /// Drafts that were verified, and those of them that became part of a reply.
     pub draft_tokens: u64,
     pub accepted_draft_tokens: u64,
     /// The scheduler sees no device, so the engine fills this in.

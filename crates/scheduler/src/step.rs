@@ -7,6 +7,8 @@ use tailrace_types::{Action, BLOCK_SIZE, Chunk, LayerGroup, NO_BLOCK, Plan, Sequ
 
 use crate::sequence::Sequence;
 
+const GROUPS: [LayerGroup; 2] = [LayerGroup::Full, LayerGroup::Sliding];
+
 /// Whom a step is for.
 #[derive(Debug, Clone, Copy)]
 pub(crate) enum Turn {
@@ -41,6 +43,9 @@ pub(crate) struct PlanBuilder {
 #[derive(Debug, Default)]
 pub(crate) struct StepRecord {
     pub chunks: Vec<ScheduledChunk>,
+    pub only_decodes: bool,
+    /// Blocks were set aside for drafts, though none may have come of it.
+    pub tried_drafts: bool,
     /// The key and size of each export.
     pub exports: Vec<(Digest, usize)>,
     /// The sequences for which the step does anything, any of which could make it fail.
@@ -61,7 +66,6 @@ pub(crate) struct ScheduledChunk {
 
 impl StepRecord {
     pub fn note_written(&mut self, plan: &Plan) {
-        const GROUPS: [LayerGroup; 2] = [LayerGroup::Full, LayerGroup::Sliding];
         for action in &plan.actions {
             match action {
                 Action::Copy { to: unit, .. } | Action::Import { unit, .. } => self.written.push(*unit),
@@ -76,14 +80,18 @@ impl StepRecord {
                 Action::Export { .. } | Action::FreeEncoding { .. } => {}
             }
         }
-        for (chunk, scheduled) in plan.chunks.iter().zip(&self.chunks) {
-            let indices = chunk.kv_len() / BLOCK_SIZE..(chunk.kv_len() + chunk.token_count()).div_ceil(BLOCK_SIZE);
-            for group in GROUPS {
-                let blocks = chunk.tables.of(group).get(indices.clone()).unwrap_or_default();
-                self.written.extend(blocks.iter().map(|block| Unit::Block(group, *block)));
-            }
+        for (index, chunk) in plan.chunks.iter().enumerate() {
+            self.note_entries_written(chunk);
             self.written.extend(chunk.recurrent.map(Unit::Recurrent));
-            self.tiles.extend(tiles_within(&chunk.prompt.tiles, &scheduled.tokens).map(|tile| tile.key));
+            self.tiles.extend(tiles_within(&chunk.prompt.tiles, &self.chunks[index].tokens).map(|tile| tile.key));
+        }
+    }
+
+    pub fn note_entries_written(&mut self, chunk: &Chunk) {
+        let indices = chunk.kv_len() / BLOCK_SIZE..(chunk.kv_len() + chunk.token_count()).div_ceil(BLOCK_SIZE);
+        for group in GROUPS {
+            let blocks = chunk.tables.of(group).get(indices.clone()).unwrap_or_default();
+            self.written.extend(blocks.iter().map(|block| Unit::Block(group, *block)));
         }
     }
 }

@@ -13,6 +13,8 @@ const COUNTERS: &[Counter] = &[
     ("expert_read_bytes", "Bytes of experts read from the checkpoint", |it| offload(it).bytes_read),
     ("prompt_tokens", "Prompt tokens, cached ones included", |it| it.prompt_tokens),
     ("generated_tokens", "Tokens generated", |it| it.generated_tokens),
+    ("draft_tokens", "Drafted tokens that were verified", |it| it.draft_tokens),
+    ("accepted_draft_tokens", "Those of them that became generated tokens", |it| it.accepted_draft_tokens),
     ("cached_tokens", "Prompt tokens served by the prefix cache", |it| it.cached_tokens),
     ("disk_cached_tokens", "Those of them that came from the disk cache", |it| it.restored_tokens),
     ("trimmed_tokens", "Tokens dropped to keep a cache under its cap", |it| it.trimmed_tokens),

@@ -48,6 +48,9 @@ pub struct Usage {
     pub cached_tokens: usize,
     /// Tokens dropped from the sequence's cache to keep it under the cap.
     pub trimmed_tokens: usize,
+    /// Completion tokens that had been drafted, and drafts that were verified in vain.
+    pub accepted_draft_tokens: usize,
+    pub rejected_draft_tokens: usize,
     /// `None` if the prompt only repeated or extended what was cached.
     pub cache_miss: Option<CacheMiss>,
 }

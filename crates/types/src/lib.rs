@@ -6,7 +6,7 @@ mod plan;
 mod request;
 
 pub use event::{CacheMiss, EngineError, Event, FinishReason, Logprobs, MissReason, Overflow, Sampled, Usage};
-pub use model::{KvCacheSpec, ModelInfo, PoolSize, open_tile_bytes, recent_tile_bytes};
+pub use model::{KvCacheSpec, ModelInfo, PoolSize, logit_rows, open_tile_bytes, recent_tile_bytes};
 pub use plan::{
     Action, BLOCK_SIZE, BlockId, BlockTables, Chunk, Input, LayerGroup, NO_BLOCK, Plan, SequenceId, SlotId, StepOutput,
     Trim, Unit,

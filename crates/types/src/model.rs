@@ -28,6 +28,11 @@ pub struct ModelInfo {
     pub tokens_per_feature: usize,
 }
 
+/// The rows of logits that the memory plan has room for. Drafts take those that a step's sequences leave.
+pub fn logit_rows(max_sequences: usize) -> usize {
+    max_sequences.max(16)
+}
+
 /// How much the pixels of recent images may take beside a pool of this size.
 pub fn recent_tile_bytes(pool_bytes: usize) -> usize {
     (pool_bytes / 16).min(256 << 20)

@@ -18,7 +18,9 @@ pub struct Request {
     /// The same for the prompt's own tokens.
     pub prompt_logprobs: Option<usize>,
     pub constraint: Option<Box<dyn Constraint>>,
-    /// It is not used together with a constraint.
+    /// Tokens that the reply is expected to repeat, from which the engine may draft.
+    pub prediction: Arc<[TokenId]>,
+    /// In place of the engine's own drafts. Its guesses are verified whether or not that pays.
     pub drafter: Option<Box<dyn Drafter>>,
     /// Only requests with the same salt share cached prefixes.
     pub cache_salt: Arc<str>,
@@ -115,7 +117,7 @@ impl Default for Sampling {
     }
 }
 
-/// Limits which token may come next. It is built off the worker thread and stepped on it.
+/// Limits which token may come next. It is built off the worker thread.
 pub trait Constraint: Send + std::fmt::Debug {
     /// One bit per token, lowest first, set where the token is allowed; tokens past the end are not.
     /// `None` allows every token.
@@ -123,10 +125,20 @@ pub trait Constraint: Send + std::fmt::Debug {
 
     /// Moves past a generated token.
     fn accept(&mut self, token: TokenId) -> Result<(), String>;
+
+    /// A copy to step through drafts with. Without one, the sequence has no drafts.
+    fn fork(&self) -> Option<Box<dyn Constraint>> {
+        None
+    }
+
+    /// One way to spell the text that must come next.
+    fn forced(&self) -> Vec<TokenId> {
+        Vec::new()
+    }
 }
 
 /// Guesses a sequence's next tokens, for one step to verify. A wrong guess costs time, and never changes the reply.
 pub trait Drafter: Send + std::fmt::Debug {
-    /// No more than `most` of them are used. Each must be inside the vocabulary.
+    /// No more than `most` of them are used.
     fn propose(&mut self, prompt: &[TokenId], generated: &[TokenId], most: usize) -> Vec<TokenId>;
 }

@@ -60,7 +60,8 @@ impl Inspect {
         let total = plan.total(state);
         let streams = plan.streams(held);
         let limit_needed = plan.limit_for(self.streams, held);
-        let arena = plan.weights() - footprint.resident;
+        let arena = footprint.weights(plan.expert_slots) - footprint.resident;
+        let drafter = plan.drafter;
         let slots = plan.expert_slots.unwrap_or(footprint.experts);
         let skipped: usize = footprint.skipped.iter().map(|(_, bytes)| bytes).sum();
         if self.json {
@@ -68,6 +69,7 @@ impl Inspect {
                 "model": self.model.model, "dtype": plan.dtype.to_string(), "fits": verdict.is_ok(), "limit": plan.limit,
                 "weights": plan.weights(), "resident_weights": footprint.resident, "vision_weights": footprint.tower,
                 "expert_arena": arena, "experts": footprint.experts, "expert_slots": slots,
+                "drafter": drafter.kind.label(), "drafter_weights": drafter.weights,
                 "skipped_bytes": skipped, "skipped_tensors": footprint.skipped.iter().map(|it| &it.0).collect::<Vec<_>>(),
                 "state_per_token": token_bytes, "state_per_stream": spec.recurrent_bytes,
                 "scratch": plan.scratch, "program": plan.program, "state_budget": plan.kv_cache_budget(),
@@ -90,6 +92,15 @@ impl Inspect {
         for (name, bytes, remark) in [
             ("resident weights", footprint.resident, format!("{} of them for the vision tower", size(footprint.tower))),
             ("expert arena", arena, format!("{slots} of {} experts a layer{offloaded}", footprint.experts)),
+            (
+                "drafter",
+                drafter.weights,
+                format!(
+                    "{}, with {} of each token's KV cache",
+                    drafter.kind.label(),
+                    size(drafter.block_bytes / BLOCK_SIZE)
+                ),
+            ),
             (
                 "scratch",
                 plan.scratch,

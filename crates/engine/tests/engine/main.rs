@@ -3,6 +3,7 @@
 mod health;
 mod requests;
 mod sharing;
+mod speculation;
 
 use std::sync::{Arc, mpsc};
 

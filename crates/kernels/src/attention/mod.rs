@@ -57,7 +57,9 @@ impl Cpu {
         });
         let prepared = Rows::new(&prepared, width);
         self.write_entries(spec, prepared.columns(query_width..width), inputs.values, &mut cache, sequences);
-        self.attend_spans(spec, prepared, &cache, &Spans::new(spec, sequences), out);
+        let spans =
+            if self.is_batch_invariant() { Spans::by_token(spec, sequences) } else { Spans::new(spec, sequences) };
+        self.attend_spans(spec, prepared, &cache, &spans, out);
         if let Some(gate) = inputs.gate {
             self.for_rows(out, gate.width, &|token, out| {
                 vectorised!(self.isa, V => {

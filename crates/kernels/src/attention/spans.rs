@@ -69,6 +69,20 @@ impl<'a> Spans<'a> {
         spans
     }
 
+    /// Each token has the spans that it would have if it were decoded alone.
+    pub fn by_token(spec: &Attention, sequences: &[Sequence<'a>]) -> Self {
+        let mut spans = Self::default();
+        for sequence in sequences {
+            for (index, row) in sequence.tokens.clone().enumerate() {
+                let visible = spec.visible(sequence, index);
+                spans.add(sequence.table, &[Token { row, visible: visible.clone() }], visible);
+            }
+        }
+        // The tokens then read the same entries one after another, while those are in the processor's cache.
+        spans.partial.sort_by_key(|span| span.entries().start);
+        spans
+    }
+
     fn add(&mut self, table: &'a [BlockId], tokens: &[Token], entries: Range<usize>) {
         if entries.is_empty() {
             return;

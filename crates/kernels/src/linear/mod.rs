@@ -98,7 +98,8 @@ impl Cpu {
             assert!(weights.iter().all(|matrix| matrix.cols == input.width), "the weights do not fit the input");
             assert_eq!(matmul.picks.map_or(input.count, <[_]>::len), tokens, "the output does not fit the input");
             assert!(residual.is_none_or(|rows| rows.width == matmul.out.width), "the residual does not fit");
-            let layout = Layout::new(weights, tokens, self.isa, self.always_rounds);
+            let layout =
+                Layout::new(weights, if self.is_batch_invariant() { 1 } else { tokens }, self.isa, self.always_rounds);
             let block_rows = match layout.panels {
                 true => BLOCK_ROWS,
                 false => dot::block_rows(&weights[0], matmul.out.width, (threads * matmul.out.width).div_ceil(columns)),

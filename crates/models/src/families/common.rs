@@ -71,6 +71,7 @@ impl TextBuilder<'_> {
             lm_head,
             logit_scale: 1.0,
             logit_cap: None,
+            mtp_head: None,
         })
     }
 

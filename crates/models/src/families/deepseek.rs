@@ -8,6 +8,7 @@ use crate::{
     Config,
     decoder::Decoder,
     layers::{LatentAttention, Layer, Moe, MoeShape, NormKind, TextBuilder, softmax_top_k},
+    mtp::MtpNames,
     weights::Weights,
 };
 
@@ -69,12 +70,13 @@ pub(super) fn v3_experts(text: &TextBuilder) -> Result<MoeShape> {
 fn decoder(text: &TextBuilder, experts: &MoeShape) -> Result<Decoder> {
     let rope = LatentAttention::rope(text)?;
     let dense_layers = text.config.or("first_k_dense_replace", 0)?;
-    text.decoder(|index, layer| {
+    let load_layer = |index, layer: &Weights| {
         let attention = LatentAttention::load(text, layer, &rope)?;
         Ok(if index < dense_layers {
             Layer::new(attention, text.mlp(layer, false)?)
         } else {
             Layer::new(attention, Moe::load(text, layer, experts)?)
         })
-    })
+    };
+    text.with_mtp_head(text.decoder(load_layer)?, MtpNames::DeepSeek, |layer| load_layer(text.layers, layer))
 }

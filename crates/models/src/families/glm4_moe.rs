@@ -8,6 +8,7 @@ use crate::{
     Config,
     decoder::Decoder,
     layers::{Biases, LatentAttention, Layer, Moe, NormKind, SelfAttention, TextBuilder},
+    mtp::MtpNames,
     weights::Weights,
 };
 
@@ -19,7 +20,7 @@ pub fn build(config: &Config, root: &Weights) -> Result<Decoder> {
     let rope = text.rope()?;
     let experts = v3_experts(&text)?;
     let biases = Biases { qkv: config.flag("attention_bias")?, output: false };
-    text.decoder(|index, layer| {
+    let load_layer = |index, layer: &Weights| {
         let mut spec = text.attention(Some(&rope));
         if config.flag("use_qk_norm")? {
             spec = text.with_head_norms(spec, &layer.at("self_attn"), ["q_norm", "k_norm"])?;
@@ -30,7 +31,8 @@ pub fn build(config: &Config, root: &Weights) -> Result<Decoder> {
         } else {
             Layer::new(attention, Moe::load(&text, layer, &experts)?)
         })
-    })
+    };
+    text.with_mtp_head(text.decoder(load_layer)?, MtpNames::DeepSeek, |layer| load_layer(text.layers, layer))
 }
 
 pub fn build_lite(config: &Config, root: &Weights) -> Result<Decoder> {
@@ -44,14 +46,15 @@ pub fn build_lite(config: &Config, root: &Weights) -> Result<Decoder> {
     let usual = (0..text.layers).map(|index| if index == 0 { "dense" } else { "sparse" }.to_string());
     let kinds: Vec<String> = config.or("mlp_layer_types", usual.collect())?;
     ensure!(kinds.len() >= text.layers, "`mlp_layer_types` lists {} of {} layers", kinds.len(), text.layers);
-    text.decoder(|index, layer| {
+    let load_layer = |index: usize, layer: &Weights| {
         let attention = LatentAttention::load(&text, layer, &rope)?;
         Ok(if kinds[index] == "sparse" {
             Layer::new(attention, Moe::load(&text, layer, &experts)?)
         } else {
             Layer::new(attention, text.mlp(layer, false)?)
         })
-    })
+    };
+    text.with_mtp_head(text.decoder(load_layer)?, MtpNames::DeepSeek, |layer| load_layer(text.layers - 1, layer))
 }
 
 fn text<'a>(config: &Config, root: &Weights<'a>) -> Result<TextBuilder<'a>> {

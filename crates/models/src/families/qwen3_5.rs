@@ -9,6 +9,7 @@ use crate::{
     Config,
     decoder::Decoder,
     layers::{DeltaNet, DeltaShape, FeedForward, Layer, Mixer, Moe, NormKind, Rotary, SelfAttention, TextBuilder},
+    mtp::MtpNames,
     weights::Weights,
 };
 
@@ -52,14 +53,16 @@ pub(super) fn decoder(
     let rope =
         Rotary::read(&config, text.head_dim)?.with_interleaved_axes(&config, [11, 11, 10])?.upload(root.loader.ops);
 
-    text.decoder(|index, layer| {
-        let mixer: Box<dyn Mixer> = if is_linear[index] {
+    let load_layer = |index, is_linear, layer: &Weights| {
+        let mixer: Box<dyn Mixer> = if is_linear {
             Box::new(DeltaNet::load(&text, layer, delta_input)?)
         } else {
             Box::new(gated_attention(&text, layer, text.attention(Some(&rope)))?)
         };
         Ok(Layer { mixer, feed_forward: feed_forward(&text, index, layer)?, parallel: false })
-    })
+    };
+    let decoder = text.decoder(|index, layer| load_layer(index, is_linear[index], layer))?;
+    text.with_mtp_head(decoder, MtpNames::Qwen, |layer| load_layer(text.layers - 1, false, layer))
 }
 
 /// Checkpoints converted by MLX store `1 + weight` for each norm. Their conv weights end in an axis of length one.

@@ -6,6 +6,8 @@ pub struct LoadOptions {
     pub quantize: Option<usize>,
     /// Leaves the vision tower out.
     pub text_only: bool,
+    /// Loads the checkpoint's multi-token prediction head, if it has one.
+    pub mtp_head: bool,
     /// Keeps only this many of each layer's routed experts in memory, and reads the others when they are chosen.
     pub expert_slots: Option<usize>,
     /// No sequence will hold more entries than this.

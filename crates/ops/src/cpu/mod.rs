@@ -83,7 +83,11 @@ impl Backend for Cpu {
     }
 
     fn step(&self, batch: &mut Batch<'_>, forward: &mut dyn FnMut(&mut Batch<'_>) -> HiddenStates) -> HiddenStates {
-        forward(batch)
+        // So that drafts cannot tip a near-tie. Beside other sequences, rounding already depends on the batch.
+        self.kernels.set_batch_invariant(matches!(&batch.sequences[..], [alone] if alone.has_drafts));
+        let output = tailrace_mlx::catch(|| forward(batch));
+        self.kernels.set_batch_invariant(false);
+        output.unwrap_or_else(|error| tailrace_mlx::raise(error))
     }
 
     fn embed(&self, table: &Matrix, scale: f32, batch: &Batch<'_>) -> HiddenStates {

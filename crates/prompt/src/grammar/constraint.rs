@@ -119,6 +119,18 @@ impl Constraint for GrammarConstraint {
         };
         Ok(())
     }
+
+    fn fork(&self) -> Option<Box<dyn Constraint>> {
+        self.answer.as_ref().is_none_or(BoundedMatcher::has_time_to_spare).then(|| Box::new(self.clone()) as _)
+    }
+
+    fn forced(&self) -> Vec<TokenId> {
+        match (self.phase, &self.thought, &self.answer) {
+            (Phase::Forced(marker, done), Some(thought), _) => thought.tokens(marker)[done..].to_vec(),
+            (Phase::Answer, _, Some(answer)) if answer.has_time_to_spare() => answer.forced(),
+            _ => Vec::new(),
+        }
+    }
 }
 
 impl GrammarConstraint {

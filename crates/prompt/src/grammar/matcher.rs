@@ -25,6 +25,10 @@ const BURST: Duration = Duration::from_secs(1);
 const DEADLINE: Duration = Duration::from_secs(2);
 /// The lexer keeps all that it derives, and llguidance limits only what one mask may add.
 const MAX_LEXER_FUEL: u64 = 20_000_000;
+/// Guesses spend the same allowance, so they stop at this fraction of it, and never use up a grammar that could finish.
+const SHARE_FOR_GUESSES: u32 = 8;
+/// More than a step's drafts can spell.
+const MOST_FORCED_BYTES: usize = 256;
 
 /// Clones share the lexer, and so they share one allowance.
 #[derive(Clone)]
@@ -57,6 +61,25 @@ impl BoundedMatcher {
 
     pub fn accept(&mut self, token: TokenId) -> Result<(), String> {
         self.timed(Duration::ZERO, |matcher| matcher.consume_token(token).map_err(reason))
+    }
+
+    pub fn has_time_to_spare(&self) -> bool {
+        let allowance = self.allowance.lock().unwrap_or_else(PoisonError::into_inner);
+        allowance.debt < BURST / SHARE_FOR_GUESSES
+            && allowance.lexer_fuel < MAX_LEXER_FUEL / u64::from(SHARE_FOR_GUESSES)
+    }
+
+    /// The text that must come next, in the longest tokens. The last is left out, as it may run on into free text.
+    pub fn forced(&self) -> Vec<TokenId> {
+        // Finding the bytes moves the parser past them.
+        let spelt = self.clone().timed(Duration::ZERO, |matcher| {
+            let mut bytes = matcher.compute_ff_bytes();
+            bytes.truncate(MOST_FORCED_BYTES);
+            Ok(matcher.tok_env().map_err(reason)?.tok_trie().greedy_tokenize(&bytes))
+        });
+        let mut tokens = spelt.unwrap_or_default();
+        tokens.pop();
+        tokens
     }
 
     fn timed<T>(&mut self, free: Duration, work: impl FnOnce(&mut Matcher) -> Result<T, String>) -> Result<T, String> {

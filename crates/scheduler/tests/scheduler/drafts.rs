@@ -10,6 +10,7 @@ fn right_drafts_save_steps_and_wrong_ones_keep_no_blocks() {
     for model in [model(), hybrid(), windowed(30)] {
         for (is_wrong, accepted, steps) in drafters {
             let mut world = World::new(config(), model.clone());
+            world.look_ahead = false;
             world.wrong_drafts = Some(is_wrong);
             world.add(request(text(1, 28), 101));
             while world.clients[0].reply.tokens.len() < 36 {
@@ -19,6 +20,10 @@ fn right_drafts_save_steps_and_wrong_ones_keep_no_blocks() {
             world.finish();
             let decodes = world.plans.iter().flat_map(|plan| &plan.chunks).filter(|chunk| chunk.start >= 28);
             assert_eq!((world.scheduler.stats().accepted_draft_tokens, decodes.count()), (accepted, steps));
+            let usage = world.clients[0].usage;
+            let verified = usage.accepted_draft_tokens + usage.rejected_draft_tokens;
+            assert_eq!(usage.accepted_draft_tokens as u64, accepted);
+            assert_eq!(verified as u64, world.scheduler.stats().draft_tokens);
         }
     }
 }
@@ -26,6 +31,7 @@ fn right_drafts_save_steps_and_wrong_ones_keep_no_blocks() {
 #[test]
 fn a_stop_token_among_the_drafts_ends_the_reply_and_spoils_no_later_one() {
     let mut world = World::new(config(), hybrid());
+    world.look_ahead = false;
     world.wrong_drafts = Some(|_| false);
     for topic in 1..20 {
         let usage = world.ask(Request { stop_tokens: (0..20).collect(), ..request(text(topic, 30), 500) });
@@ -33,4 +39,32 @@ fn a_stop_token_among_the_drafts_ends_the_reply_and_spoils_no_later_one() {
         let whole = [text(topic, 30), world.clients.last().unwrap().reply.tokens.clone(), vec![400, 401]].concat();
         assert!(world.ask(request(whole, 5)).cached_tokens >= 29);
     }
+}
+
+#[test]
+fn a_lone_request_outlives_a_failed_step_with_drafts_and_has_no_more() {
+    let mut world = World::new(config(), hybrid());
+    world.look_ahead = false;
+    world.wrong_drafts = Some(|_| false);
+    world.add(request(text(1, 28), 60));
+    while world.clients[0].reply.tokens.len() < 2 {
+        world.step();
+    }
+    world.glitch = true;
+    world.finish();
+    assert!(!world.clients[0].failed);
+    assert_eq!(world.clients[0].usage.accepted_draft_tokens, 4);
+}
+
+#[test]
+fn drafts_take_only_the_rows_of_logits_that_sequences_leave() {
+    let mut world = World::new(config(), model());
+    world.look_ahead = false;
+    world.wrong_drafts = Some(|_| true);
+    for topic in 0..8 {
+        world.add(request(text(topic, 5), 20));
+    }
+    world.finish();
+    let rows = world.plans.iter().map(|plan| plan.chunks.iter().map(|chunk| chunk.sampled_rows()).sum::<usize>());
+    assert_eq!(rows.max(), Some(16));
 }

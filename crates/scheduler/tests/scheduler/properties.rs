@@ -96,10 +96,10 @@ fn op() -> impl Strategy<Value = Op> {
         10 => ask().prop_map(Op::Ask),
         2 => (0..50usize).prop_map(Op::Cancel),
         8 => prop_oneof![1..4usize, 1..300usize].prop_map(Op::Steps),
-        1 => any::<bool>().prop_map(Op::LookAhead),
+        2 => any::<bool>().prop_map(Op::LookAhead),
         1 => Just(Op::Glitch),
         1 => any::<bool>().prop_map(Op::LosesCache),
-        1 => (0..4usize).prop_map(Op::Drafts),
+        3 => (0..4usize).prop_map(Op::Drafts),
         2 => select(&[1, 5, usize::MAX][..]).prop_map(Op::Restart),
         1 => (0..50usize).prop_map(Op::Damage),
     ]

@@ -4,8 +4,8 @@ use std::{collections::VecDeque, ops::Range, sync::Arc};
 
 use tailrace_scheduler::{Config, Limits, Scheduler};
 use tailrace_types::{
-    Action, BLOCK_SIZE, Drafter, EngineError, Event, Input, KvCacheSpec, ModelInfo, Plan, PoolSize, Prompt, Request,
-    Sampled, SequenceId, StepOutput, Tile, TileKey, TokenId, Unit, Usage,
+    Action, BLOCK_SIZE, EngineError, Event, Input, KvCacheSpec, ModelInfo, Plan, PoolSize, Prompt, Request, Sampled,
+    SequenceId, StepOutput, Tile, TileKey, TokenId, Unit, Usage,
 };
 
 use crate::{
@@ -66,20 +66,6 @@ pub fn chat(messages: &[Vec<TokenId>]) -> Prompt {
 /// Whether to spoil the guess at this place in the reply.
 pub type IsWrong = fn(usize) -> bool;
 
-/// Knows the reply.
-#[derive(Debug)]
-struct Oracle {
-    reply: Vec<TokenId>,
-    is_wrong: IsWrong,
-}
-
-impl Drafter for Oracle {
-    fn propose(&mut self, _: &[TokenId], generated: &[TokenId], _: usize) -> Vec<TokenId> {
-        let guess = |place| self.reply.get(place).unwrap_or(&0) + TokenId::from((self.is_wrong)(place));
-        (generated.len()..).take(4).map(guess).collect()
-    }
-}
-
 pub fn text(topic: u64, length: usize) -> Vec<TokenId> {
     let word = |index| if index == 0 { topic } else { mix(mix(topic, 0), index) };
     (0..length as u64).map(|index| (word(index) % VOCABULARY) as TokenId).collect()
@@ -101,6 +87,7 @@ pub struct Client {
     pub failed: bool,
     pub cancelled: bool,
     progress: usize,
+    wrong_drafts: Option<IsWrong>,
 }
 
 pub struct World {
@@ -112,7 +99,7 @@ pub struct World {
     pub glitch: bool,
     /// Whether a failure loses the whole pool.
     pub loses_cache: bool,
-    /// Gives new requests an `Oracle`.
+    /// New requests get drafts from their expected reply, some of them spoilt.
     pub wrong_drafts: Option<IsWrong>,
     pub disk: Option<FakeDisk>,
     /// How many of its requests the disk answers in a step.
@@ -163,13 +150,11 @@ impl World {
         self.try_add_to(self.clients.len(), request)
     }
 
-    pub fn try_add_to(&mut self, group: usize, mut request: Request) -> Result<usize, EngineError> {
+    pub fn try_add_to(&mut self, group: usize, request: Request) -> Result<usize, EngineError> {
         Limits::new(self.device.config, self.device.model.clone()).check(&request.prompt)?;
         let expected = reference(&request, &self.device.model, self.device.config);
-        request.drafter =
-            self.wrong_drafts.map(|is_wrong| Box::new(Oracle { reply: expected.tokens.clone(), is_wrong }) as _);
         self.scheduler.add(self.clients.len() as SequenceId, group as SequenceId, request)?;
-        self.clients.push(Client { expected, ..Client::default() });
+        self.clients.push(Client { expected, wrong_drafts: self.wrong_drafts, ..Client::default() });
         Ok(self.clients.len() - 1)
     }
 
@@ -215,7 +200,10 @@ impl World {
 
     /// False when there was nothing to do.
     pub fn step(&mut self) -> bool {
-        let plan = self.scheduler.plan().map(|step| step.plan);
+        let mut plan = self.scheduler.plan().map(|step| step.plan);
+        if let Some(plan) = plan.as_mut().filter(|_| self.output.is_none()) {
+            self.add_drafts(plan);
+        }
         let busy = plan.is_some() || self.output.is_some();
         if self.advance(plan).is_none() {
             self.fail();
@@ -227,6 +215,23 @@ impl World {
         assert!(stats.prefix_cache_bytes <= self.device.config.prefix_cache_bytes.unwrap_or(usize::MAX));
         assert!(stats.kv_cache_bytes <= stats.kv_cache_budget);
         busy || disk_was_busy
+    }
+
+    /// Reserves for all before it sets any, and more than it uses, as the engine does for a draft model.
+    fn add_drafts(&mut self, plan: &mut Plan) {
+        let mut reserved = Vec::new();
+        for index in 0..plan.chunks.len() {
+            let client = &self.clients[plan.chunks[index].sequence as usize];
+            if let Some(is_wrong) = client.wrong_drafts.filter(|_| self.scheduler.only_decodes()) {
+                let guess = |place| client.expected.tokens.get(place).unwrap_or(&0) + TokenId::from(is_wrong(place));
+                let count = self.scheduler.reserve_drafts(plan, index, 6).min(4);
+                reserved.push((index, (client.reply.tokens.len()..).take(count).map(guess).collect::<Vec<_>>()));
+            }
+        }
+        for (index, mut drafts) in reserved {
+            drafts.truncate(self.scheduler.spare_rows());
+            self.scheduler.set_drafts(plan, index, drafts);
+        }
     }
 
     /// Voids the unfinished steps.
@@ -306,6 +311,7 @@ impl World {
                 }
                 Event::Finished(reason, usage) => {
                     assert!(usage.cached_tokens < usage.prompt_tokens);
+                    assert!(usage.accepted_draft_tokens <= usage.completion_tokens.saturating_sub(1));
                     (client.reply.finish, client.reply.trimmed) = (Some(reason), usage.trimmed_tokens);
                     client.usage = usage;
                 }

@@ -44,7 +44,16 @@ struct CompletionUsage {
     completion_tokens: usize,
     total_tokens: usize,
     prompt_tokens_details: PromptDetails,
-    completion_tokens_details: ReasoningDetails,
+    completion_tokens_details: CompletionDetails,
+}
+
+#[derive(Serialize, JsonSchema)]
+struct CompletionDetails {
+    reasoning_tokens: usize,
+    /// Completion tokens that had been drafted, from `prediction` or anything else.
+    accepted_prediction_tokens: usize,
+    /// Drafts that were verified in vain. They are not among the completion tokens.
+    rejected_prediction_tokens: usize,
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -77,7 +86,11 @@ impl From<Usage> for CompletionUsage {
             completion_tokens: usage.completion_tokens,
             total_tokens: usage.prompt_tokens + usage.completion_tokens,
             prompt_tokens_details: usage.into(),
-            completion_tokens_details: ReasoningDetails { reasoning_tokens: usage.reasoning_tokens },
+            completion_tokens_details: CompletionDetails {
+                reasoning_tokens: usage.reasoning_tokens,
+                accepted_prediction_tokens: usage.accepted_draft_tokens,
+                rejected_prediction_tokens: usage.rejected_draft_tokens,
+            },
         }
     }
 }

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use schemars::JsonSchema;
 use serde::Deserialize;
+use serde_json::Value;
 use tailrace_prompt::{Rules, TextOptions};
 
 use super::{
@@ -39,6 +40,8 @@ pub(super) struct CommonFields {
     logit_bias: Option<BTreeMap<String, f32>>,
     /// Keeps this request's cached prefixes apart from those with another salt, or none.
     cache_salt: Option<String>,
+    /// `{"type": "content", "content": ...}`, with text or text parts that the reply is expected to repeat.
+    prediction: Option<Value>,
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -86,11 +89,20 @@ impl Common {
             stop_tokens: fields.stop_token_ids.unwrap_or_default(),
             ignore_eos: fields.ignore_eos.unwrap_or(false),
             rules: Rules { format, ..Rules::default() },
+            prediction: predicted_text(&fields.prediction.unwrap_or_default()["content"]),
             cache_salt: fields.cache_salt.unwrap_or_default().into(),
             ..Options::default()
         };
         let include_usage = fields.stream_options.is_some_and(|options| options.include_usage == Some(true));
         Ok(Self { options, stream: fields.stream, include_usage, grammar_field })
+    }
+}
+
+/// A prediction never changes the reply, so one of another shape is ignored rather than refused.
+fn predicted_text(content: &Value) -> String {
+    match content {
+        Value::Array(parts) => parts.iter().filter_map(|part| part["text"].as_str()).collect(),
+        other => other.as_str().unwrap_or_default().into(),
     }
 }
 

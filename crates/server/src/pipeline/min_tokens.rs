@@ -34,4 +34,16 @@ impl Constraint for MinTokens {
         self.remaining = self.remaining.saturating_sub(1);
         self.inner.as_mut().map_or(Ok(()), |inner| inner.accept(token))
     }
+
+    fn fork(&self) -> Option<Box<dyn Constraint>> {
+        let inner = match &self.inner {
+            Some(inner) => Some(inner.fork()?),
+            None => None,
+        };
+        Some(Box::new(Self { stop_tokens: self.stop_tokens.clone(), inner, ..*self }))
+    }
+
+    fn forced(&self) -> Vec<TokenId> {
+        self.inner.as_ref().map_or_else(Vec::new, |inner| inner.forced())
+    }
 }

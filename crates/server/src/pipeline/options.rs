@@ -84,6 +84,8 @@ pub struct Options {
     /// Drop a chat's oldest turns if it is too long.
     pub truncate: bool,
     pub rules: Rules,
+    /// Text that the reply is expected to repeat, to draft from.
+    pub prediction: String,
     /// Only requests with the same salt share cached prefixes and image encodings.
     pub cache_salt: Arc<str>,
     pub adapter: Option<AdapterId>,
@@ -104,6 +106,7 @@ impl Default for Options {
             echo: false,
             truncate: false,
             rules: Rules::default(),
+            prediction: String::new(),
             cache_salt: Arc::default(),
             adapter: None,
         }

@@ -96,6 +96,8 @@ impl OutputProcessor {
 
     pub fn add_usage_to(&self, total: &mut Usage) {
         total.completion_tokens += self.usage.completion_tokens;
+        total.accepted_draft_tokens += self.usage.accepted_draft_tokens;
+        total.rejected_draft_tokens += self.usage.rejected_draft_tokens;
         total.reasoning_tokens += self.parser.reasoning_tokens();
         if self.owns_prompt {
             total.prompt_tokens += self.usage.prompt_tokens;

@@ -80,6 +80,12 @@ impl ServedModel {
             }
         };
         let sampling = options.sampling.over(self.config.sampling.over(self.processor.sampling_defaults().clone()));
+        let prediction: Arc<[TokenId]> = match self.processor.encode(&options.prediction, false, limit) {
+            // It is only a hint, and no reply could be that long.
+            Err(error) if error.is_too_long() => Arc::default(),
+            tokens => tokens?.into(),
+        };
+        memory.grow(size_of_val(&*prediction))?;
 
         let mut requests = Vec::new();
         let mut choices = Vec::new();
@@ -110,6 +116,7 @@ impl ServedModel {
                     logprobs: options.logprobs,
                     prompt_logprobs: options.logprobs.filter(|_| setup.echo.is_some()),
                     constraint: constraint(),
+                    prediction: prediction.clone(),
                     drafter: None,
                     cache_salt: options.cache_salt.clone(),
                 };

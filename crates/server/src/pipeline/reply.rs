@@ -112,6 +112,9 @@ pub struct Usage {
     pub dropped_messages: usize,
     /// Completion tokens spent on reasoning.
     pub reasoning_tokens: usize,
+    /// Completion tokens that had been drafted, and drafts that were verified in vain.
+    pub accepted_draft_tokens: usize,
+    pub rejected_draft_tokens: usize,
 }
 
 /// Why the prefix cache did not have more of the prompt. Every protocol spells it alike.

@@ -21,7 +21,7 @@ async fn a_whole_reply_names_the_real_model_and_counts_tokens() {
     assert_eq!(reply["choices"], json!([{"index": 0, "message": message, "logprobs": null, "finish_reason": "stop"}]));
     let usage = json!({"prompt_tokens": 20, "completion_tokens": 6, "total_tokens": 26,
         "prompt_tokens_details": {"cached_tokens": 0, "cache_miss": {"reason": "cold", "at_token": 0, "message_index": 0}, "trimmed_tokens": 0, "dropped_messages": 0},
-        "completion_tokens_details": {"reasoning_tokens": 0}});
+        "completion_tokens_details": {"reasoning_tokens": 0, "accepted_prediction_tokens": 0, "rejected_prediction_tokens": 0}});
     assert_eq!(reply["usage"], usage);
 }
 

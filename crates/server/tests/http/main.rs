@@ -15,5 +15,6 @@ mod models;
 mod refusals;
 mod responses;
 mod schemas;
+mod speculation;
 mod status;
 mod tools;

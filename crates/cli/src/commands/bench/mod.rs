@@ -15,11 +15,11 @@ use serde_json::json;
 use tailrace_engine::{Engine, EventStream};
 use tailrace_models::Checkpoint;
 use tailrace_runner::MemoryPlan;
-use tailrace_types::{Event, Request, Sampling, TokenId};
+use tailrace_types::{Drafter, Event, Request, Sampling, TokenId};
 
 use crate::{
     hub,
-    settings::{LogArgs, ModelArgs},
+    settings::{LogArgs, ModelArgs, SpeculateChoice},
     start,
 };
 
@@ -43,6 +43,9 @@ pub struct Bench {
     /// Sample with this temperature and a top-p of 0.9, rather than greedily
     #[arg(long, value_name = "TEMPERATURE")]
     sample: Option<f32>,
+    /// Verify this many random drafts in each stream's every step, so that tokens a second are such steps a second
+    #[arg(long, value_name = "N")]
+    drafts: Option<NonZeroUsize>,
     /// Instead, split a step into build, encode, device and wait time, and count its nodes
     #[arg(long)]
     profile: bool,
@@ -70,6 +73,8 @@ struct Timing {
 impl Bench {
     pub fn run(mut self) -> Result<()> {
         self.logging.start();
+        // Replies to random tokens repeat themselves, which lookup would make the most of.
+        self.model.speculate = SpeculateChoice::Off;
         let checkpoint = match self.random_weights {
             true => Checkpoint::random(&hub::config(&self.model.model)?)?,
             false => Checkpoint::open(&hub::resolve(&self.model.model)?)?,
@@ -143,6 +148,7 @@ impl Bench {
                 ..Sampling::default()
             },
             max_tokens: Some(self.generate_tokens.get()),
+            drafter: self.drafts.map(|count| Box::new(RandomDrafts { count: count.get(), vocab_size, stream }) as _),
             ..Request::default()
         };
         let requests = (0..streams).map(request).collect();
@@ -165,6 +171,19 @@ impl Bench {
         let until = ends().min().filter(|&end| end > first_token).unwrap_or(total);
         let decoded = arrivals.iter().flatten().filter(|&&time| first_token < time && time <= until).count();
         Ok(Timing { first_token, decode_rate: decoded as f64 / (until - first_token).as_secs_f64().max(1e-9), total })
+    }
+}
+
+#[derive(Debug)]
+struct RandomDrafts {
+    count: usize,
+    vocab_size: usize,
+    stream: usize,
+}
+
+impl Drafter for RandomDrafts {
+    fn propose(&mut self, _: &[TokenId], generated: &[TokenId], _: usize) -> Vec<TokenId> {
+        random_tokens(self.count, self.vocab_size, (generated.len() << 16) + self.stream)
     }
 }
 

@@ -14,7 +14,7 @@ use tailrace_ops::Form;
 
 use crate::{
     hub,
-    settings::{DeviceChoice, LogArgs, ModelArgs, OpsChoice},
+    settings::{DeviceChoice, LogArgs, ModelArgs, OpsChoice, SpeculateChoice},
 };
 
 const SMALL_CHUNK: NonZeroUsize = NonZeroUsize::new(7).unwrap();
@@ -30,12 +30,15 @@ pub struct Check {
 impl Check {
     pub fn run(self) -> Result<()> {
         self.logging.start();
-        let inputs = Inputs::load(hub::resolve(&self.model.model)?)?;
+        let folder = hub::resolve(&self.model.model)?;
+        self.model.fetch_draft_model(&folder)?;
+        let inputs = Inputs::load(folder)?;
         let baseline =
             |model, scenario| anyhow::Ok(Baseline { way: (model, scenario), run: inputs.run(model, scenario, None)? });
 
-        let tested =
+        let speculating =
             ModelArgs { prefix_cache_size: Some(0), max_kv_size: None, max_model_len: None, ..self.model.clone() };
+        let tested = ModelArgs { speculate: SpeculateChoice::Off, ..speculating.clone() };
         let (rival_name, rival) = match (tested.device()?, tested.ops) {
             (Device::Metal, _) => ("Metal against the CPU", ModelArgs { device: DeviceChoice::Cpu, ..tested.clone() }),
             (_, OpsChoice::Tuned) => {
@@ -56,6 +59,7 @@ impl Check {
         table.compare("batched against alone", &alone, (&tested, Scenario::Batched));
         table.compare("chunked against whole", &alone, (&in_chunks, Scenario::Alone));
         table.compare("cached against cold", &alone, (&caching, Scenario::Cached));
+        table.compare("with drafts against without", &alone, (&speculating, Scenario::Drafted));
         if backend.device == Device::Cuda && backend.form == Form::Tuned {
             table.compare_with_eager("CUDA graph against eager", &alone);
         }

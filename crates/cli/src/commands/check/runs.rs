@@ -14,7 +14,7 @@ use tailrace_models::Checkpoint;
 use tailrace_ops::{Form, RouterTap};
 use tailrace_prompt::{Chat, Detail, Image, Limit, Message, Part, Processor};
 use tailrace_runner::ModelRunner;
-use tailrace_types::{Constraint, Event, Prompt, Request, TokenId, Usage};
+use tailrace_types::{Constraint, Drafter, Event, Prompt, Request, Sampling, TokenId, Usage};
 
 use crate::settings::ModelArgs;
 
@@ -22,6 +22,8 @@ const TEXT: &str = "A mill takes its power from falling water. The stream is hel
     channel to the wheel, and once it has done its work it runs away down the tailrace to join the river again.";
 /// Every run is made to decode the text's last few tokens, so that no near-tie can send two runs different ways.
 const DECODED: usize = 8;
+/// A wrong draft must be allowed, or it would not be verified at all. A bias keeps this one from being sampled.
+const DECOY: TokenId = 0;
 /// A `--max-kv-size` that the text is sure to pass.
 pub const TRIM_CAP: usize = 24;
 
@@ -32,6 +34,8 @@ pub enum Scenario {
     Batched,
     /// The second time that the prompt is asked.
     Cached,
+    /// With drafts, some of which are rejected.
+    Drafted,
     Image,
     /// As `Image`, and another image must give another result.
     ImageAgainstAnother,
@@ -96,18 +100,26 @@ impl Inputs {
     }
 
     fn ask(&self, engine: &Engine, scenario: Scenario) -> Result<Reply> {
-        let alone = |prompt: &Prompt| anyhow::Ok(decode(engine, &[prompt], &self.ending)?.remove(0));
+        let alone = |prompt: &Prompt| anyhow::Ok(decode(engine, vec![self.request(prompt)])?.remove(0));
         let red = || alone(&picture(&self.processor, [220, 30, 30])?);
         match scenario {
             Scenario::Alone => alone(&self.text),
             Scenario::Batched => {
                 let shorter = Prompt::from(self.text.tokens[..self.text.tokens.len() / 2].to_vec());
-                Ok(decode(engine, &[&shorter, &self.text, &shorter], &self.ending)?.remove(1))
+                Ok(decode(engine, [&shorter, &self.text, &shorter].map(|prompt| self.request(prompt)).into())?
+                    .remove(1))
             }
             Scenario::Cached => {
                 let again = alone(&self.text).and_then(|_| alone(&self.text))?;
                 ensure!(again.usage.cached_tokens > 0, "the second run did not hit the cache");
                 Ok(again)
+            }
+            Scenario::Drafted => {
+                let drafter = Some(Box::new(PartlyRight(self.ending.clone())) as _);
+                let reply = decode(engine, vec![Request { drafter, ..self.request(&self.text) }])?.remove(0);
+                let Usage { accepted_draft_tokens, rejected_draft_tokens, .. } = reply.usage;
+                ensure!(accepted_draft_tokens > 0 && rejected_draft_tokens > 0, "no drafts were verified");
+                Ok(reply)
             }
             Scenario::Image => red(),
             Scenario::ImageAgainstAnother => {
@@ -118,18 +130,23 @@ impl Inputs {
             }
         }
     }
+
+    /// It is made to decode the text's ending.
+    fn request(&self, prompt: &Prompt) -> Request {
+        Request {
+            prompt: Arc::new(prompt.clone()),
+            max_tokens: Some(self.ending.len()),
+            sampling: Sampling { logit_bias: vec![(DECOY, -1e9)], ..Sampling::default() },
+            logprobs: Some(0),
+            constraint: Some(Box::new(ForcedTokens(self.ending.iter().copied().collect()))),
+            ..Request::default()
+        }
+    }
 }
 
-/// Makes each prompt decode `ending`, all in one batch.
-fn decode(engine: &Engine, prompts: &[&Prompt], ending: &[TokenId]) -> Result<Vec<Reply>> {
-    let request = |prompt: &&Prompt| Request {
-        prompt: Arc::new(Prompt::clone(prompt)),
-        max_tokens: Some(ending.len()),
-        logprobs: Some(0),
-        constraint: Some(Box::new(ForcedTokens(ending.iter().copied().collect()))),
-        ..Request::default()
-    };
-    engine.submit(prompts.iter().map(request).collect())?.into_iter().map(read).collect()
+/// All in one batch.
+fn decode(engine: &Engine, requests: Vec<Request>) -> Result<Vec<Reply>> {
+    engine.submit(requests)?.into_iter().map(read).collect()
 }
 
 fn read(mut stream: EventStream) -> Result<Reply> {
@@ -157,20 +174,35 @@ fn picture(processor: &Processor, colour: [u8; 3]) -> Result<Prompt> {
     Ok(processor.prepare(&Chat { messages: vec![message], ..Chat::default() }, Limit::default())?.prompt)
 }
 
-/// Allows exactly these tokens, in order.
-#[derive(Debug)]
+/// Allows exactly these tokens, in order, and the decoy.
+#[derive(Debug, Clone)]
 struct ForcedTokens(VecDeque<TokenId>);
 
 impl Constraint for ForcedTokens {
     fn allowed(&mut self) -> Result<Option<Vec<u32>>, String> {
-        Ok(self
-            .0
-            .front()
-            .map(|&token| (0..=token / 32).map(|word| u32::from(word == token / 32) << (token % 32)).collect()))
+        Ok(self.0.front().map(|&token| {
+            let mut mask = vec![0; token as usize / 32 + 1];
+            [token, DECOY].iter().for_each(|&token| mask[token as usize / 32] |= 1 << (token % 32));
+            mask
+        }))
     }
 
     fn accept(&mut self, _: TokenId) -> Result<(), String> {
         self.0.pop_front();
         Ok(())
+    }
+
+    fn fork(&self) -> Option<Box<dyn Constraint>> {
+        Some(Box::new(self.clone()))
+    }
+}
+
+/// Guesses two tokens of this reply rightly, and then two wrongly.
+#[derive(Debug)]
+struct PartlyRight(Vec<TokenId>);
+
+impl Drafter for PartlyRight {
+    fn propose(&mut self, _: &[TokenId], generated: &[TokenId], _: usize) -> Vec<TokenId> {
+        self.0[generated.len()..].iter().copied().take(2).chain([DECOY; 2]).collect()
     }
 }
