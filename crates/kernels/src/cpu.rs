@@ -1,6 +1,9 @@
 //! The handle that every kernel is a method of.
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{
+    Arc,
+    atomic::{AtomicBool, Ordering::Relaxed},
+};
 
 use crate::{
     pool::Pool,
@@ -13,7 +16,7 @@ pub(crate) const GRAIN: usize = 8192;
 
 /// The threads and vector instructions that kernels run on.
 pub struct Cpu {
-    pub(crate) pool: Pool,
+    pub(crate) pool: Arc<Pool>,
     pub(crate) isa: Isa,
     /// Whether a matmul may round its activations to integers even where the weights have f32 scales.
     pub(crate) always_rounds: bool,
@@ -32,7 +35,7 @@ impl Cpu {
     }
 
     fn with_isa(threads: usize, isa: Isa) -> Self {
-        Self { pool: Pool::new(threads), isa, always_rounds: false, is_batch_invariant: AtomicBool::new(false) }
+        Self { pool: Pool::shared(threads), isa, always_rounds: false, is_batch_invariant: AtomicBool::new(false) }
     }
 
     /// For a 16-bit model, whose f32 scales are there to hold its weights exactly, and do not ask for f32 arithmetic.

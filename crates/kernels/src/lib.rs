@@ -6,6 +6,7 @@
 #![allow(unsafe_code)]
 
 mod attention;
+mod cores;
 mod cpu;
 mod experts;
 mod floats;
@@ -26,6 +27,7 @@ mod simd;
 mod streams;
 
 pub use attention::{Attention, Cache, Entries, Indexer, Projections, Rope, Selection, Sequence};
+pub use cores::default_threads;
 pub use cpu::Cpu;
 pub use experts::{ExpertResults, Experts};
 pub use floats::{Floats, FloatsMut};

@@ -4,10 +4,11 @@
 
 use std::{
     any::Any,
+    cell::RefCell,
     panic::{self, AssertUnwindSafe},
     ptr,
     sync::{
-        Arc, Mutex, PoisonError,
+        Arc, Mutex, PoisonError, Weak,
         atomic::{AtomicBool, AtomicPtr, AtomicUsize, Ordering::*},
     },
     thread::{self, JoinHandle},
@@ -50,8 +51,24 @@ struct Region<'a> {
 }
 
 impl Pool {
+    /// The calling thread's pool of this size. Models that take turns on one thread would otherwise each have helpers,
+    /// and those of the last model would spin beside those of the next.
+    pub fn shared(threads: usize) -> Arc<Self> {
+        thread_local!(static POOLS: RefCell<Vec<(usize, Weak<Pool>)>> = RefCell::default());
+        POOLS.with_borrow_mut(|pools| {
+            pools.retain(|(_, pool)| pool.strong_count() > 0);
+            pools.iter().filter(|(size, _)| *size == threads).find_map(|(_, pool)| pool.upgrade()).unwrap_or_else(
+                || {
+                    let pool = Arc::new(Self::new(threads));
+                    pools.push((threads, Arc::downgrade(&pool)));
+                    pool
+                },
+            )
+        })
+    }
+
     /// A pool of up to `threads` threads, the caller among them.
-    pub fn new(threads: usize) -> Self {
+    fn new(threads: usize) -> Self {
         let shared = Arc::new(Shared {
             region: AtomicPtr::default(),
             opened: Padded::default(),
@@ -172,6 +189,13 @@ mod tests {
             pool.run(count, &|index| _ = runs[index].fetch_add(1, Relaxed));
             assert!(runs.iter().all(|runs| runs.load(Relaxed) == 1));
         }
+    }
+
+    #[test]
+    fn a_thread_has_one_pool_of_each_size() {
+        let [first, other, again] = [3, 2, 3].map(Pool::shared);
+        assert!(Arc::ptr_eq(&first, &again) && other.threads() == 2);
+        assert!(!Arc::ptr_eq(&first, &thread::spawn(|| Pool::shared(3)).join().unwrap()));
     }
 
     #[test]

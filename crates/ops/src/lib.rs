@@ -39,5 +39,6 @@ pub use router_tap::RouterTap;
 pub use sampling::{LogitAdjustment, NO_TOKEN, SamplingParams, gumbel};
 pub use sparse::Indexer;
 pub use streams::Streams;
+pub use tailrace_kernels::default_threads;
 pub use trace::HostTimes;
 pub use weights::{Activation, AroundNorm, Fused, Linear, Matrix, Norm, Pointwise, Storage};

@@ -66,7 +66,8 @@ impl Layout {
         let halves = cols.is_multiple_of(2 * LANES) && weights.iter().all(|matrix| matrix.bits() == 16);
         let encoding = match shared_group {
             // Without integer dot instructions, panels are fastest in f32.
-            _ if isa == Isa::Portable && tokens > MOST_INTEGER_DOT_TOKENS => Encoding::F32,
+            Some(BLOCK..) if nibbles && isa.has_byte_dots() => Encoding::I8,
+            _ if !isa.has_i16_dots() && tokens > MOST_INTEGER_DOT_TOKENS => Encoding::F32,
             None if halves && tokens >= FEWEST_FIXED_TOKENS => Encoding::Fixed,
             None => Encoding::F32,
             // Only the dot form can scale the halves of a block apart.
@@ -126,6 +127,9 @@ impl Layout {
         }
         if self.panels {
             panel::pack::<V>(rows, out);
+            if V::PAIRS_STEPS && self.encoding == Encoding::I8 {
+                super::paired::pair_steps::<V>(&mut out[..self.scales * PANEL]);
+            }
         }
     }
 

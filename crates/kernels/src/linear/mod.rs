@@ -8,6 +8,7 @@ mod dot;
 mod encode;
 mod fixed;
 mod formats;
+mod paired;
 mod panels;
 mod spec;
 

@@ -190,6 +190,10 @@ unsafe fn block_sums<V: Lanes, const BYTES: bool, const VECTORS: usize>(
     codes: *const f32,
     values: *const f32,
 ) -> [[V::Int; VECTORS]; ROWS] {
+    if BYTES && V::PAIRS_STEPS {
+        // SAFETY: the contract is the same.
+        return unsafe { super::paired::block_sums::<V, VECTORS>(codes, STRIDE, values) };
+    }
     let mut sums = [[V::Int::splat(0); VECTORS]; ROWS];
     for run in 0..if BYTES { 2 } else { 4 } {
         for step in 0..4 {

@@ -4,7 +4,7 @@ use std::arch::x86_64::*;
 
 use bytemuck::{Pod, Zeroable, cast};
 
-use super::{IntLanes, Integers, LANES, Lanes, Target, Unpacker, Vector};
+use super::{IntLanes, Integers, LANES, Lanes, Target, Unpacker, Vector, intrinsics};
 
 /// The same eight lanes serve AVX-512, whose kernels are compiled apart.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -16,19 +16,6 @@ pub(crate) type Avx2 = Avx<false, false>;
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(transparent)]
 pub(crate) struct Avx2Int(__m256i);
-
-/// Defines methods whose bodies are intrinsics on registers.
-macro_rules! intrinsics {
-    ($(fn $name:ident $(<const $constant:ident: i32>)? ($($arguments:tt)*) -> $result:ty $body:block)*) => {$(
-        #[inline(always)]
-        fn $name $(<const $constant: i32>)? ($($arguments)*) -> $result {
-            // SAFETY: only `vectorised!` names these types, and only once `Isa::available` has found their
-            // instructions.
-            unsafe { $body }
-        }
-    )*};
-}
-pub(super) use intrinsics;
 
 macro_rules! operator {
     ($name:ident, $method:ident, $intrinsic:ident) => {

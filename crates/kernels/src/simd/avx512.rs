@@ -4,10 +4,7 @@ use std::arch::x86_64::*;
 
 use bytemuck::{Pod, Zeroable, cast};
 
-use super::{
-    IntLanes, Lanes, Target,
-    avx2::{Avx, intrinsics},
-};
+use super::{IntLanes, Lanes, Target, avx2::Avx, intrinsics};
 
 pub(crate) type Avx512 = Avx<true, false>;
 pub(crate) type Avx512Vnni = Avx<true, true>;

@@ -12,6 +12,8 @@ pub(crate) trait Lanes: Pod + Add<Output = Self> + Sub<Output = Self> + Mul<Outp
     const COUNT: usize = size_of::<Self>() / size_of::<f32>();
     /// Whether the fused dot products of [`IntLanes`] may be used.
     const FUSES_DOTS: bool = false;
+    /// Whether [`Self::pair_steps`] and the two methods after it may be used.
+    const PAIRS_STEPS: bool = false;
 
     fn splat(value: f32) -> Self;
     fn from_bf16(bits: Self::Halves) -> Self;
@@ -40,6 +42,21 @@ pub(crate) trait Lanes: Pod + Add<Output = Self> + Sub<Output = Self> + Mul<Outp
     #[inline(always)]
     fn byte_sums(sums: Self::Int) -> Self {
         Self::from_i32(if Self::FUSES_DOTS { sums } else { sums.widen_pairs() })
+    }
+
+    /// Arranges two consecutive words of each lane's bytes for [`Self::add_dot_pairs`].
+    fn pair_steps(_steps: [Self::Int; 2]) -> [Self::Int; 2] {
+        unreachable!("it needs `PAIRS_STEPS`")
+    }
+
+    /// Adds the products of each of two rows' eight bytes with each lane's eight to running sums.
+    fn add_dot_pairs(_sums: [Self::Int; 2], _rows: [[i32; 2]; 2], _steps: [Self::Int; 2]) -> [Self::Int; 2] {
+        unreachable!("it needs `PAIRS_STEPS`")
+    }
+
+    /// From those sums, the i32 of the first row and of the second.
+    fn sums_by_row(_sums: [Self::Int; 2]) -> [Self::Int; 2] {
+        unreachable!("it needs `PAIRS_STEPS`")
     }
 
     #[inline(always)]
@@ -88,14 +105,14 @@ pub(crate) trait IntLanes: Pod {
     fn add_i16(self, other: Self) -> Self;
     fn add_i32(self, other: Self) -> Self;
     fn shift_left_i32<const BITS: i32>(self) -> Self;
-    /// Multiplies u8 by i8, and adds neighbours into i16. The sums must fit.
+    /// Multiplies u8 by i8, and adds neighbours into i16. The u8 must be below 128, since Arm takes them as signed.
     fn dot_u8_i8(self, signed: Self) -> Self;
     /// Multiplies i16 by i16, and adds neighbours into i32.
     fn dot_i16(self, other: Self) -> Self;
     /// The same value, hidden from the optimiser, which would otherwise regroup a running sum and spill its terms.
     fn pinned(self) -> Self;
 
-    /// Adds each four products to an i32. On x86-64 it needs [`Lanes::FUSES_DOTS`].
+    /// Adds each four products to an i32. It needs [`Lanes::FUSES_DOTS`].
     #[inline(always)]
     fn fused_dot_u8_i8(self, unsigned: Self, signed: Self) -> Self {
         self.add_i32(unsigned.dot_u8_i8(signed).widen_pairs())
