@@ -5,6 +5,12 @@
 // which lets it be replayed.
 #include "attention_tiles.cuh"
 
+// Where shared memory is short, the heads are prepared in the tile's place, and the first entries are fetched after that.
+#ifndef RAW_IN_TILE
+constexpr bool RAW_IN_TILE = false;
+#endif
+static_assert(17 * KEY_DIM * sizeof(float) <= TILE_SIZE * sizeof(Real));
+
 // Block x is a split, y a slice of up to 16 heads of one group, and z a sequence. A warp takes a quarter of each tile.
 KERNEL(THREADS) decode_attention(const __grid_constant__ Attention attention, Step step, Plan plan) {
   extern __shared__ uint4 memory[];
@@ -13,7 +19,7 @@ KERNEL(THREADS) decode_attention(const __grid_constant__ Attention attention, St
   Real* queries = reinterpret_cast<Real*>(memory);
   Real* buffers = queries + 16 * KEY_PITCH;
   // The new key, then the queries, while they are being placed.
-  float* raw = reinterpret_cast<float*>(buffers + STAGES * TILE_SIZE);
+  float* raw = reinterpret_cast<float*>(buffers + (RAW_IN_TILE ? 0 : STAGES * TILE_SIZE));
 
   // The loads below form a chain, and a layer's weights have pushed their lines out of the caches.
   if (int pair = threadIdx.x * 8; pair < attention.rope.pairs) prefetch(attention.rope.frequencies + pair), prefetch(attention.rope.axes + pair);
@@ -35,7 +41,7 @@ KERNEL(THREADS) decode_attention(const __grid_constant__ Attention attention, St
   prefetch(step.tokens + sequence.row);
   prefetch(table + sequence.kv_len / BLOCK_SIZE);
   Tiles tiles{attention, buffers, table, kv_head, slice, begin, end, {visible.x, sequence.kv_len}};
-  tiles.stage_first();
+  if (!RAW_IN_TILE) tiles.stage_first();
   u32 last_block = __ldg(table + sequence.kv_len / BLOCK_SIZE);
   const Token& token = step.tokens[sequence.row];
   if (attention.query_norm.weight && threadIdx.x * 16 < attention.query_norm.span) prefetch(attention.query_norm.weight + threadIdx.x * 16);
@@ -78,6 +84,10 @@ KERNEL(THREADS) decode_attention(const __grid_constant__ Attention attention, St
       Real* rotated = attention.rotated_queries[sequence.row] + (first_head + job - 1) * KEY_DIM;
       each_dimension<KEY_DIM>(KEY_DIM, [&](int i) { rotated[i] = target[i]; });
     }
+  }
+  if (RAW_IN_TILE) {
+    __syncthreads();
+    tiles.stage_first();
   }
 
   Softmax softmax;

@@ -3,7 +3,12 @@
 #include "attention_items.cuh"
 #include "attention_tiles.cuh"
 
+// Where 64 do not fit in shared memory, the warps without queries only copy tiles.
+#ifdef FEWER_QUERIES
+constexpr int QUERIES = FEWER_QUERIES;
+#else
 constexpr int QUERIES = 64;
+#endif
 
 // A warp takes 16 queries.
 KERNEL(THREADS) prefill_attention(const __grid_constant__ Attention attention, const __grid_constant__ Step step,
@@ -19,7 +24,8 @@ KERNEL(THREADS) prefill_attention(const __grid_constant__ Attention attention, c
   const Real* source = share.source(threadIdx.x / 2);
   await_inputs();
 
-  for (int column = threadIdx.x % 2 * 8; column < KEY_WIDTH; column += 16) {
+  bool has_query = 2 * QUERIES == THREADS || threadIdx.x / 2 < QUERIES;
+  for (int column = threadIdx.x % 2 * 8; column < KEY_WIDTH && has_query; column += 16) {
     start_copy(queries + threadIdx.x / 2 * KEY_PITCH + column, source + column, column < KEY_DIM);
   }
   tiles.stage_first();

@@ -69,7 +69,8 @@ pub fn cubin(file: &str, options: &[String]) -> Result<Vec<u8>, String> {
     if let Some(cubin) = path.as_deref().and_then(read_cached) {
         return Ok(cubin);
     }
-    let cubin = compile(file, options)?;
+    let Compiled { cubin, log } = compile(file, options)?;
+    tracing::debug!(file, ?options, log, "compiled a kernel");
     if let Some(Err(error)) = path.map(|path| write_cached(&path, &cubin)) {
         tracing::debug!(%error, "cannot keep a compiled kernel for the next start");
     }
@@ -99,7 +100,12 @@ fn write_cached(path: &Path, cubin: &[u8]) -> std::io::Result<()> {
     fs::write(path, [cubin, &hash(cubin).to_le_bytes()].concat())
 }
 
-fn compile(file: &str, options: &[String]) -> Result<Vec<u8>, String> {
+pub struct Compiled {
+    pub cubin: Vec<u8>,
+    pub log: String,
+}
+
+pub fn compile(file: &str, options: &[String]) -> Result<Compiled, String> {
     let terminated = |text: &str| CString::new(text).expect("kernel sources and options are plain text");
     let pointers = |texts: &[CString]| texts.iter().map(|text| text.as_ptr()).collect::<Vec<*const c_char>>();
     let (names, texts): (Vec<_>, Vec<_>) =
@@ -132,12 +138,12 @@ fn compile(file: &str, options: &[String]) -> Result<Vec<u8>, String> {
             get(program, bytes.as_mut_ptr().cast());
             bytes
         };
+        let log = read(api.nvrtcGetProgramLogSize, api.nvrtcGetProgramLog);
+        let log = String::from_utf8_lossy(&log).trim_end_matches('\0').to_owned();
         let result = if status == nvrtcResult::NVRTC_SUCCESS {
-            Ok(read(api.nvrtcGetCUBINSize, api.nvrtcGetCUBIN))
+            Ok(Compiled { cubin: read(api.nvrtcGetCUBINSize, api.nvrtcGetCUBIN), log })
         } else {
-            let log = read(api.nvrtcGetProgramLogSize, api.nvrtcGetProgramLog);
-            let log = String::from_utf8_lossy(&log);
-            Err(format!("cannot compile {file} with {options:?} ({status:?}): {}", log.trim_end_matches('\0')))
+            Err(format!("cannot compile {file} with {options:?} ({status:?}): {log}"))
         };
         (api.nvrtcDestroyProgram)(&mut program);
         result

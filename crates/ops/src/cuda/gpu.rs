@@ -8,6 +8,9 @@ use cudarc::driver::{
 };
 use tailrace_mlx::raise;
 
+/// Makes a large GPU choose its kernels as a smaller one would, for tests and benchmarks.
+const SHARED_BYTES_VARIABLE: &str = "TAILRACE_CUDA_SHARED_BYTES";
+
 #[derive(Debug, Clone, Copy)]
 pub struct Gpu {
     pub context: sys::CUcontext,
@@ -20,6 +23,8 @@ pub struct Gpu {
     pub multiprocessors: usize,
     /// The most that one block can have.
     pub shared_bytes: usize,
+    /// By [`SHARED_BYTES_VARIABLE`].
+    is_capped: bool,
 }
 
 impl Gpu {
@@ -42,6 +47,8 @@ impl Gpu {
         if major < 8 {
             raise(format!("the kernels need compute capability 8.0, and this GPU has {major}.{minor}"));
         }
+        let shared_bytes = attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN) as usize;
+        let cap = shared_bytes_cap();
         Self {
             context,
             stream,
@@ -49,13 +56,14 @@ impl Gpu {
             driver_version,
             capability: (10 * major + minor) as usize,
             multiprocessors: attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT) as usize,
-            shared_bytes: attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN) as usize,
+            shared_bytes: cap.map_or(shared_bytes, |cap| cap.min(shared_bytes)),
+            is_capped: cap.is_some(),
         }
     }
 
     /// Only this generation has `wgmma`.
     pub fn is_hopper(&self) -> bool {
-        self.capability == 90
+        self.capability == 90 && !self.is_capped
     }
 
     /// Waits for the stream.
@@ -69,6 +77,14 @@ impl Gpu {
         // SAFETY: the stream lives as long as this thread.
         !matches!(unsafe { sys::cuStreamQuery(self.stream) }, CUresult::CUDA_SUCCESS | CUresult::CUDA_ERROR_NOT_READY)
     }
+}
+
+fn shared_bytes_cap() -> Option<usize> {
+    let text = std::env::var(SHARED_BYTES_VARIABLE).ok().filter(|text| !text.is_empty())?;
+    let refuse = |_| raise(format!("{SHARED_BYTES_VARIABLE} is {text:?}, but must be a number of bytes"));
+    let cap = text.trim().parse().unwrap_or_else(refuse);
+    tracing::warn!("{SHARED_BYTES_VARIABLE} limits a block to {cap} bytes, and turns Hopper's own kernels off");
+    Some(cap)
 }
 
 /// Unwinds with the driver's description of a failure.

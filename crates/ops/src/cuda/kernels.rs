@@ -20,7 +20,7 @@ const CUDA_12_4: i32 = 12040;
 /// A source file, and the constants that it is compiled with.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub struct Module {
-    file: &'static str,
+    pub file: &'static str,
     constants: Vec<(&'static str, usize)>,
 }
 
@@ -32,6 +32,14 @@ impl Module {
     pub fn with(mut self, name: &'static str, value: usize) -> Self {
         self.constants.push((name, value));
         self
+    }
+
+    /// NVRTC's options, for an architecture such as `86` or `90a`.
+    pub fn options(&self, architecture: &str, dtype: Dtype) -> Vec<String> {
+        let dtype = ("DTYPE", [Dtype::F32, Dtype::F16].iter().take_while(|&&it| it != dtype).count());
+        let mut options = vec![format!("-arch=sm_{architecture}"), "-std=c++17".into(), "-default-device".into()];
+        options.extend(self.constants.iter().chain([&dtype]).map(|(name, value)| format!("-D{name}={value}")));
+        options
     }
 }
 
@@ -56,11 +64,8 @@ impl Kernels {
         if self.modules.borrow().contains_key(module) {
             return;
         }
-        let dtype = ("DTYPE", [Dtype::F32, Dtype::F16].iter().take_while(|&&it| it != self.dtype).count());
         let suffix = if self.gpu.is_hopper() { "a" } else { "" };
-        let mut options =
-            vec![format!("-arch=sm_{}{suffix}", self.gpu.capability), "-std=c++17".into(), "-default-device".into()];
-        options.extend(module.constants.iter().chain([&dtype]).map(|(name, value)| format!("-D{name}={value}")));
+        let options = module.options(&format!("{}{suffix}", self.gpu.capability), self.dtype);
         let file = module.file;
         let compiling = std::thread::spawn(move || compiler::cubin(file, &options));
         self.modules.borrow_mut().insert(module.clone(), Stage::Compiling(compiling));

@@ -8,15 +8,17 @@ mod modules;
 mod parameters;
 mod plan;
 mod prefixes;
+mod tiling;
 
 pub(super) use device_plan::DevicePlan;
 use device_plan::PlanLayout;
-use modules::{Modules, Tiled};
+use modules::Modules;
 use parameters::AttentionLayout;
 use plan::Geometry;
 pub(super) use plan::Plan;
 use tailrace_mlx::{Array, Dtype};
 use tailrace_types::LayerGroup;
+use tiling::Tiled;
 
 use super::{
     device::Cuda,
@@ -116,14 +118,15 @@ impl Call<'_> {
             window: self.spec.window,
             tokens_per_item: 1,
             concurrent_items: 1,
-            decode_splits: (2 * gpu.multiprocessors / (decode.blocks * decodes.max(1))).clamp(1, MOST_DECODE_SPLITS),
+            decode_splits: (2 * gpu.multiprocessors / (self.blocks(decode) * decodes.max(1)))
+                .clamp(1, MOST_DECODE_SPLITS),
             most_items: 0,
             most_item_partials: 0,
         };
         let Some(prefill) = &self.modules.prefill else { return geometry };
         let resident = if prefill.threads == 128 { (gpu.shared_bytes / prefill.shared_bytes).min(2) } else { 1 };
         geometry.tokens_per_item = (prefill.queries / (self.spec.heads / self.spec.kv_heads)).max(1);
-        geometry.concurrent_items = (resident * gpu.multiprocessors / prefill.blocks).max(1);
+        geometry.concurrent_items = (resident * gpu.multiprocessors / self.blocks(prefill)).max(1);
         geometry.most_item_partials = PARTIAL_BYTES / (self.spec.heads * self.partial_width() * size_of::<f32>());
         let tiles = self.batch.token_count().div_ceil(geometry.tokens_per_item);
         geometry.most_items = match (self.cuda.is_recording(), decodes) {
@@ -160,6 +163,11 @@ impl Call<'_> {
         device_plan
     }
 
+    /// How many blocks share all the heads of a token.
+    fn blocks(&self, tiled: &Tiled) -> usize {
+        self.spec.kv_heads * tiled.blocks
+    }
+
     /// `PARTIAL_SIZE` in `cpp/cuda/attention_plan.cuh`.
     fn partial_width(&self) -> usize {
         self.spec.value_dim + 4
@@ -177,10 +185,10 @@ impl Call<'_> {
         };
         let mut launches = Vec::new();
         if sequences.iter().any(|sequence| sequence.rows.len() == 1) {
-            launches.push(tiled(decode, c"decode_attention", [splits, decode.blocks, sequences.len()]));
+            launches.push(tiled(decode, c"decode_attention", [splits, self.blocks(decode), sequences.len()]));
         }
         if let Some(prefill) = self.modules.prefill.as_ref().filter(|_| items > 0) {
-            launches.push(tiled(prefill, c"prefill_attention", [items * prefill.blocks, 1, 1]));
+            launches.push(tiled(prefill, c"prefill_attention", [items * self.blocks(prefill), 1, 1]));
         }
         if merges {
             let tokens = self.batch.token_count();
