@@ -3,6 +3,7 @@
 #include <iterator>
 #include <unordered_set>
 
+#include "mlx/compile_impl.h"
 #include "mlx/primitives.h"
 #include "mlx/scheduler.h"
 #include "mlx/transforms.h"
@@ -91,6 +92,12 @@ rust::Vec<Node> pending_nodes(const RawList& arrays) {
     nodes.push_back(std::move(node));
   }
   return nodes;
+}
+
+// The public `mx::compile` would forget its traces when the function is dropped. This form keeps them under `id`.
+Handle compiled(const Traced& function, size_t id, bool shapeless, const RawList& inputs) {
+  std::function<RawList(const RawList&)> trace = [&](const RawList& tracers) { return RawList{*function.trace(tracers)}; };
+  return own(mx::detail::compile(trace, id, shapeless)(inputs).at(0));
 }
 
 Handle fail_when_evaluated(const Raw& array) {

@@ -22,6 +22,7 @@ enum class AlongAxis : uint8_t;
 struct Memory;
 struct Node;
 struct Owner;
+struct Traced;
 
 inline Handle own(Raw array) { return std::make_unique<Raw>(std::move(array)); }
 inline mx::Shape to_shape(Ints dims) { return mx::Shape(dims.data(), dims.data() + dims.size()); }
@@ -45,6 +46,7 @@ Handle allocate(Ints shape, uint8_t dtype);
 uint8_t* host_address(const Raw& array);
 void evaluate(const RawList& arrays, bool wait);
 rust::Vec<Node> pending_nodes(const RawList& arrays);
+Handle compiled(const Traced& function, size_t id, bool shapeless, const RawList& inputs);
 Handle fail_when_evaluated(const Raw& array);
 Handle fail_on_stream(const Raw& array);
 
@@ -76,7 +78,10 @@ Handle gather_quantized_matmul(
     const Raw& a, const RawList& quantized, int32_t group, int32_t bits, const Raw& indices, bool sorted);
 Handle normalize(const Raw& a, bool centered, const RawList& weight_and_bias, float eps);
 Handle rope(const Raw& a, const Raw& periods, bool interleaved, const Raw& offsets);
-Handle attention(const Raw& q, const Raw& k, const Raw& v, float scale, bool causal, int32_t window, const RawList& mask);
+Handle attention(
+    const Raw& q, const Raw& k, const Raw& v, float scale, bool causal, int32_t window, const RawList& mask,
+    const RawList& sinks);
+bool is_fused_attention(const Raw& a);
 std::unique_ptr<RawList> gated_delta(const RawList& inputs);
 
 // device.cpp
@@ -86,6 +91,7 @@ void use_device(bool gpu);
 bool uses_gpu();
 rust::String gpu_name();
 size_t gpu_memory();
+size_t compute_capability_major();
 void synchronize();
 
 // memory.cpp

@@ -41,6 +41,8 @@ size_t gpu_memory() {
   return usable ? *usable : gpu_property<size_t>("free_memory").value();
 }
 
+size_t compute_capability_major() { return gpu_property<size_t>("compute_capability_major").value_or(0); }
+
 void synchronize() { mx::synchronize(); }
 
 }  // namespace tailrace

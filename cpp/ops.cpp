@@ -160,9 +160,14 @@ Handle rope(const Raw& a, const Raw& periods, bool interleaved, const Raw& offse
   return own(mx::fast::rope(a, 2 * periods.shape(0), interleaved, std::nullopt, 1.0f, offsets, periods));
 }
 
-Handle attention(const Raw& q, const Raw& k, const Raw& v, float scale, bool causal, int32_t window, const RawList& mask) {
-  return own(mx::fast::scaled_dot_product_attention(q, k, v, scale, window, causal ? "causal" : "", optional_item(mask, 0)));
+Handle attention(
+    const Raw& q, const Raw& k, const Raw& v, float scale, bool causal, int32_t window, const RawList& mask,
+    const RawList& sinks) {
+  return own(mx::fast::scaled_dot_product_attention(
+      q, k, v, scale, window, causal ? "causal" : "", optional_item(mask, 0), optional_item(sinks, 0)));
 }
+
+bool is_fused_attention(const Raw& a) { return will_be_made_by(a, "ScaledDotProductAttention"); }
 
 std::unique_ptr<RawList> gated_delta(const RawList& in) {
   return std::make_unique<RawList>(

@@ -26,7 +26,7 @@ pub struct ModelArgs {
     /// A Hugging Face id, optionally with @revision or a GGUF tag like :Q4_K_M; its URL; a folder; or a .gguf file
     #[arg(long, short)]
     pub model: String,
-    /// Precision of weights and KV cache [default: the checkpoint's]
+    /// Precision of weights and KV cache [default: the checkpoint's, if the device has it]
     #[arg(long, ignore_case = true)]
     pub dtype: Option<Precision>,
     /// Quantise float weights while loading them
@@ -53,7 +53,7 @@ pub struct ModelArgs {
     /// Our own kernels where the device has them, or stock MLX ops alone
     #[arg(long, ignore_case = true)]
     pub ops: OpsChoice,
-    /// CPU threads [default: the cores that the process may use]
+    /// CPU threads [default: the cores that the process may use, less any efficiency cores]
     #[arg(long)]
     pub threads: Option<NonZeroUsize>,
     /// For weights, KV cache and scratch, such as 1200MiB or 8GiB [default: a safe share of the device or container]

@@ -36,7 +36,7 @@ impl ModelArgs {
     }
 
     pub fn runner_settings(&self) -> Result<Settings> {
-        let threads = self.threads.or(std::thread::available_parallelism().ok()).map_or(1, NonZeroUsize::get);
+        let threads = self.threads.map_or_else(tailrace_ops::default_threads, NonZeroUsize::get);
         let expert_slots = self.expert_slots.map(NonZeroUsize::get);
         let device = self.device()?;
         // cuBLAS runs about a fifth faster on the larger chunk, which CUDA still prefills in a moment.
@@ -123,7 +123,7 @@ impl ModelArgs {
     fn open_disk_cache(&self, path: &Path, bytes: usize, checkpoint: &Checkpoint) -> Result<DiskCache> {
         ensure!(self.prefix_cache_size != Some(0), "--disk-cache needs the prefix cache, but --prefix-cache-size is 0");
         let settings = self.runner_settings()?;
-        let dtype = settings.dtype.unwrap_or_else(|| checkpoint.dtype());
+        let dtype = settings.dtype_of(checkpoint)?;
         // Searching for scales gives other weights than plain rounding to the same bits, so the key names the method.
         let method = if self.quantize == Some(4) { " searched" } else { "" };
         let precision = format!("{dtype} {}{method} {}", self.quantize.unwrap_or(0), self.kv_bits.unwrap_or(0));

@@ -5,7 +5,18 @@ pub(crate) use ffi::*;
 /// Keeps memory alive while MLX uses it. MLX may drop it on any thread.
 pub(crate) struct Owner(#[expect(dead_code, reason = "held only to be dropped")] pub Box<dyn Send>);
 
+/// Builds the graph of a function for `mx::compile`.
+pub(crate) struct Traced(pub Box<dyn Fn(&RawList) -> Traces>);
+type Traces = Result<cxx::UniquePtr<Raw>, String>;
+
+impl Traced {
+    fn trace(&self, inputs: &RawList) -> Traces {
+        self.0(inputs)
+    }
+}
+
 #[cxx::bridge(namespace = "tailrace")]
+#[allow(clippy::too_many_arguments, reason = "they follow MLX's signatures")]
 mod ffi {
     enum Unary {
         Abs,
@@ -60,6 +71,8 @@ mod ffi {
 
     extern "Rust" {
         type Owner;
+        type Traced;
+        fn trace(self: &Traced, inputs: &RawList) -> Result<UniquePtr<Raw>>;
     }
 
     unsafe extern "C++" {
@@ -85,6 +98,7 @@ mod ffi {
         fn host_address(array: &Raw) -> Result<*mut u8>;
         fn evaluate(arrays: &RawList, wait: bool) -> Result<()>;
         fn pending_nodes(arrays: &RawList) -> Result<Vec<Node>>;
+        fn compiled(function: &Traced, id: usize, shapeless: bool, inputs: &RawList) -> Result<UniquePtr<Raw>>;
         fn fail_when_evaluated(array: &Raw) -> Result<UniquePtr<Raw>>;
         fn fail_on_stream(array: &Raw) -> Result<UniquePtr<Raw>>;
 
@@ -130,7 +144,9 @@ mod ffi {
             causal: bool,
             window: i32,
             mask: &RawList,
+            sinks: &RawList,
         ) -> Result<UniquePtr<Raw>>;
+        fn is_fused_attention(a: &Raw) -> bool;
         fn gated_delta(inputs: &RawList) -> Result<UniquePtr<RawList>>;
 
         // device.cpp
@@ -140,6 +156,7 @@ mod ffi {
         fn uses_gpu() -> bool;
         fn gpu_name() -> Result<String>;
         fn gpu_memory() -> Result<usize>;
+        fn compute_capability_major() -> Result<usize>;
         fn synchronize() -> Result<()>;
 
         // memory.cpp

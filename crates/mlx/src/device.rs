@@ -51,6 +51,11 @@ impl Device {
         }
     }
 
+    /// Whether it is an NVIDIA GPU from before compute capability 8.0, which has no bf16 instructions.
+    pub fn lacks_bf16(self) -> bool {
+        self == Self::Cuda && (1..8).contains(&checked(bridge::compute_capability_major()))
+    }
+
     /// How many bytes a GPU can give this process. The CPU's share is the operating system's to say.
     pub fn usable_memory(self) -> Option<usize> {
         (self != Self::Cpu).then(|| checked(bridge::gpu_memory()))

@@ -200,14 +200,20 @@ impl Array {
         Self::wrap(bridge::rope(&self.0, &periods.0, interleaved, &offsets.0))
     }
 
-    /// Attention over `[batch, heads, time, dim]`.
-    pub fn attention(&self, keys: &Self, values: &Self, scale: f32, mask: &Mask) -> Self {
+    /// Attention over `[batch, heads, time, dim]`. A head's sink is a score that joins its softmax and has no value.
+    pub fn attention(&self, keys: &Self, values: &Self, scale: f32, mask: &Mask, sinks: Option<&Self>) -> Self {
         let (causal, window, allowed) = match mask {
             Mask::None => (false, -1, None),
             Mask::Causal { window } => (true, window.map_or(-1, to_int), None),
             Mask::Allowed(allowed) => (false, -1, Some(allowed)),
         };
-        Self::wrap(bridge::attention(&self.0, &keys.0, &values.0, scale, causal, window, &to_list(allowed)))
+        let [allowed, sinks] = [allowed, sinks].map(to_list);
+        Self::wrap(bridge::attention(&self.0, &keys.0, &values.0, scale, causal, window, &allowed, &sinks))
+    }
+
+    /// Whether [`Self::attention`] will make this in one kernel. If not, it will hold every score in memory.
+    pub fn is_fused_attention(&self) -> bool {
+        bridge::is_fused_attention(&self.0)
     }
 
     /// The gated delta rule over `[batch, time, heads, dim]`. Returns the outputs and the new state.

@@ -25,6 +25,11 @@ pub(crate) trait Backend {
         false
     }
 
+    /// The most bytes that `attend` takes for scores, however long the sequence.
+    fn attention_workspace(&self) -> usize {
+        0
+    }
+
     /// An array in this back end's own memory.
     fn zeros(&self, shape: &[usize], dtype: Dtype) -> Array;
 

@@ -76,6 +76,11 @@ impl Ops {
         self.backend.vector_dtype()
     }
 
+    /// The most bytes that `attend` takes for scores, however long the sequence.
+    pub fn attention_workspace(&self) -> usize {
+        self.backend.attention_workspace()
+    }
+
     pub fn zeros(&self, shape: &[usize], dtype: Dtype) -> Array {
         self.backend.zeros(shape, dtype)
     }

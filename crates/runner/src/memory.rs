@@ -49,7 +49,7 @@ pub struct MemoryPlan {
     pub expert_slots: Option<usize>,
     /// Everything that is not an array.
     pub program: usize,
-    /// One step's activations and logits at their largest, and freed buffers kept for reuse.
+    /// One step's activations, attention scores and logits at their largest, and freed buffers kept for reuse.
     pub scratch: usize,
     /// The share of `scratch` that freed buffers may take.
     pub pool: usize,
@@ -141,7 +141,7 @@ impl MemoryPlan {
             expert_slots: settings.load.expert_slots.filter(|&slots| slots < footprint.experts),
             footprint,
             program,
-            scratch: activations + logits + pool + drafter.scratch,
+            scratch: activations + logits + pool + drafter.scratch + ops.attention_workspace(),
             pool,
             demand: Demand::new(dry_model, settings, ops, max_sequences),
             drafter,

@@ -16,7 +16,7 @@ pub(crate) const CPU_POOL_BYTES: usize = 24 << 20;
 pub struct Settings {
     pub device: Device,
     pub form: Form,
-    /// `None` keeps the checkpoint's.
+    /// `None` keeps the checkpoint's, if the device has it.
     pub dtype: Option<Dtype>,
     pub threads: usize,
     /// Its expert slots, if none are given, follow from the memory limit.
@@ -36,6 +36,12 @@ pub struct Settings {
 }
 
 impl Settings {
+    /// The precision that the model runs in.
+    pub fn dtype_of(&self, checkpoint: &Checkpoint) -> anyhow::Result<Dtype> {
+        let lacks_bf16 = tailrace_mlx::catch(|| self.device.lacks_bf16())?;
+        Ok(self.dtype.unwrap_or_else(|| if lacks_bf16 { checkpoint.dtype_without_bf16() } else { checkpoint.dtype() }))
+    }
+
     pub(crate) fn kv_format(&self) -> KvFormat {
         if self.kv_bits.is_some() { KvFormat::Affine8 } else { KvFormat::Float }
     }
@@ -69,7 +75,7 @@ impl Settings {
 
     /// In the portable form, if the tuned one lacks something that the model needs.
     pub(crate) fn ops(&self, checkpoint: &Checkpoint) -> anyhow::Result<Ops> {
-        let dtype = self.dtype.unwrap_or_else(|| checkpoint.dtype());
+        let dtype = self.dtype_of(checkpoint)?;
         let ops = |form| tailrace_mlx::catch(|| Ops::new(self.device, form, dtype, self.threads));
         if self.device != Device::Cuda || self.form != Form::Tuned {
             return Ok(ops(self.form)?);

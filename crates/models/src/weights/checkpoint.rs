@@ -127,6 +127,16 @@ impl Checkpoint {
         Ok(Self { folder, config, declared, metadata_digest: None, tensors: None, adapters: Vec::new() })
     }
 
+    /// For a device that has no bf16. Gemma's activations overflow f16.
+    pub fn dtype_without_bf16(&self) -> Dtype {
+        let is_gemma = self.config.get::<String>("model_type").is_ok_and(|name| name.starts_with("gemma"));
+        match self.dtype() {
+            Dtype::Bf16 if is_gemma => Dtype::F32,
+            Dtype::Bf16 => Dtype::F16,
+            dtype => dtype,
+        }
+    }
+
     /// The precision that most of its floats are stored in.
     pub fn dtype(&self) -> Dtype {
         let tensors = || self.tensors.iter().flat_map(BTreeMap::values);

@@ -1,4 +1,4 @@
-//! Small arrays and expressions that several ops need.
+//! Small arrays that several ops need.
 
 use tailrace_mlx::Array;
 
@@ -9,8 +9,4 @@ pub fn indices(values: impl IntoIterator<Item = usize>) -> Array {
 
 pub fn index(value: u32) -> Array {
     Array::from_slice(&[value], &[])
-}
-
-pub fn silu(x: &Array) -> Array {
-    x * x.sigmoid()
 }

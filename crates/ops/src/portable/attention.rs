@@ -3,6 +3,7 @@
 use tailrace_mlx::{Array, Mask};
 
 use super::{
+    activations::sigmoid_gated,
     dense::{flat, heads_first, normalize},
     entries::encoded,
     paging::{Paging, Pagings, entry_bytes, is_short},
@@ -10,6 +11,11 @@ use super::{
     rope::rotate,
 };
 use crate::{Attention, Batch, HiddenStates, Norm, Projections, cache::KvLayer};
+
+/// Where MLX has no fused kernel, the queries go in blocks whose scores take no more than this.
+const MOST_SCORE_BYTES: usize = 128 << 20;
+/// The scores before and after their mask and softmax.
+pub const SCORES_WORKSPACE_BYTES: usize = 2 * MOST_SCORE_BYTES;
 
 pub fn attend(
     inputs: Projections<'_>,
@@ -55,7 +61,7 @@ pub fn attend(
         flat(&attend_part(&scaled_by_position(queries, spec, &batch.positions[part.rows()]), spec, layer, paging))
     });
     let output = Array::concatenate(&outputs.collect::<Vec<_>>(), 0);
-    inputs.gate.map_or(output.clone(), |gate| output * gate.to_array().sigmoid())
+    inputs.gate.map_or(output.clone(), |gate| sigmoid_gated(&output, &gate.to_array()))
 }
 
 fn attend_part(queries: &Array, spec: &Attention, layer: &KvLayer, paging: &Paging) -> Array {
@@ -66,46 +72,59 @@ fn attend_part(queries: &Array, spec: &Attention, layer: &KvLayer, paging: &Pagi
         (keys, values)
     });
     let (keys, values): (Vec<_>, Vec<_>) = pieces.unzip();
-    if let Some(sinks) = &spec.sinks {
-        return attend_with_sinks(queries, &keys, &values, sinks, spec, &paging.mask);
+    let sinks = spec.sinks.as_ref().map(|sinks| sinks.cast(queries.dtype()));
+    match (&keys[..], &values[..]) {
+        ([keys], [values]) => attend_in_blocks(queries, keys, values, spec.scale, &paging.mask, sinks.as_ref()),
+        _ => attend_to_pieces(queries, &keys, &values, spec, sinks),
     }
-    if let ([keys], [values]) = (&keys[..], &values[..]) {
-        return queries.attention(keys, values, spec.scale, &paging.mask);
-    }
-    // The stock op gives no log-sum-exp to merge pieces by, so one softmax goes over all their scores.
-    let queries = queries.scaled(spec.scale).reshape(&[1, spec.kv_heads, spec.heads / spec.kv_heads, spec.key_dim]);
-    let scores: Vec<_> = keys.iter().map(|keys| queries.matmul(&keys.transpose(&[0, 1, 3, 2]))).collect();
-    let lengths: Vec<_> = keys.iter().map(|keys| keys.dim(2)).collect();
-    let weights = Array::concatenate(&scores, 3).softmax(3).pieces(3, &lengths);
-    let sums = weights.iter().zip(&values).map(|(weights, values)| weights.matmul(values));
-    sums.reduce(|a, b| a + b).expect("a query sees its own entry").reshape(&[1, spec.heads, 1, spec.value_dim])
 }
 
-/// Keys and values may come in pieces, which share one softmax.
-fn attend_with_sinks(
+/// Which heads MLX fuses depends on the device and the chip, so the stock op's result is asked.
+pub fn attend_in_blocks(
+    queries: &Array,
+    keys: &Array,
+    values: &Array,
+    scale: f32,
+    mask: &Mask,
+    sinks: Option<&Array>,
+) -> Array {
+    let whole = queries.attention(keys, values, scale, mask, sinks);
+    let time = queries.dim(2);
+    let block = (MOST_SCORE_BYTES / (queries.dim(1) * keys.dim(2) * queries.dtype().size())).max(1);
+    if time <= block || whole.is_fused_attention() {
+        return whole;
+    }
+    let outputs = (0..time).step_by(block).map(|start| {
+        let own = start..time.min(start + block);
+        let (mask, later_keys) = match mask {
+            Mask::None => (Mask::None, 0),
+            Mask::Causal { window } => (Mask::Causal { window: *window }, time - own.end),
+            Mask::Allowed(allowed) => (Mask::Allowed(allowed.slice(0, own.clone())), 0),
+        };
+        let [keys, values] = [keys, values].map(|entries| entries.slice(2, 0..entries.dim(2) - later_keys));
+        let output = queries.slice(2, own).attention(&keys, &values, scale, &mask, sinks);
+        // Waited for, since MLX would allocate the scores of many blocks before it freed any.
+        output.evaluated()
+    });
+    Array::concatenate(&outputs.collect::<Vec<_>>(), 2)
+}
+
+/// For one query. The stock op gives no log-sum-exp to merge pieces by, so one softmax goes over all their scores.
+fn attend_to_pieces(
     queries: &Array,
     keys: &[Array],
     values: &[Array],
-    sinks: &Array,
     spec: &Attention,
-    mask: &Mask,
+    sinks: Option<Array>,
 ) -> Array {
-    let count = queries.dim(0);
-    let time = queries.dim(2);
-    let by_kv_head = |x: &Array| x.reshape(&[count, spec.kv_heads, spec.heads / spec.kv_heads * time, x.dim(3)]);
-    let by_head = |x: &Array| x.reshape(&[count, spec.heads, time, x.dim(3)]);
-    let queries = by_kv_head(&queries.scaled(spec.scale));
-    let scores: Vec<_> = keys.iter().map(|keys| queries.matmul(&keys.transpose(&[0, 1, 3, 2]))).collect();
-    let mut scores = by_head(&Array::concatenate(&scores, 3));
-    if let Mask::Allowed(allowed) = mask {
-        scores = allowed.select(&scores, &scores.constant(f32::NEG_INFINITY));
-    }
-    let sinks =
-        Array::zeros(&[count, 1, time, 1], scores.dtype()) + sinks.cast(scores.dtype()).reshape(&[spec.heads, 1, 1]);
-    let lengths: Vec<_> = keys.iter().map(|keys| keys.dim(2)).chain([1]).collect();
-    let weights = by_kv_head(&Array::concatenate(&[scores, sinks], 3).softmax(3)).pieces(3, &lengths);
+    let by_kv_head = |x: Array, width| x.reshape(&[1, spec.kv_heads, spec.heads / spec.kv_heads, width]);
+    let queries = by_kv_head(queries.scaled(spec.scale), spec.key_dim);
+    let scores = keys.iter().map(|keys| queries.matmul(&keys.transpose(&[0, 1, 3, 2])));
+    let scores: Vec<_> = scores.chain(sinks.map(|sinks| by_kv_head(sinks, 1))).collect();
+    let lengths: Vec<_> = scores.iter().map(|scores| scores.dim(3)).collect();
+    let weights = Array::concatenate(&scores, 3).softmax(3).pieces(3, &lengths);
     let sums = weights.iter().zip(values).map(|(weights, values)| weights.matmul(values));
-    by_head(&sums.reduce(|a, b| a + b).expect("a query sees its own entry"))
+    sums.reduce(|a, b| a + b).expect("a query sees its own entry").reshape(&[1, spec.heads, 1, spec.value_dim])
 }
 
 fn norm_heads(x: Array, norm: Option<&Norm>) -> Array {

@@ -1,15 +1,14 @@
 //! Embeddings, norms and matmuls.
 
-use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
-
 use tailrace_mlx::{Array, Dtype, device::Device};
 
 use super::{
-    arrays::{index, indices, silu},
+    activations::{activate, activate_gated, sigmoid_gated, silu_gated, soft_cap},
+    arrays::{index, indices},
     lora,
     quantized::{dequantize, multiply},
 };
-use crate::{Activation, AroundNorm, Batch, Fused, HiddenStates, Linear, Matrix, Norm, Pointwise, Storage, Token};
+use crate::{AroundNorm, Batch, Fused, HiddenStates, Linear, Matrix, Norm, Pointwise, Storage, Token};
 
 pub fn embed(table: &Matrix, batch: &Batch<'_>) -> Array {
     let mut ids = indices(batch.tokens.iter().map(|token| if let Token::Id(id) = token { *id as usize } else { 0 }));
@@ -28,7 +27,7 @@ pub fn embed(table: &Matrix, batch: &Batch<'_>) -> Array {
 }
 
 pub fn norm(x: &HiddenStates, norm: &Norm, around: AroundNorm<'_>) -> Array {
-    let gated = |x: Array, gate: Option<&HiddenStates>| gate.map_or(x.clone(), |gate| x * silu(&gate.to_array()));
+    let gated = |x: Array, gate: Option<&HiddenStates>| gate.map_or(x.clone(), |gate| silu_gated(&x, &gate.to_array()));
     let mut y = gated(x.to_array(), around.gate_before);
     if norm.span < x.width() {
         y = y.reshape(&[x.count(), x.width() / norm.span, norm.span]);
@@ -64,7 +63,7 @@ pub fn linear(x: &HiddenStates, linear: &Linear, fused: Fused<'_>) -> Array {
         y = if fused.gated { activate_gated(&y, activation) } else { activate(&y, activation) };
     }
     if let Some(gate) = fused.gate {
-        y = gate.to_array().sigmoid().cast(y.dtype()) * y;
+        y = sigmoid_gated(&y, &gate.to_array());
     }
     let y = y.scaled(fused.scale);
     fused.residual.map_or(y.clone(), |residual| residual.to_array() + y)
@@ -74,7 +73,7 @@ pub fn pointwise(x: &Array, function: Pointwise<'_>) -> Array {
     match function {
         Pointwise::Scale(factor) => x.scaled(factor),
         Pointwise::Multiply(factors) => x * factors.to_array().cast(x.dtype()),
-        Pointwise::SoftCap(cap) => x.scaled(cap.recip()).tanh().scaled(cap),
+        Pointwise::SoftCap(cap) => soft_cap(x, cap),
     }
 }
 
@@ -126,29 +125,4 @@ pub fn transposed<'a>(matrix: &'a Matrix, array: &Array) -> &'a Array {
 
 pub fn swap_last_axes(array: &Array) -> Array {
     array.transpose(if array.rank() == 2 { &[1, 0] } else { &[0, 2, 1] })
-}
-
-pub fn activate_gated(gate_up: &Array, activation: Activation) -> Array {
-    let [gate, up] = gate_up.split(-1, [gate_up.dim(-1) / 2; 2]);
-    let up = match activation {
-        Activation::ClampedSwiglu { limit, .. } => {
-            up.minimum(&up.constant(limit)).maximum(&up.constant(-limit)) + up.constant(1.0)
-        }
-        _ => up,
-    };
-    activate(&gate, activation) * up
-}
-
-pub fn activate(x: &Array, activation: Activation) -> Array {
-    match activation {
-        Activation::Silu => silu(x),
-        Activation::Gelu => x.scaled(0.5) * (x.scaled(FRAC_1_SQRT_2).erf() + x.constant(1.0)),
-        // 0.5 (1 + tanh u) is sigmoid 2u, which takes fewer nodes.
-        Activation::GeluTanh => x * (x + (x * x * x).scaled(0.044_715)).scaled(2.0 * FRAC_2_PI.sqrt()).sigmoid(),
-        Activation::SquaredRelu => x * x.maximum(&x.constant(0.0)),
-        Activation::ClampedSwiglu { alpha, limit } => {
-            let capped = x.minimum(&x.constant(limit));
-            capped.scaled(alpha).sigmoid() * capped
-        }
-    }
 }

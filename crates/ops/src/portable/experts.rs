@@ -1,10 +1,11 @@
 //! Routing, and the gathered matmuls of the chosen experts.
 
-use tailrace_mlx::{Array, Dtype, device::Device};
+use tailrace_mlx::{Array, Dtype, Quantized, device::Device};
 
 use super::{
+    activations::{activate, activate_gated},
     arrays::{index, indices},
-    dense::{activate, activate_gated, on_cuda, swap_last_axes, transposed},
+    dense::{on_cuda, swap_last_axes, transposed},
     quantized::{dequantize, multiply},
 };
 use crate::{Experts, Groups, HiddenStates, Matrix, Router, Routing, Scoring, Storage, Waves};
@@ -119,10 +120,41 @@ fn gathered(x: &Array, stack: &Matrix, assignments: &Array, sorted: bool) -> Arr
         }
         Storage::Dense(array) => x.gather_matmul(transposed(stack, array), assignments, sorted),
         Storage::Quantized(quantized) if on_cuda() => {
-            x.gather_matmul(&swap_last_axes(&dequantize(quantized).cast(x.dtype())), assignments, sorted)
+            let (stack, assignments) = dequantize_assigned(quantized, assignments);
+            x.gather_matmul(&swap_last_axes(&stack.cast(x.dtype())), &assignments, sorted)
         }
         Storage::Quantized(quantized) => {
             multiply(x, quantized, |x, stack| x.gather_quantized_matmul(stack, assignments, sorted))
+        }
+    }
+}
+
+/// A stack of floats and the assignments to it. While decoding, it has only the experts that were chosen.
+fn dequantize_assigned(stack: &Quantized, assignments: &Array) -> (Array, Array) {
+    let count = assignments.size();
+    if count >= stack.words.dim(0) {
+        return (dequantize(stack), assignments.clone());
+    }
+    let chosen = assignments.reshape(&[count]);
+    (dequantize(&stack.map(|array| array.take(&chosen, 0))), indices(0..count).reshape(&assignments.shape()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn few_assignments_dequantise_only_their_experts() {
+        let values: Vec<f32> = (0..6 * 4 * 64).map(|at| (at as f32).sin()).collect();
+        let stack = Array::from_slice(&values, &[6, 4, 64]).quantize(4, 32);
+        for (chosen, experts) in [(vec![5, 0, 5, 2], 4), (vec![1, 4, 0, 3, 3, 2, 5, 1], 6)] {
+            let assignments = indices(chosen.clone()).reshape(&[2, chosen.len() / 2]);
+            let (floats, places) = dequantize_assigned(&stack, &assignments);
+            assert_eq!(floats.dim(0), experts);
+            assert_eq!(
+                floats.take(&places, 0).to_vec::<f32>(),
+                stack.dequantize().take(&assignments, 0).to_vec::<f32>()
+            );
         }
     }
 }

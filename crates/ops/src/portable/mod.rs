@@ -1,5 +1,6 @@
 //! Every op as stock MLX ops: what Metal runs, and what the tuned forms are tested against.
 
+mod activations;
 mod arrays;
 mod attention;
 mod dense;
@@ -49,6 +50,10 @@ impl Backend for Portable {
 
     fn implements(&self, _extension: Extension) -> bool {
         true
+    }
+
+    fn attention_workspace(&self) -> usize {
+        attention::SCORES_WORKSPACE_BYTES
     }
 
     fn zeros(&self, shape: &[usize], dtype: Dtype) -> Array {

@@ -43,23 +43,13 @@ struct Key {
     causal: bool,
     window: Option<usize>,
     chunked: bool,
-    has_sinks: bool,
     images: ImageMask,
 }
 
 impl Pagings {
     pub fn get(&self, part: Part, spec: &Attention, layer: &KvLayer) -> Rc<Paging> {
         let Attention { kv_heads, causal, window, chunked, images, .. } = *spec;
-        let key = Key {
-            rows: part.rows(),
-            group: layer.group,
-            kv_heads,
-            causal,
-            window,
-            chunked,
-            has_sinks: spec.sinks.is_some(),
-            images,
-        };
+        let key = Key { rows: part.rows(), group: layer.group, kv_heads, causal, window, chunked, images };
         self.0.borrow_mut().entry(key).or_insert_with(|| Rc::new(Paging::new(part, spec, layer))).clone()
     }
 
@@ -95,7 +85,7 @@ impl Paging {
         };
         let mask = match (spec.causal, spec.window) {
             _ if part.time() == 1 => padding_mask(part, spec),
-            _ if spec.chunked || spec.sinks.is_some() || !part.sequences[0].bidirectional(spec).is_empty() => {
+            _ if spec.chunked || !part.sequences[0].bidirectional(spec).is_empty() => {
                 Mask::Allowed(window_mask(&part.sequences[0], spec))
             }
             (true, window) => Mask::Causal { window },

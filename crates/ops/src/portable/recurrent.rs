@@ -1,12 +1,12 @@
 //! The recurrent mixers.
 
-use tailrace_mlx::{Array, Dtype};
+use tailrace_mlx::{Array, Dtype, fused};
 
 use super::{
-    arrays::silu,
+    activations::{activate, silu, softplus},
     parts::{Part, parts},
 };
-use crate::{Batch, BatchSequence, Conv, GatedDelta, HiddenStates, SelectiveScan, Ssm, cache::States};
+use crate::{Activation, Batch, BatchSequence, Conv, GatedDelta, HiddenStates, SelectiveScan, Ssm, cache::States};
 
 /// A scan over this many tokens is a few matmuls, at a cost that grows with its square.
 const SCAN_BLOCK: usize = 128;
@@ -23,17 +23,23 @@ pub fn conv(x: &HiddenStates, conv: &Conv, batch: &mut Batch<'_>, layer: usize) 
         let y = padded.depthwise_conv(weight).reshape(&[part.rows().len(), channels]);
         (y, if part.time() > 1 { history.copied() } else { history })
     });
-    let y = conv.bias.as_ref().map_or(y.clone(), |bias| y + bias);
-    if conv.is_activated { silu(&y) } else { y }
+    match (&conv.bias, conv.is_activated) {
+        (Some(bias), true) => fused([&y, bias], |[y, bias]| silu(&(y + bias))),
+        (Some(bias), false) => y + bias,
+        (None, true) => activate(&y, Activation::Silu),
+        (None, false) => y,
+    }
 }
 
 pub fn ssm(xbc: &HiddenStates, dt: &HiddenStates, ssm: &Ssm, batch: &mut Batch<'_>, layer: usize) -> Array {
     let Ssm { heads, head_dim, state_dim, groups, dt_limit: (shortest, longest), .. } = *ssm;
     let [x, b, c] =
         xbc.to_array().cast(Dtype::F32).split(1, [heads * head_dim, groups * state_dim, groups * state_dim]);
-    let mut dt = softplus(&(dt.to_array() + &ssm.dt_bias));
+    let mut dt = fused([&dt.to_array(), &ssm.dt_bias], |[dt, bias]| softplus(&(dt + bias)));
     if shortest > 0.0 || longest.is_finite() {
-        dt = dt.maximum(&dt.constant(shortest)).minimum(&dt.constant(longest));
+        dt = fused([&dt, &dt.constant(shortest), &dt.constant(longest)], |[dt, low, high]| {
+            dt.maximum(low).minimum(high)
+        });
     }
     let log_decay = &dt * &ssm.rate;
     let skip = ssm.skip.reshape(&[groups, heads / groups, 1, 1]);
@@ -56,7 +62,8 @@ pub fn ssm(xbc: &HiddenStates, dt: &HiddenStates, ssm: &Ssm, batch: &mut Batch<'
             let block = start..time.min(start + SCAN_BLOCK);
             scan(&mut running, [&inputs, &b, &c, &log_decay].map(|array| array.slice(3, block.clone())))
         });
-        let y = Array::concatenate(&blocks.collect::<Vec<_>>(), 3) + x * &skip;
+        let y = Array::concatenate(&blocks.collect::<Vec<_>>(), 3);
+        let y = fused([&y, &x, &skip], |[y, x, skip]| y + x * skip);
         let y = if time == 1 { y } else { y.transpose(&[0, 3, 1, 2, 4]) };
         (y.reshape(&[count * time, heads * head_dim]), running.reshape(&matrices.shape()))
     });
@@ -68,7 +75,9 @@ fn scan(state: &mut Array, [inputs, b, c, log_decay]: [Array; 4]) -> Array {
     let count = inputs.dim(3);
     let swapped = |array: &Array| array.transpose(&[0, 1, 2, 4, 3]);
     if count == 1 {
-        *state = &*state * log_decay.exp() + swapped(&inputs) * b;
+        *state = fused([state, &log_decay, &swapped(&inputs), &b], |[state, log_decay, x, b]| {
+            state * log_decay.exp() + x * b
+        });
         return c.matmul(&swapped(state));
     }
     // Token s <= t contributes to token t, scaled by the decay between them.
@@ -86,7 +95,7 @@ pub fn selective_scan(inputs: [&HiddenStates; 3], scan: &SelectiveScan, batch: &
     let [_, channels, state_dim] = scan.matrices();
     let [x, steps, bc] = inputs.map(|input| input.to_array().cast(Dtype::F32));
     let [b, c] = bc.split(1, [state_dim; 2]);
-    let dt = softplus(&steps);
+    let dt = fused([&steps], |[steps]| softplus(steps));
     let written = &dt * &x;
     let [_, matrices] = batch.cache.recurrent(layer);
     let y = each_part(&batch.sequences, matrices, |part, mut state| {
@@ -97,7 +106,8 @@ pub fn selective_scan(inputs: [&HiddenStates; 3], scan: &SelectiveScan, batch: &
         let b = by_token(&b, 1, state_dim);
         let c = by_token(&c, state_dim, 1);
         let outputs = (0..part.time()).map(|token| {
-            state = &state * (&dt[token] * &scan.rate).exp() + &written[token] * &b[token];
+            let inputs = [&state, &dt[token], &scan.rate, &written[token], &b[token]];
+            state = fused(inputs, |[state, dt, rate, x, b]| state * (dt * rate).exp() + x * b);
             state.matmul(&c[token])
         });
         let y = Array::concatenate(&outputs.collect::<Vec<_>>(), 1);
@@ -132,7 +142,8 @@ pub fn gated_delta(
         let [queries, keys] = normed.split(2, [key_heads; 2]);
         let values = shaped(&values, &[value_heads, value_dim]);
         let [dt, beta] = shaped(&dt_beta, &[2 * value_heads]).split(2, [value_heads; 2]);
-        let decay = ((dt + dt_bias).log_add_exp(zeros) * rate).exp();
+        let decay =
+            fused([&dt, dt_bias, zeros, rate], |[dt, bias, zeros, rate]| ((dt + bias).log_add_exp(zeros) * rate).exp());
         let (y, matrices) = queries.gated_delta(&keys, &values, &decay, &beta.sigmoid(), &matrices);
         (y.reshape(&[part.rows().len(), value_heads * value_dim]), matrices)
     });
@@ -155,8 +166,4 @@ fn each_part(sequences: &[BatchSequence], states: &mut States, mix: impl Fn(Part
     }
     stacks.detach_except(&written);
     Array::concatenate(&outputs, 0)
-}
-
-fn softplus(x: &Array) -> Array {
-    x.log_add_exp(&x.constant(0.0))
 }

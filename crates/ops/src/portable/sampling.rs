@@ -1,6 +1,6 @@
 //! Sampling tokens, and their logprobs.
 
-use tailrace_mlx::{Array, Dtype, Element};
+use tailrace_mlx::{Array, Dtype, Element, fused};
 
 use super::arrays::{index, indices};
 use crate::{
@@ -17,14 +17,22 @@ pub fn sample(logits: &Array, rows: &[SamplingParams<'_>]) -> Array {
     if rows.iter().any(|params| params.allowed.is_some()) {
         scores = masked(&scores, rows);
     }
-    let is_random = |params: &SamplingParams<'_>| params.temperature > 0.0;
-    if rows.iter().any(is_random) {
+    if rows.iter().all(is_random) {
+        scores = noisy(&scores, rows);
+    } else if rows.iter().any(is_random) {
         scores = column(rows, |params| u8::from(is_random(params))).select(&noisy(&scores, rows), &scores);
     }
-    // A NaN spreads to the maximum, and fails either comparison.
-    let are_numbers = logits.max(-1).less(&logits.constant(f32::INFINITY));
-    let any_allowed = logits.constant(f32::NEG_INFINITY).less(&scores.max(-1));
-    are_numbers.and(&any_allowed).select(&scores.arg_max(-1), &index(NO_TOKEN)).reshape(&[rows.len()])
+    let tokens = fused([&scores.arg_max(-1), &logits.max(-1), &scores.max(-1)], |[token, best_logit, best_score]| {
+        // A NaN spreads to the maximum, and fails either comparison.
+        let are_numbers = best_logit.less(&best_logit.constant(f32::INFINITY));
+        let any_allowed = best_score.constant(f32::NEG_INFINITY).less(best_score);
+        are_numbers.and(&any_allowed).select(token, &index(NO_TOKEN))
+    });
+    tokens.reshape(&[rows.len()])
+}
+
+fn is_random(params: &SamplingParams<'_>) -> bool {
+    params.temperature > 0.0
 }
 
 /// `[rows, 1]`.
@@ -58,36 +66,82 @@ fn masked(logits: &Array, rows: &[SamplingParams<'_>]) -> Array {
 
 /// The largest element of a row is its sample. A greedy row may hold anything.
 fn noisy(logits: &Array, rows: &[SamplingParams<'_>]) -> Array {
-    let vocabulary = logits.dim(1);
-    let excluded = logits.constant(f32::NEG_INFINITY);
-    let z = (logits - logits.max(-1)) / column(rows, |params| params.temperature);
-    let mut floor = column(rows, |params| params.min_p.ln());
-    let top_k = |params: &SamplingParams<'_>| if params.top_k == 0 { vocabulary } else { params.top_k.min(vocabulary) };
-    let random = || rows.iter().filter(|params| params.temperature > 0.0);
-    let has_top_p = random().any(|params| params.top_p < 1.0);
-    if has_top_p || random().any(|params| top_k(params) < vocabulary) {
-        let descending = z.negative().sort(-1).negative();
-        let kth = descending.take_along(&column(rows, |params| top_k(params) as u32 - 1), -1);
-        floor = floor.maximum(&kth);
-        if has_top_p {
-            // Rounding could take a sum of shares past one, so a row with no top-p gets no bound at all.
-            let top_p = column(rows, |it| if it.top_p < 1.0 { it.top_p.max(f32::MIN_POSITIVE) } else { f32::INFINITY });
-            let shares = descending.less(&kth).select(&excluded, &descending).softmax(-1);
-            let inside = (shares.cum_sum(-1) - shares).less(&top_p);
-            floor = floor.maximum(&inside.select(&descending.negative(), &excluded).max(-1).negative());
-        }
+    let temperature = column(rows, |params| params.temperature);
+    // How far each token is behind the best: a probability is proportional to `exp(-gap)`.
+    let gaps =
+        fused([logits, &logits.max(-1), &temperature], |[logits, best, temperature]| (best - logits) / temperature);
+    let mut widest = column(rows, |params| -params.min_p.ln());
+    if let Some(of_ranks) = widest_ranked_gap(logits, &gaps, rows) {
+        widest = widest.minimum(&of_ranks);
     }
-    floor.less_equal(&z).select(&(&z + gumbel(&column(rows, |params| params.key), vocabulary)), &excluded)
+    let tokens = Array::count_to(logits.dim(1));
+    fused([&gaps, &widest, &column(rows, |params| params.key), &tokens], |[gaps, widest, keys, tokens]| {
+        gaps.less_equal(widest).select(&(gumbel(keys, tokens) - gaps), &gaps.constant(f32::NEG_INFINITY))
+    })
 }
 
-/// [`crate::gumbel`] for every token of each row.
-fn gumbel(keys: &Array, vocabulary: usize) -> Array {
-    let start = Array::count_to(vocabulary) * index(TOKEN_STRIDE) + keys;
+/// `[rows, 1]`: the widest gap that top-k and top-p keep, if any row has either.
+fn widest_ranked_gap(logits: &Array, gaps: &Array, rows: &[SamplingParams<'_>]) -> Option<Array> {
+    let vocabulary = logits.dim(1);
+    // How many of a row's best tokens matter. Top-p alone may keep any number, and a lazy graph cannot loop to find it.
+    let ranks = |params: &SamplingParams<'_>| match (1..vocabulary).contains(&params.top_k) {
+        _ if !is_random(params) => None,
+        true => Some(params.top_k),
+        false => (params.top_p < 1.0).then_some(vocabulary),
+    };
+    // Rounded up, since MLX keeps a trace of each fused function for every shape.
+    let most = rows.iter().filter_map(ranks).max()?.next_power_of_two();
+    let sorted = shortlist(logits, most).map_or(gaps.clone(), |tokens| gaps.take_along(&tokens, -1)).sort(-1);
+    let mut widest = sorted.take_along(&column(rows, |params| ranks(params).map_or(0, |k| k as u32 - 1)), -1);
+    if rows.iter().any(|params| is_random(params) && params.top_p < 1.0) {
+        // Rounding could take a sum of shares past one, so a row with no top-p gets no bound at all.
+        let top_p = column(rows, |it| if it.top_p < 1.0 { it.top_p.max(f32::MIN_POSITIVE) } else { f32::INFINITY });
+        // Over the whole row, since top-k keeps every token that ties with its last.
+        let kept = fused([gaps, &widest], |[gaps, widest]| {
+            gaps.less_equal(widest).select(&gaps.negative().exp(), &gaps.constant(0.0))
+        });
+        let weights = fused([&sorted], |[gaps]| gaps.negative().exp());
+        let inputs = [&sorted, &weights, &weights.cum_sum(-1), &top_p, &kept.sum(-1)];
+        let inside = fused(inputs, |[gaps, weights, sums, top_p, total]| {
+            (sums - weights).less(&(top_p * total)).select(gaps, &gaps.constant(0.0))
+        });
+        widest = widest.minimum(&inside.max(-1));
+    }
+    if rows.iter().any(|params| is_random(params) && ranks(params).is_none()) {
+        widest = widest.maximum(&column(rows, |params| ranks(params).map_or(f32::INFINITY, |_| 0.0)));
+    }
+    Some(widest)
+}
+
+/// A few of each row's columns, among which are its `count` largest. None if that would be most of them.
+///
+/// On a GPU, MLX sorts a whole row even to partition it. But the largest lie in the `count` groups with the largest
+/// maxima, so the top 32 of 151,936 take sorts of 2,374 and 2,048.
+fn shortlist(scores: &Array, count: usize) -> Option<Array> {
+    let rows = scores.dim(0);
+    let size = Some(1 << (scores.dim(1) / count).max(1).isqrt().ilog2()).filter(|&size| size > 1)?;
+    let groups = scores.dim(1) / size;
+    let grouped = scores.slice(1, 0..groups * size).reshape(&[rows, groups, size]);
+    let best = grouped.max(-1).reshape(&[rows, groups]).arg_top(count).reshape(&[rows, count, 1]);
+    let columns = fused([&best, &index(size as u32), &indices(0..size)], |[group, size, at]| group * size + at);
+    let columns = columns.reshape(&[rows, count * size]);
+    let rest = groups * size..scores.dim(1);
+    if rest.is_empty() {
+        return Some(columns);
+    }
+    let ungrouped = indices((0..rows).flat_map(|_| rest.clone())).reshape(&[rows, rest.len()]);
+    Some(Array::concatenate(&[columns, ungrouped], 1))
+}
+
+/// [`crate::gumbel`], elementwise.
+fn gumbel(keys: &Array, tokens: &Array) -> Array {
+    let start = tokens * index(TOKEN_STRIDE) + keys;
     let hash = HASH_ROUNDS
         .iter()
         .fold(start, |h, &(shift, multiplier)| h.xor(&h.shift_right(&index(shift))) * index(multiplier));
     let whole = hash.shift_right(&index(9)).cast(Dtype::F32);
-    (whole.constant(0.5) + whole).scaled(1.0 / (1 << 23) as f32).log().negative().log().negative()
+    // Seven digits hold this divisor, but not its reciprocal.
+    ((whole.constant(0.5) + &whole) / whole.constant((1 << 23) as f32)).log().negative().log().negative()
 }
 
 pub fn logprobs(logits: &Array, targets: &Array, top: usize) -> Array {
@@ -95,7 +149,8 @@ pub fn logprobs(logits: &Array, targets: &Array, top: usize) -> Array {
     let targets = targets.minimum(&index(logits.dim(1) as u32 - 1)).reshape(&[logits.dim(0), 1]);
     let mut columns = vec![logprobs.take_along(&targets, -1)];
     if top > 0 {
-        let unordered = logprobs.arg_top(top);
+        let among = |tokens: Array| tokens.take_along(&logprobs.take_along(&tokens, -1).arg_top(top), -1);
+        let unordered = shortlist(&logprobs, top).map_or_else(|| logprobs.arg_top(top), among);
         let tokens = unordered.take_along(&logprobs.take_along(&unordered, -1).negative().arg_sort(-1), -1);
         columns.extend([logprobs.take_along(&tokens, -1), tokens.cast(Dtype::F32)]);
     }

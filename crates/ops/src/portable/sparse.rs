@@ -4,7 +4,9 @@ use tailrace_mlx::{Array, Dtype, Mask};
 use tailrace_types::BLOCK_SIZE;
 
 use super::{
+    activations::sigmoid_gated,
     arrays::indices,
+    attention::attend_in_blocks,
     dense::{flat, heads_first, normalize},
     entries::Source,
     rope::rotate,
@@ -47,10 +49,10 @@ pub fn attend_selected(
         let keys = read(&cached.keys, spec.key_dim);
         let values = read(cached.values.as_ref().expect("sparse attention caches values"), spec.value_dim);
         let queries = prepared(inputs.queries, spec.key_dim, spec.query_norm.as_ref());
-        outputs.push(flat(&queries.attention(&keys, &values, spec.scale, &mask)));
+        outputs.push(flat(&attend_in_blocks(&queries, &keys, &values, spec.scale, &mask, None)));
     }
     let output = Array::concatenate(&outputs, 0);
-    inputs.gate.map_or(output.clone(), |gate| output * gate.to_array().sigmoid())
+    inputs.gate.map_or(output.clone(), |gate| sigmoid_gated(&output, &gate.to_array()))
 }
 
 /// `[tokens, entries]`, for queries `[1, heads, tokens, dim]` that belong to the last of the indexer's entries.

@@ -185,6 +185,20 @@ fn long_sequences_decode_over_runs_of_blocks() {
     });
 }
 
+/// With 128 heads over 1,500 entries, 128 MiB hold the f32 scores of 174 queries.
+#[test]
+fn unfused_attention_takes_long_chunks_in_blocks() {
+    type Spec = fn(&Maker) -> Attention;
+    let kinds: [(&str, Spec); 3] = [
+        ("causal", |make| plain(make, 128, 1, 8)),
+        ("windowed", |make| Attention { window: Some(1400), ..plain(make, 128, 1, 8) }),
+        ("masked", |make| Attention { causal: false, window: Some(1400), ..plain(make, 128, 1, 8) }),
+    ];
+    compare(&[Dtype::F32], |comparison| {
+        kinds.into_iter().for_each(|(name, spec)| check(comparison, name, &[(1320, 180)], false, spec));
+    });
+}
+
 /// The forms choose their codes differently, so only the tolerance of 16 bits can be asked of them.
 #[test]
 fn attention_over_eight_bits() {
@@ -245,7 +259,7 @@ fn a_window_reaches_equally_far_each_way_unless_causal() {
 fn attention_at_real_shapes() {
     compare(&[Dtype::Bf16], |comparison| {
         for batch in [&[(8000, 1)][..], &[(600, 1); 9], &[(0, 512)], &[(700, 1), (1000, 200)]] {
-            for (heads, kv_heads, dim) in [(15, 5, 64), (32, 8, 128), (32, 4, 128), (16, 2, 256)] {
+            for (heads, kv_heads, dim) in [(15, 5, 64), (32, 8, 128), (32, 4, 128), (16, 2, 256), (16, 2, 512)] {
                 let name = format!("{heads}/{kv_heads} heads of {dim}");
                 check(comparison, &name, batch, false, |make| with_head_norms(make, plain(make, heads, kv_heads, dim)));
             }

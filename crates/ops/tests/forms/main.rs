@@ -8,6 +8,7 @@ mod dense;
 mod experts;
 mod extensions;
 mod failures;
+mod fusion;
 mod graphs;
 mod harness;
 mod lora;

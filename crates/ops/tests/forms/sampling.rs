@@ -3,7 +3,7 @@ use tailrace_ops::{HiddenStates, LogitAdjustment, NO_TOKEN, Ops, SamplingParams,
 
 use crate::harness::{Maker, both_forms, compare, portable, read};
 
-const GREEDY: SamplingParams<'_> = SamplingParams {
+pub const GREEDY: SamplingParams<'_> = SamplingParams {
     adjustments: Vec::new(),
     allowed: None,
     temperature: 0.0,
@@ -13,12 +13,12 @@ const GREEDY: SamplingParams<'_> = SamplingParams {
     key: 0,
 };
 
-fn sample(ops: &Ops, logits: &HiddenStates, row_params: &[SamplingParams<'_>]) -> Vec<u32> {
+pub fn sample(ops: &Ops, logits: &HiddenStates, row_params: &[SamplingParams<'_>]) -> Vec<u32> {
     ops.download(vec![ops.sample(logits, row_params)]).wait().remove(0)
 }
 
 /// The definition, followed step by step over a sorted list.
-fn reference(logits: &[f32], params: &SamplingParams<'_>) -> u32 {
+pub fn reference(logits: &[f32], params: &SamplingParams<'_>) -> u32 {
     let mut logits = logits.to_vec();
     for &LogitAdjustment { token, repetition, add } in &params.adjustments {
         let logit = &mut logits[token as usize];
@@ -73,7 +73,27 @@ fn sampling_follows_the_definition() {
             before.chunks(vocabulary).zip(&row_params).map(|(row, params)| reference(row, params)).collect();
         assert_eq!(sample(&make.ops, &logits, &row_params), expected, "{:?}", make.ops.form());
         assert_eq!(read(&logits), before);
+        // One row's top-p makes the portable form rank every token of all rows, so each kind also goes alone.
+        for (row, params) in row_params.iter().enumerate().take(2 * kinds.len()) {
+            let logits = make.ops.select_rows(&logits, &[row, row]);
+            let sampled = sample(&make.ops, &logits, &[params.clone(), row_params[kinds.len() - 1].clone()]);
+            assert_eq!(sampled, [expected[row], reference(&read(&logits)[..vocabulary], &row_params[kinds.len() - 1])]);
+        }
     }
+}
+
+/// Logits in 16 bits often tie.
+#[test]
+fn top_p_is_a_share_of_all_that_ties_with_the_last_of_top_k() {
+    let make = Maker::new(portable(Dtype::F32), Dtype::F32);
+    let mut row = vec![0.0; 640];
+    // Half of the whole row needs the zeros too, but half of the best two alone would not.
+    row[77] = 1.0;
+    let logits = HiddenStates::new(make.ops.upload(&row.repeat(8), &[8, 640]));
+    let params = |key| SamplingParams { temperature: 1.0, top_k: 2, top_p: 0.5, key, ..GREEDY };
+    let unbounded = |key| reference(&row, &SamplingParams { top_k: 0, top_p: 1.0, ..params(key) });
+    let sampled = sample(&make.ops, &logits, &(0..8).map(params).collect::<Vec<_>>());
+    assert_eq!(sampled, (0..8).map(unbounded).collect::<Vec<_>>());
 }
 
 #[test]
