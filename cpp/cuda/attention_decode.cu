@@ -3,13 +3,9 @@
 // The query heads that share a key head are the rows of one matmul, so the cache is read once for all of them. The
 // entries after any shared prefix are split among up to 32 blocks. The grid does not depend on the sequences' lengths,
 // which lets it be replayed.
+//
+// With RAW_IN_TILE, which saves shared memory, the heads are prepared in the tile's place before any entry is fetched.
 #include "attention_tiles.cuh"
-
-// Where shared memory is short, the heads are prepared in the tile's place, and the first entries are fetched after that.
-#ifndef RAW_IN_TILE
-constexpr bool RAW_IN_TILE = false;
-#endif
-static_assert(17 * KEY_DIM * sizeof(float) <= TILE_SIZE * sizeof(Real));
 
 // Block x is a split, y a slice of up to 16 heads of one group, and z a sequence. A warp takes a quarter of each tile.
 KERNEL(THREADS) decode_attention(const __grid_constant__ Attention attention, Step step, Plan plan) {
@@ -19,7 +15,12 @@ KERNEL(THREADS) decode_attention(const __grid_constant__ Attention attention, St
   Real* queries = reinterpret_cast<Real*>(memory);
   Real* buffers = queries + 16 * KEY_PITCH;
   // The new key, then the queries, while they are being placed.
-  float* raw = reinterpret_cast<float*>(buffers + (RAW_IN_TILE ? 0 : STAGES * TILE_SIZE));
+#ifdef RAW_IN_TILE
+  static_assert(17 * KEY_DIM * sizeof(float) <= TILE_SIZE * sizeof(Real));
+  float* raw = reinterpret_cast<float*>(buffers);
+#else
+  float* raw = reinterpret_cast<float*>(buffers + STAGES * TILE_SIZE);
+#endif
 
   // The loads below form a chain, and a layer's weights have pushed their lines out of the caches.
   if (int pair = threadIdx.x * 8; pair < attention.rope.pairs) prefetch(attention.rope.frequencies + pair), prefetch(attention.rope.axes + pair);
@@ -41,7 +42,9 @@ KERNEL(THREADS) decode_attention(const __grid_constant__ Attention attention, St
   prefetch(step.tokens + sequence.row);
   prefetch(table + sequence.kv_len / BLOCK_SIZE);
   Tiles tiles{attention, buffers, table, kv_head, slice, begin, end, {visible.x, sequence.kv_len}};
-  if (!RAW_IN_TILE) tiles.stage_first();
+#ifndef RAW_IN_TILE
+  tiles.stage_first();
+#endif
   u32 last_block = __ldg(table + sequence.kv_len / BLOCK_SIZE);
   const Token& token = step.tokens[sequence.row];
   if (attention.query_norm.weight && threadIdx.x * 16 < attention.query_norm.span) prefetch(attention.query_norm.weight + threadIdx.x * 16);
@@ -85,10 +88,10 @@ KERNEL(THREADS) decode_attention(const __grid_constant__ Attention attention, St
       each_dimension<KEY_DIM>(KEY_DIM, [&](int i) { rotated[i] = target[i]; });
     }
   }
-  if (RAW_IN_TILE) {
-    __syncthreads();
-    tiles.stage_first();
-  }
+#ifdef RAW_IN_TILE
+  __syncthreads();
+  tiles.stage_first();
+#endif
 
   Softmax softmax;
   tiles.each([&](int entry) {

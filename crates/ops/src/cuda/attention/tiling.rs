@@ -228,7 +228,7 @@ mod tests {
 
     /// The assembler reports what a kernel declares of its own, which must fit too.
     #[test]
-    #[ignore = "needs libnvrtc on the library path, but no GPU, and takes minutes"]
+    #[ignore = "needs libnvrtc on the library path, but no GPU, and takes 90 s"]
     fn the_chosen_kernels_compile_and_fit() {
         let cards = [("80", A100), ("86", RTX), ("89", RTX), ("120", RTX)];
         for (architecture, limits) in cards {
