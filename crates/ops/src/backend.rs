@@ -1,22 +1,17 @@
 //! What each form of the ops implements.
 
-use std::ops::Range;
-
 use tailrace_mlx::{Array, Dtype, device::Memory};
 
 use crate::{
     AroundNorm, Attention, Batch, Conv, Experts, Extension, Fused, GatedDelta, HiddenStates, Indexer, Linear, Matrix,
-    Norm, Pointwise, Projections, Rope, Router, Routing, SamplingParams, SelectiveScan, Ssm, Storage, Streams, Waves,
+    Norm, Pointwise, Projections, Router, Routing, SamplingParams, SelectiveScan, Ssm, Streams, Waves, store::Store,
 };
 
 /// One form of every op. [`crate::Ops`] has checked shapes and types, and failures unwind to `tailrace_mlx::catch`.
 ///
 /// The portable form builds a lazy graph. A tuned form runs or launches each op as it is called, in order. Its
 /// activations may still come from stock ops, unevaluated or not row-major: it makes them ready first.
-pub(crate) trait Backend {
-    /// Of activations, unless an op says f32.
-    fn activation_dtype(&self) -> Dtype;
-
+pub(crate) trait Backend: Store {
     /// Of norm weights, biases and convolution taps.
     fn vector_dtype(&self) -> Dtype;
 
@@ -29,25 +24,6 @@ pub(crate) trait Backend {
     fn attention_workspace(&self) -> usize {
         0
     }
-
-    /// An array in this back end's own memory.
-    fn zeros(&self, shape: &[usize], dtype: Dtype) -> Array;
-
-    /// Like [`Self::zeros`], but it may hold anything. On a CPU its pages are not resident until they are written.
-    fn reserve(&self, shape: &[usize], dtype: Dtype) -> Array;
-
-    /// The result of stock ops, evaluated, row-major and in this back end's own memory.
-    fn adopt(&self, array: &Array) -> Array;
-
-    /// Lets `fill` write disjoint byte ranges of arrays from `zeros`, after the ops so far and before later ones.
-    ///
-    /// # Safety
-    /// As for [`crate::Ops::overwrite`].
-    #[allow(unsafe_code)]
-    unsafe fn overwrite(&self, regions: &[(&Array, Range<usize>)], fill: &mut dyn FnMut(Vec<&mut [u8]>));
-
-    /// Starts copying arrays to the host as four-byte words, behind every op so far.
-    fn download(&self, arrays: Vec<Array>) -> Box<dyn Download>;
 
     /// Runs `forward`, which calls ops with this batch, and starts the work. Steps do not nest. The result of a
     /// step that allows a CUDA graph is valid until the next one.
@@ -152,15 +128,6 @@ pub(crate) trait Backend {
     /// outside the vocabulary), then the `top` largest log-probabilities in descending order, then their tokens.
     fn logprobs(&self, logits: &HiddenStates, targets: &Array, top: usize) -> Array;
 
-    /// For each `[1, heads, rows, width]` array of the KV cache, a new one with the rows of `runs` one after another.
-    fn read_rows(&self, arrays: &[&Array], runs: &[Range<usize>]) -> Vec<Array>;
-
-    /// The reverse of [`Self::read_rows`], in place. The runs do not overlap, and `sources` are in this back end's memory.
-    fn write_rows(&self, arrays: &mut [&mut Array], runs: &[Range<usize>], sources: &[Array]);
-
-    /// Rotates keys from [`Self::read_rows`] by `shift` positions on every axis, without the rotation's `scale`.
-    fn shift_keys(&self, keys: Storage, rope: &Rope, shift: i32) -> Storage;
-
     /// Of MLX and this back end together.
     fn memory(&self) -> Memory {
         tailrace_mlx::device::memory()
@@ -184,18 +151,5 @@ pub(crate) trait Backend {
     /// Whether a failure has left the device unusable.
     fn is_lost(&self) -> bool {
         false
-    }
-}
-
-/// Arrays on their way to the host.
-pub trait Download {
-    fn is_ready(&self) -> bool;
-
-    /// Each array's bytes, as words.
-    fn wait(self: Box<Self>) -> Vec<Vec<u32>>;
-
-    /// Waits, and lends each array's bytes in turn, which may spare a copy.
-    fn read(self: Box<Self>, visit: &mut dyn FnMut(&[u8])) {
-        self.wait().iter().for_each(|words| visit(bytemuck::cast_slice(words)));
     }
 }

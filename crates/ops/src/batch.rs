@@ -1,11 +1,8 @@
-//! The sequences in one step, and where they lie in the KV cache.
-
-use std::ops::Range;
+//! The tokens and sequences of one step.
 
 use tailrace_mlx::Array;
-use tailrace_types::{AdapterId, BlockTables, SequenceId, SlotId};
 
-use crate::{Attention, ImageMask, KvCache, Uncommitted};
+use crate::{BatchSequence, KvCache, Uncommitted};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Token {
@@ -34,25 +31,6 @@ pub struct Batch<'a> {
     pub uncommitted: Uncommitted,
 }
 
-#[derive(Debug, Clone, Default)]
-pub struct BatchSequence {
-    /// A hint of whose tables these are, for a form that keeps them on the device.
-    pub id: SequenceId,
-    /// Its tokens among the batch's. Never empty.
-    pub rows: Range<usize>,
-    /// Entries in its KV cache before this step.
-    pub kv_len: usize,
-    /// No other sequence of the batch uses a block that this one writes.
-    pub tables: BlockTables,
-    pub recurrent: Option<SlotId>,
-    /// Its last tokens are guesses, so recurrent ops read its state but do not write it.
-    pub has_drafts: bool,
-    /// For hidden states that are [`crate::HiddenStates::of_batch`].
-    pub adapter: Option<AdapterId>,
-    /// The entries of each image, among those of this step, for [`crate::Attention::images`].
-    pub images: Vec<Range<usize>>,
-}
-
 impl<'a> Batch<'a> {
     pub fn new(cache: &'a mut KvCache) -> Self {
         Self {
@@ -68,21 +46,5 @@ impl<'a> Batch<'a> {
 
     pub fn token_count(&self) -> usize {
         self.positions.len()
-    }
-}
-
-impl BatchSequence {
-    /// Entries in its KV cache after this step.
-    pub fn end(&self) -> usize {
-        self.kv_len + self.rows.len()
-    }
-
-    /// The ranges of entries within which `attention` looks both ways.
-    pub(crate) fn bidirectional(&self, attention: &Attention) -> &[Range<usize>] {
-        if attention.images == ImageMask::Causal { &[] } else { &self.images }
-    }
-
-    pub(crate) fn slot(&self) -> SlotId {
-        self.recurrent.expect("a sequence of a recurrent model has a slot")
     }
 }

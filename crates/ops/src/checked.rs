@@ -8,7 +8,7 @@ use tailrace_mlx::{Array, Dtype};
 use crate::{
     Activation, AroundNorm, Attention, Batch, Conv, Experts, Extension, Form, Fused, GatedDelta, HiddenStates, Linear,
     Matrix, Norm, Ops, Pointwise, Projections, Router, Routing, SamplingParams, SelectiveScan, Ssm, Token, Waves,
-    drafts::RecurrentOp,
+    uncommitted::RecurrentOp,
 };
 
 impl Ops {

@@ -3,27 +3,10 @@
 //! A recurrent state cannot rewind, so a step leaves the state of a sequence with drafts as it was, and keeps that
 //! sequence's inputs to each recurrent op. Once it is known which drafts were right, the ops run again over those rows.
 
-use crate::{Batch, BatchSequence, Conv, GatedDelta, HiddenStates, KvCache, Ops, SelectiveScan, Ssm};
-
-/// The recurrent ops of a step, over the rows of its sequences that have drafts.
-#[derive(Default)]
-pub struct Uncommitted {
-    sequences: Vec<BatchSequence>,
-    calls: Vec<Call>,
-}
-
-struct Call {
-    op: RecurrentOp,
-    layer: usize,
-    inputs: Vec<HiddenStates>,
-}
-
-pub(crate) enum RecurrentOp {
-    Conv(Conv),
-    Ssm(Ssm),
-    SelectiveScan(SelectiveScan),
-    GatedDelta(GatedDelta),
-}
+use crate::{
+    Batch, BatchSequence, HiddenStates, KvCache, Ops, Uncommitted,
+    uncommitted::{Call, RecurrentOp},
+};
 
 impl Ops {
     /// Advances the recurrent state of each sequence that had drafts over all its tokens but the last `rejected`.
@@ -77,12 +60,5 @@ impl Ops {
         }
         let inputs = inputs.iter().map(|input| self.select_rows(input, &rows)).collect();
         batch.uncommitted.calls.push(Call { op: op(), layer, inputs });
-    }
-}
-
-impl Uncommitted {
-    /// A lazy graph must compute these with the step, or they would keep all its activations alive.
-    pub(crate) fn inputs(&self) -> impl Iterator<Item = &HiddenStates> {
-        self.calls.iter().flat_map(|call| &call.inputs)
     }
 }

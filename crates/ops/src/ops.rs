@@ -10,8 +10,12 @@ use tailrace_mlx::{
     Array, Dtype, Element, Node,
     device::{Device, Memory},
 };
+use tailrace_types::{KvCacheSpec, PoolSize};
 
-use crate::{Download, Extension, HostTimes, Rope, RouterTap, backend::Backend, portable::Portable, trace::Trace};
+use crate::{
+    Download, Extension, HostTimes, KvCache, KvFormat, LayerCacheSpec, Rope, RouterTap, backend::Backend,
+    portable::Portable, trace::Trace,
+};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Form {
@@ -188,6 +192,20 @@ impl Ops {
     /// Whether a failure has left the device unusable.
     pub fn is_lost(&self) -> bool {
         self.backend.is_lost()
+    }
+}
+
+// The cache knows only a form's store, since the ops depend on the cache.
+impl KvCache {
+    /// Tuned forms reserve the whole pool now. The portable form allocates as higher ids come into use.
+    pub fn new(ops: &Ops, specs: &[LayerCacheSpec], format: KvFormat, size: PoolSize) -> Self {
+        Self::in_store(ops.backend.clone(), ops.dtype, specs, format, size)
+    }
+}
+
+impl LayerCacheSpec {
+    pub fn total(layers: &[Self], format: KvFormat, ops: &Ops) -> KvCacheSpec {
+        Self::bytes(layers, format, ops.dtype, ops.activation_dtype())
     }
 }
 

@@ -19,7 +19,7 @@ impl KvCache {
     /// Starts copying units that are alike to the host, as they are now.
     pub fn export(&mut self, units: &[Unit]) -> Exported {
         let copies = self.read(units);
-        Exported { download: self.ops.download(copies), pieces: self.pieces(units[0]), count: units.len() }
+        Exported { download: self.store.download(copies), pieces: self.pieces(units[0]), count: units.len() }
     }
 
     /// Overwrites units that are alike with what [`Self::export`] gave.
@@ -29,9 +29,9 @@ impl KvCache {
         let fits = units.len() == bytes.len() && bytes.iter().all(|bytes| bytes.len() == size);
         assert!(fits, "import: each of {units:?} takes {size} bytes");
         let pieces = self.pieces(units[0]);
-        let sources: Vec<_> = pieces.iter().map(|it| self.ops.zeros(&it.shape(units.len()), it.dtype)).collect();
+        let sources: Vec<_> = pieces.iter().map(|it| self.store.zeros(&it.shape(units.len()), it.dtype)).collect();
         let regions: Vec<_> = sources.iter().map(|array| (array, 0..array.bytes())).collect();
-        let fill = |targets: Vec<&mut [u8]>| {
+        let mut fill = |targets: Vec<&mut [u8]>| {
             let mut offset = 0;
             for (target, piece) in targets.into_iter().zip(&pieces) {
                 let length = piece.head_bytes();
@@ -44,7 +44,7 @@ impl KvCache {
             }
         };
         // SAFETY: the arrays are new, so nothing has borrowed them.
-        unsafe { self.ops.overwrite(&regions, fill) };
+        unsafe { self.store.overwrite(&regions, &mut fill) };
         self.write(units, &sources);
     }
 }

@@ -10,7 +10,7 @@ mod stacks;
 mod trim;
 mod units;
 
-use std::ops::Range;
+use std::{ops::Range, rc::Rc};
 
 pub use export::Exported;
 pub use spec::{KvFormat, LayerCacheSpec};
@@ -18,7 +18,7 @@ pub(crate) use stacks::Stacks;
 use tailrace_mlx::{Array, Dtype, Quantized};
 use tailrace_types::{BLOCK_SIZE, BlockId, KvCacheSpec, LayerGroup, PoolSize, Unit};
 
-use crate::{Form, Ops, Storage};
+use crate::{Storage, store::Store};
 
 /// The portable form's arrays grow by at least this many blocks, and by at least a quarter, since growing copies them.
 const GROWTH_BLOCKS: usize = 4;
@@ -26,7 +26,9 @@ const GROWTH_BLOCKS: usize = 4;
 /// Tuned ops write its arrays in place, and the portable form replaces them with updates that reuse their buffers. Both
 /// need the only handle, so clone none of them.
 pub struct KvCache {
-    ops: Ops,
+    store: Rc<dyn Store>,
+    /// Of keys and values.
+    dtype: Dtype,
     specs: Vec<LayerCacheSpec>,
     format: KvFormat,
     bytes: KvCacheSpec,
@@ -68,13 +70,18 @@ pub(crate) enum States {
 }
 
 impl KvCache {
-    /// Tuned forms reserve the whole pool now. The portable form allocates as higher ids come into use.
-    pub fn new(ops: &Ops, specs: &[LayerCacheSpec], format: KvFormat, size: PoolSize) -> Self {
-        let is_reserved = ops.form() == Form::Tuned;
+    pub(crate) fn in_store(
+        store: Rc<dyn Store>,
+        dtype: Dtype,
+        specs: &[LayerCacheSpec],
+        format: KvFormat,
+        size: PoolSize,
+    ) -> Self {
+        let is_reserved = store.reserves_pool();
         let storage = |heads: usize, blocks: usize, dim: usize| {
             let rows = if is_reserved { blocks * BLOCK_SIZE } else { 0 };
-            let reserve = |(width, dtype)| ops.backend.reserve(&[1, heads, rows, width], dtype);
-            let arrays: Vec<Array> = format.arrays(dim, ops.dtype()).into_iter().map(reserve).collect();
+            let reserve = |(width, dtype)| store.reserve(&[1, heads, rows, width], dtype);
+            let arrays: Vec<Array> = format.arrays(dim, dtype).into_iter().map(reserve).collect();
             match <[Array; 3]>::try_from(arrays) {
                 Ok([words, scales, biases]) => {
                     Storage::Quantized(Quantized { words, scales, biases, bits: 8, group: KvFormat::group(dim) })
@@ -82,11 +89,9 @@ impl KvCache {
                 Err(mut arrays) => Storage::Dense(arrays.remove(0)),
             }
         };
-        let states = |shape: &[usize], dtype: Dtype| match ops.form() {
-            Form::Tuned => {
-                States::Table(ops.backend.reserve(&[1, 1, size.recurrent_slots, shape.iter().product()], dtype))
-            }
-            Form::Portable => States::Stacks(Stacks::new(shape, dtype)),
+        let states = |shape: &[usize], dtype: Dtype| match is_reserved {
+            true => States::Table(store.reserve(&[1, 1, size.recurrent_slots, shape.iter().product()], dtype)),
+            false => States::Stacks(Stacks::new(shape, dtype)),
         };
         let layer = |spec: &LayerCacheSpec| match *spec {
             LayerCacheSpec::Kv { heads, key_dim, value_dim, window, .. } => {
@@ -98,15 +103,16 @@ impl KvCache {
                 LayerCache::Kv(KvLayer { group, keys, values: value_dim.map(|dim| storage(heads, blocks, dim)) })
             }
             LayerCacheSpec::Recurrent { conv, matrices } => LayerCache::Recurrent {
-                conv: states(&conv, ops.activation_dtype()),
+                conv: states(&conv, store.activation_dtype()),
                 matrices: states(&matrices, Dtype::F32),
             },
         };
         Self {
-            ops: ops.clone(),
+            store: store.clone(),
+            dtype,
             specs: specs.to_vec(),
             format,
-            bytes: LayerCacheSpec::total(specs, format, ops),
+            bytes: LayerCacheSpec::bytes(specs, format, dtype, store.activation_dtype()),
             size,
             used: PoolSize::default(),
             layers: specs.iter().map(layer).collect(),
@@ -116,7 +122,7 @@ impl KvCache {
     /// Frees everything, and starts again.
     pub fn clear(&mut self) {
         self.layers.clear();
-        *self = Self::new(&self.ops, &self.specs, self.format, self.size);
+        *self = Self::in_store(self.store.clone(), self.dtype, &self.specs, self.format, self.size);
     }
 
     pub fn spec(&self) -> KvCacheSpec {
@@ -171,7 +177,7 @@ impl KvCache {
         assert!(needed <= count, "{unit:?} is outside a pool of {count}");
         if needed > *used {
             *used = needed;
-            if let (Unit::Block(group, _), Form::Portable) = (unit, self.ops.form()) {
+            if let (Unit::Block(group, _), false) = (unit, self.store.reserves_pool()) {
                 self.grow(group, needed, count);
             }
         }

@@ -5,7 +5,7 @@ use std::rc::Rc;
 use tailrace_mlx::Dtype;
 use tailrace_types::{BLOCK_SIZE, KvCacheSpec};
 
-use crate::{Attention, Ops, Rope};
+use crate::{Attention, Rope};
 
 /// The shape of one layer's KV cache or recurrent state. Layers may all differ.
 #[derive(Debug, Clone)]
@@ -74,12 +74,12 @@ impl LayerCacheSpec {
         self
     }
 
-    pub fn total(layers: &[Self], format: KvFormat, ops: &Ops) -> KvCacheSpec {
+    pub(crate) fn bytes(layers: &[Self], format: KvFormat, dtype: Dtype, activation_dtype: Dtype) -> KvCacheSpec {
         let mut total = KvCacheSpec::default();
         for layer in layers {
             match *layer {
                 Self::Kv { heads, key_dim, value_dim, window, .. } => {
-                    let arrays = [key_dim].into_iter().chain(value_dim).flat_map(|dim| format.arrays(dim, ops.dtype()));
+                    let arrays = [key_dim].into_iter().chain(value_dim).flat_map(|dim| format.arrays(dim, dtype));
                     let bytes = BLOCK_SIZE * heads * arrays.map(|(width, dtype)| width * dtype.size()).sum::<usize>();
                     if let Some(window) = window {
                         total.sliding_block_bytes += bytes;
@@ -89,7 +89,7 @@ impl LayerCacheSpec {
                     }
                 }
                 Self::Recurrent { conv, matrices } => {
-                    total.recurrent_bytes += conv.iter().product::<usize>() * ops.activation_dtype().size()
+                    total.recurrent_bytes += conv.iter().product::<usize>() * activation_dtype.size()
                         + matrices.iter().product::<usize>() * Dtype::F32.size();
                 }
             }

@@ -36,20 +36,20 @@ impl KvCache {
         if moves.from.is_empty() {
             return;
         }
-        let backend = &self.ops.backend;
+        let store = &self.store;
         for (layer, spec) in self.layers.iter_mut().zip(&self.specs) {
             let (LayerCache::Kv(layer), LayerCacheSpec::Kv { key_dim, rope, .. }) = (layer, spec) else { continue };
             if layer.group != group {
                 continue;
             }
-            let mut copies = backend.read_rows(&layer.arrays().collect::<Vec<_>>(), &moves.from).into_iter();
+            let mut copies = store.read_rows(&layer.arrays().collect::<Vec<_>>(), &moves.from).into_iter();
             let mut keys = layer.keys.map(|_| copies.next().expect("each array was read"));
             if let Some(rope) = rope.as_deref().filter(|_| shift != 0) {
                 assert!(rope.first + 2 * rope.pairs() <= *key_dim, "trim: the rotation is wider than a key");
-                keys = backend.shift_keys(keys, rope, shift);
+                keys = store.shift_keys(keys, rope, shift);
             }
             let sources: Vec<Array> = keys.arrays().into_iter().cloned().chain(copies).collect();
-            backend.write_rows(&mut layer.arrays_mut().collect::<Vec<_>>(), &moves.to, &sources);
+            store.write_rows(&mut layer.arrays_mut().collect::<Vec<_>>(), &moves.to, &sources);
         }
     }
 }

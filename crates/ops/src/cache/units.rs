@@ -42,7 +42,7 @@ impl KvCache {
     /// Makes it the state before any token.
     pub fn reset(&mut self, slot: SlotId) {
         let unit = Unit::Recurrent(slot);
-        let zeros: Vec<_> = self.pieces(unit).iter().map(|it| self.ops.zeros(&it.shape(1), it.dtype)).collect();
+        let zeros: Vec<_> = self.pieces(unit).iter().map(|it| self.store.zeros(&it.shape(1), it.dtype)).collect();
         self.write(&[unit], &zeros);
     }
 
@@ -61,7 +61,7 @@ impl KvCache {
 
     /// For each array, a copy of the units' rows one after another. The units are alike.
     pub(super) fn read(&mut self, units: &[Unit]) -> Vec<Array> {
-        let backend = self.ops.backend.clone();
+        let store = self.store.clone();
         let runs = self.rows(units);
         let mut copies = Vec::new();
         let mut arrays: Vec<&Array> = Vec::new();
@@ -72,12 +72,12 @@ impl KvCache {
                 States::Stacks(stacks) => copies.push(stacks.read_rows(&runs)),
             }),
         }
-        if arrays.is_empty() { copies } else { backend.read_rows(&arrays, &runs) }
+        if arrays.is_empty() { copies } else { store.read_rows(&arrays, &runs) }
     }
 
     /// The reverse of [`Self::read`].
     pub(super) fn write(&mut self, units: &[Unit], sources: &[Array]) {
-        let backend = self.ops.backend.clone();
+        let store = self.store.clone();
         let runs = self.rows(units);
         let mut arrays = Vec::new();
         match group_of(units[0]) {
@@ -88,7 +88,7 @@ impl KvCache {
             }),
         }
         if !arrays.is_empty() {
-            backend.write_rows(&mut arrays, &runs, sources);
+            store.write_rows(&mut arrays, &runs, sources);
         }
     }
 

@@ -16,7 +16,7 @@ use views::{Input, optional_inputs, optional_rows};
 use crate::{
     AroundNorm, Attention, Batch, Conv, Download, Experts, Extension, Fused, GatedDelta, HiddenStates, Indexer, Linear,
     Matrix, NO_TOKEN, Norm, Pointwise, Projections, Rope, Router, Routing, SamplingParams, SelectiveScan, Ssm, Storage,
-    Streams, Token, Waves, backend::Backend, gumbel,
+    Streams, Token, Waves, backend::Backend, gumbel, store::Store,
 };
 
 pub(crate) struct Cpu {
@@ -41,17 +41,9 @@ unsafe fn output(count: usize, width: usize, fill: impl FnOnce(&mut [f32])) -> H
     HiddenStates::new(unsafe { Array::filled(&[count, width], fill) })
 }
 
-impl Backend for Cpu {
+impl Store for Cpu {
     fn activation_dtype(&self) -> Dtype {
         Dtype::F32
-    }
-
-    fn vector_dtype(&self) -> Dtype {
-        Dtype::F32
-    }
-
-    fn implements(&self, _extension: Extension) -> bool {
-        true
     }
 
     fn zeros(&self, shape: &[usize], dtype: Dtype) -> Array {
@@ -80,6 +72,33 @@ impl Backend for Cpu {
             array.evaluated().as_bytes().as_chunks().0.iter().copied().map(u32::from_ne_bytes).collect()
         };
         Box::new(Copied(arrays.iter().map(bits).collect()))
+    }
+
+    fn read_rows(&self, arrays: &[&Array], runs: &[Range<usize>]) -> Vec<Array> {
+        arrays.iter().map(|array| rows::read(array, runs)).collect()
+    }
+
+    fn write_rows(&self, arrays: &mut [&mut Array], runs: &[Range<usize>], sources: &[Array]) {
+        arrays.iter_mut().zip(sources).for_each(|(array, source)| rows::write(array, runs, source));
+    }
+
+    fn shift_keys(&self, mut keys: Storage, rope: &Rope, shift: i32) -> Storage {
+        let shape = match &keys {
+            Storage::Dense(array) => [array.dim(1), array.dim(3)],
+            Storage::Quantized(quantized) => [quantized.words.dim(1), quantized.scales.dim(3) * quantized.group],
+        };
+        self.kernels.shift_keys(views::entries(&mut keys), shape, &views::rope(rope), shift);
+        keys
+    }
+}
+
+impl Backend for Cpu {
+    fn vector_dtype(&self) -> Dtype {
+        Dtype::F32
+    }
+
+    fn implements(&self, _extension: Extension) -> bool {
+        true
     }
 
     fn step(&self, batch: &mut Batch<'_>, forward: &mut dyn FnMut(&mut Batch<'_>) -> HiddenStates) -> HiddenStates {
@@ -355,23 +374,6 @@ impl Backend for Cpu {
         let mut out = self.zeros(&[logits.count(), 1 + 2 * top], Dtype::F32);
         self.kernels.logprobs(input.rows(), targets.as_slice(), top, out.as_mut_slice());
         out
-    }
-
-    fn read_rows(&self, arrays: &[&Array], runs: &[Range<usize>]) -> Vec<Array> {
-        arrays.iter().map(|array| rows::read(array, runs)).collect()
-    }
-
-    fn write_rows(&self, arrays: &mut [&mut Array], runs: &[Range<usize>], sources: &[Array]) {
-        arrays.iter_mut().zip(sources).for_each(|(array, source)| rows::write(array, runs, source));
-    }
-
-    fn shift_keys(&self, mut keys: Storage, rope: &Rope, shift: i32) -> Storage {
-        let shape = match &keys {
-            Storage::Dense(array) => [array.dim(1), array.dim(3)],
-            Storage::Quantized(quantized) => [quantized.words.dim(1), quantized.scales.dim(3) * quantized.group],
-        };
-        self.kernels.shift_keys(views::entries(&mut keys), shape, &views::rope(rope), shift);
-        keys
     }
 }
 

@@ -39,15 +39,11 @@ use tailrace_mlx::{Array, Dtype, device::Memory};
 
 use crate::{
     AroundNorm, Attention, Batch, Conv, Download, Experts, Fused, GatedDelta, HiddenStates, Linear, Matrix, Norm,
-    Projections, Rope, Router, Routing, SamplingParams, Ssm, Storage, Waves, backend::Backend,
+    Projections, Rope, Router, Routing, SamplingParams, Ssm, Storage, Waves, backend::Backend, store::Store,
 };
 
-impl Backend for Cuda {
+impl Store for Cuda {
     fn activation_dtype(&self) -> Dtype {
-        self.dtype
-    }
-
-    fn vector_dtype(&self) -> Dtype {
         self.dtype
     }
 
@@ -69,6 +65,24 @@ impl Backend for Cuda {
 
     fn download(&self, arrays: Vec<Array>) -> Box<dyn Download> {
         self.start_download(&arrays)
+    }
+
+    fn read_rows(&self, arrays: &[&Array], runs: &[Range<usize>]) -> Vec<Array> {
+        self.run_read_rows(arrays, runs)
+    }
+
+    fn write_rows(&self, arrays: &mut [&mut Array], runs: &[Range<usize>], sources: &[Array]) {
+        self.copy_rows(&arrays.iter().map(|array| &**array).collect::<Vec<_>>(), runs, sources, true);
+    }
+
+    fn shift_keys(&self, keys: Storage, rope: &Rope, shift: i32) -> Storage {
+        self.run_shift_keys(keys, rope, shift)
+    }
+}
+
+impl Backend for Cuda {
+    fn vector_dtype(&self) -> Dtype {
+        self.dtype
     }
 
     fn step(&self, batch: &mut Batch<'_>, forward: &mut dyn FnMut(&mut Batch<'_>) -> HiddenStates) -> HiddenStates {
@@ -153,18 +167,6 @@ impl Backend for Cuda {
 
     fn logprobs(&self, logits: &HiddenStates, targets: &Array, top: usize) -> Array {
         self.run_logprobs(logits, targets, top)
-    }
-
-    fn read_rows(&self, arrays: &[&Array], runs: &[Range<usize>]) -> Vec<Array> {
-        self.run_read_rows(arrays, runs)
-    }
-
-    fn write_rows(&self, arrays: &mut [&mut Array], runs: &[Range<usize>], sources: &[Array]) {
-        self.copy_rows(&arrays.iter().map(|array| &**array).collect::<Vec<_>>(), runs, sources, true);
-    }
-
-    fn shift_keys(&self, keys: Storage, rope: &Rope, shift: i32) -> Storage {
-        self.run_shift_keys(keys, rope, shift)
     }
 
     fn memory(&self) -> Memory {

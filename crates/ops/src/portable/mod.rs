@@ -25,7 +25,7 @@ use tailrace_mlx::{Array, Dtype};
 use crate::{
     AroundNorm, Attention, Batch, Conv, Download, Experts, Extension, Fused, GatedDelta, HiddenStates, Indexer, Linear,
     Matrix, Norm, Pointwise, Projections, Rope, Router, Routing, SamplingParams, SelectiveScan, Ssm, Storage, Streams,
-    Waves, backend::Backend,
+    Waves, backend::Backend, store::Store,
 };
 
 pub(crate) struct Portable {
@@ -39,21 +39,13 @@ impl Portable {
     }
 }
 
-impl Backend for Portable {
+impl Store for Portable {
+    fn reserves_pool(&self) -> bool {
+        false
+    }
+
     fn activation_dtype(&self) -> Dtype {
         self.dtype
-    }
-
-    fn vector_dtype(&self) -> Dtype {
-        self.dtype
-    }
-
-    fn implements(&self, _extension: Extension) -> bool {
-        true
-    }
-
-    fn attention_workspace(&self) -> usize {
-        attention::SCORES_WORKSPACE_BYTES
     }
 
     fn zeros(&self, shape: &[usize], dtype: Dtype) -> Array {
@@ -79,6 +71,32 @@ impl Backend for Portable {
     fn download(&self, arrays: Vec<Array>) -> Box<dyn Download> {
         tailrace_mlx::start(&arrays);
         Box::new(Started { arrays, failure: OnceCell::new() })
+    }
+
+    fn read_rows(&self, arrays: &[&Array], runs: &[Range<usize>]) -> Vec<Array> {
+        entries::read_rows(arrays, runs)
+    }
+
+    fn write_rows(&self, arrays: &mut [&mut Array], runs: &[Range<usize>], sources: &[Array]) {
+        entries::write_rows(arrays, runs, sources);
+    }
+
+    fn shift_keys(&self, keys: Storage, rope: &Rope, shift: i32) -> Storage {
+        entries::encoded(&rope::shift(&entries::decoded(&keys), rope, shift), &keys)
+    }
+}
+
+impl Backend for Portable {
+    fn vector_dtype(&self) -> Dtype {
+        self.dtype
+    }
+
+    fn implements(&self, _extension: Extension) -> bool {
+        true
+    }
+
+    fn attention_workspace(&self) -> usize {
+        attention::SCORES_WORKSPACE_BYTES
     }
 
     fn step(&self, batch: &mut Batch<'_>, forward: &mut dyn FnMut(&mut Batch<'_>) -> HiddenStates) -> HiddenStates {
@@ -198,18 +216,6 @@ impl Backend for Portable {
 
     fn logprobs(&self, logits: &HiddenStates, targets: &Array, top: usize) -> Array {
         sampling::logprobs(&logits.to_array(), targets, top)
-    }
-
-    fn read_rows(&self, arrays: &[&Array], runs: &[Range<usize>]) -> Vec<Array> {
-        entries::read_rows(arrays, runs)
-    }
-
-    fn write_rows(&self, arrays: &mut [&mut Array], runs: &[Range<usize>], sources: &[Array]) {
-        entries::write_rows(arrays, runs, sources);
-    }
-
-    fn shift_keys(&self, keys: Storage, rope: &Rope, shift: i32) -> Storage {
-        entries::encoded(&rope::shift(&entries::decoded(&keys), rope, shift), &keys)
     }
 }
 
