@@ -17,6 +17,14 @@ use crate::{
     plans::load,
 };
 
+#[test]
+fn without_bf16_a_model_runs_in_f16_unless_that_overflows() {
+    for (name, dtype) in [("qwen3", Dtype::F16), ("gemma3_text", Dtype::F32)] {
+        let checkpoint = Checkpoint::open(&fixture(name).folder).unwrap();
+        assert_eq!([checkpoint.dtype(), checkpoint.dtype_without_bf16()], [Dtype::Bf16, dtype], "{name}");
+    }
+}
+
 pub fn assert_refused(folder: &Path, words: &[&str]) {
     let error =
         Checkpoint::open(folder).and_then(|checkpoint| ModelRunner::load(&checkpoint, &settings())).err().unwrap();

@@ -5,7 +5,7 @@ use tailrace_ops::{Attention, BatchSequence, HiddenStates, KvFormat, Projections
 use tailrace_types::BLOCK_SIZE;
 
 use crate::{
-    harness::{Comparison, DTYPES, Maker, compare, portable, text_position, token_count, tuned},
+    harness::{Comparison, DTYPES, Maker, compare, compare_on_cpu, portable, text_position, token_count, tuned},
     pool::{Layout, Pool, tables},
 };
 
@@ -182,6 +182,15 @@ fn long_sequences_decode_over_runs_of_blocks() {
             let lengths = [(2100, 1), (2200, 1), (90, 1), (70, 1)];
             check_in(comparison, "long", &lengths, (layout, KvFormat::Float), false, |make| plain(make, 4, 2, 128));
         }
+    });
+}
+
+#[test]
+fn sinks_join_the_softmax_over_runs_of_blocks() {
+    compare_on_cpu(&[Dtype::F32], |comparison| {
+        check_in(comparison, "sinks", &[(2100, 1), (2200, 1)], (Layout::Shared(9), KvFormat::Float), false, |make| {
+            Attention { sinks: Some(make.array(&[4], 7.0, 2.0, Dtype::F32)), ..plain(make, 4, 2, 128) }
+        });
     });
 }
 

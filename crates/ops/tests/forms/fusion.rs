@@ -11,7 +11,7 @@ use crate::{
 #[test]
 fn one_trace_serves_other_shapes_and_parameters() {
     let make = Maker::new(portable(Dtype::F32), Dtype::F32);
-    let linear = Linear { parts: vec![make.matrix(&[74, 64], None)], bias: None };
+    let linear = Linear::new(vec![make.matrix(&[74, 64], None)], None);
     for (count, limit) in [(1, 0.8), (5, 0.8), (3, 0.3)] {
         let x = make.tokens(count, 64);
         let activation = Some(Activation::ClampedSwiglu { alpha: 1.702, limit });
