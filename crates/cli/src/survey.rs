@@ -24,7 +24,7 @@ impl Allotment {
         let precision = match settings.load.quantize {
             _ if checkpoint.is_quantized() => "quantized".into(),
             Some(bits) => format!("{bits}-bit"),
-            None => settings.dtype_of(&checkpoint)?.to_string(),
+            None => settings.dtype_of(checkpoint)?.to_string(),
         };
         let details = ModelDetails { model_type: checkpoint.model_type(), precision, ..ModelDetails::default() };
         Ok(Self { kind: Kind::Generate, share: 0, settings, details })

@@ -1,5 +1,7 @@
 //! The device that stock ops run on, and MLX's memory there.
 
+use std::sync::OnceLock;
+
 use crate::{bridge, error::checked};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -53,7 +55,9 @@ impl Device {
 
     /// Whether it is an NVIDIA GPU from before compute capability 8.0, which has no bf16 instructions.
     pub fn lacks_bf16(self) -> bool {
-        self == Self::Cuda && (1..8).contains(&checked(bridge::compute_capability_major()))
+        // Asked once, at start: a later call to the driver from another thread could break a stream capture.
+        static MAJOR: OnceLock<usize> = OnceLock::new();
+        self == Self::Cuda && (1..8).contains(MAJOR.get_or_init(|| checked(bridge::compute_capability_major())))
     }
 
     /// How many bytes a GPU can give this process. The CPU's share is the operating system's to say.

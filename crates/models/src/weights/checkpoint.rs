@@ -129,9 +129,8 @@ impl Checkpoint {
 
     /// For a device that has no bf16. Gemma's activations overflow f16.
     pub fn dtype_without_bf16(&self) -> Dtype {
-        let is_gemma = self.config.get::<String>("model_type").is_ok_and(|name| name.starts_with("gemma"));
         match self.dtype() {
-            Dtype::Bf16 if is_gemma => Dtype::F32,
+            Dtype::Bf16 if self.model_type().starts_with("gemma") => Dtype::F32,
             Dtype::Bf16 => Dtype::F16,
             dtype => dtype,
         }
