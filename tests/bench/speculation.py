@@ -4,7 +4,7 @@ import argparse
 import json
 import subprocess
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
@@ -35,10 +35,12 @@ def ask(server: Server, prompt: Prompt, tokens: int, temperature: float = 0, see
     return Reply(reply["choices"][0]["message"]["content"], usage["completion_tokens"], seconds, *drafts)
 
 
-def decoded(server: Server, prompt: Prompt, args: argparse.Namespace) -> Reply:
-    """Asks first for one token, so that the prompt is in the prefix cache and the time is that of decoding."""
-    ask(server, prompt, 1)
-    return ask(server, prompt, args.tokens, args.temperature)
+def decoded(servers: Sequence[Server], prompt: Prompt, args: argparse.Namespace) -> list[Reply]:
+    """Each server's quickest reply. One token is asked for first, so that the prompt is cached and not timed."""
+    for server in servers:
+        ask(server, Prompt(prompt.text), 1)
+    rounds = [[ask(server, prompt, args.tokens, args.temperature) for server in servers] for _ in range(args.rounds)]
+    return [min(replies, key=lambda reply: reply.seconds) for replies in zip(*rounds, strict=True)]
 
 
 def compare(plain: Reply, drafted: Reply) -> Json:
@@ -66,11 +68,11 @@ def lookup(args: argparse.Namespace) -> Iterator[Json]:
     """With no draft model."""
     with off_and_on(args) as servers:
         for kind in args.kinds or PROMPTS:
-            yield {"kind": kind} | compare(*(decoded(server, PROMPTS[kind], args) for server in servers))
+            yield {"kind": kind} | compare(*decoded(servers, PROMPTS[kind], args))
 
 
 def crowd(args: argparse.Namespace) -> Iterator[Json]:
-    """Free prose in many streams: the best of three rounds each."""
+    """Free prose in many streams."""
 
     def rate(server: Server, streams: int) -> float:
         start = time.perf_counter()
@@ -80,7 +82,7 @@ def crowd(args: argparse.Namespace) -> Iterator[Json]:
 
     with off_and_on(args) as servers:
         for streams in (1, 8, 32):
-            rounds = [[rate(server, streams) for server in servers] for _ in range(3)]
+            rounds = [[rate(server, streams) for server in servers] for _ in range(args.rounds)]
             off, on = (max(rates) for rates in zip(*rounds, strict=True))
             yield {"streams": streams, "off_tokens_per_s": round(off, 1), "ratio": round(on / off, 3)}
 
@@ -97,7 +99,7 @@ def draft(args: argparse.Namespace) -> Iterator[Json]:
     with off_and_on(args, f"--draft-model {args.draft_model}") as servers, ExitStack() as stack:
         peers = [stack.enter_context(llama_server(args, drafts)) for drafts in (4, 16) if args.llama_server]
         for kind in args.kinds or ("prose", "code"):
-            plain, drafted, *others = (decoded(server, PROMPTS[kind], args) for server in [*servers, *peers])
+            plain, drafted, *others = decoded([*servers, *peers], PROMPTS[kind], args)
             row = {"kind": kind} | compare(plain, drafted)
             if others:
                 peer = max(other.tokens / other.seconds for other in others)
@@ -146,6 +148,7 @@ def main() -> None:
     parser.add_argument("--flags", default="", help="for tailrace, as in --flags='--quantize 4'")
     parser.add_argument("--kinds", nargs="+", choices=PROMPTS)
     parser.add_argument("--tokens", type=int, default=128, help="the most in a reply")
+    parser.add_argument("--rounds", type=int, default=2, help="of which each server's best counts")
     parser.add_argument("--temperature", type=float, default=0)
     parser.add_argument("--llama-server", help="the program; it needs the next two")
     parser.add_argument("--gguf")

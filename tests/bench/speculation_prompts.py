@@ -54,7 +54,10 @@ class Prompt:
 
 
 PROMPTS = {
-    "edit": Prompt(f"```python\n{FILE}```\n\nRename the method `report` to `summary`. Answer with the whole file."),
+    "edit": Prompt(
+        f"```python\n{FILE}```\n\nRename the method `report` to `summary`. Answer with the whole file.",
+        {"max_tokens": 256},
+    ),
     "document": Prompt(f"{DOCUMENT}\n\nWhat will I pay if a tool is late, breaks or is lost? Quote the rules."),
     "json": Prompt(
         "List three well-known novels as JSON.",

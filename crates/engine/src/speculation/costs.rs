@@ -67,6 +67,11 @@ impl Costs {
         self.batch == batch && self.plain.median().is_some() && self.steps - self.plain.last_step < PLAIN_EVERY
     }
 
+    /// How many plain steps take as long.
+    pub fn in_steps(&self, time: Duration) -> Option<f32> {
+        Some(time.as_secs_f32() / self.plain.median()?)
+    }
+
     /// `time` runs from the end of the step before, so it includes whatever the host could not hide behind that one.
     pub fn record_step(&mut self, step: Timed, time: Duration, looks_ahead: bool) {
         self.steps += 1;
@@ -91,8 +96,8 @@ impl Costs {
     }
 
     pub fn record_pass(&mut self, time: Duration) {
-        if let Some(plain) = self.plain.median() {
-            self.passes.entry(bucket(self.batch.len())).or_default().push(time.as_secs_f32() / plain, self.steps);
+        if let Some(cost) = self.in_steps(time) {
+            self.passes.entry(bucket(self.batch.len())).or_default().push(cost, self.steps);
         }
     }
 

@@ -10,7 +10,7 @@ mod stream;
 
 use std::{
     collections::{HashMap, VecDeque},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use acceptance::Acceptance;
@@ -23,6 +23,10 @@ use crate::{Drafting, Runner, StepError, constraints::Constraints, shared::Reque
 
 /// For one sequence in one step.
 const MOST_DRAFTS: usize = 15;
+/// The share of the time that may go on guesses of which none is worth verifying.
+const PROBING_SHARE: f32 = 0.01;
+/// In steps. It bounds the harm of one timing that was disturbed.
+const LONGEST_REST: u64 = 64;
 
 pub(crate) struct Speculator {
     drafting: Drafting,
@@ -34,6 +38,8 @@ pub(crate) struct Speculator {
     in_flight: VecDeque<Option<Timed>>,
     /// The step at which the draft model last ran.
     last_pass: u64,
+    /// No guesses are made before this step.
+    rests_until: u64,
 }
 
 /// What drafting for a step needs to reach.
@@ -52,6 +58,7 @@ impl Speculator {
             costs: Costs::default(),
             in_flight: VecDeque::new(),
             last_pass: 0,
+            rests_until: 0,
         }
     }
 
@@ -70,10 +77,19 @@ impl Speculator {
     /// ago, so a batch with nothing worth verifying keeps its look-ahead.
     pub fn would_draft(&mut self, scheduler: &Scheduler, constraints: &mut Constraints) -> bool {
         let Some(batch) = self.decoding(scheduler) else { return false };
-        self.has_own_drafter(&batch)
-            || self.refresh(&batch, scheduler, constraints)
-                && (self.lengths(&batch, scheduler.spare_rows(), 0).iter().any(|&length| length > 0)
-                    || self.is_worth_a_pass(&batch, scheduler.spare_rows(), 0))
+        let start = Instant::now();
+        if self.has_own_drafter(&batch) {
+            return true;
+        } else if !self.refresh(&batch, scheduler, constraints) {
+            return false;
+        }
+        let rows = scheduler.spare_rows();
+        let pays =
+            self.lengths(&batch, rows, 0).iter().any(|&length| length > 0) || self.is_worth_a_pass(&batch, rows, 0);
+        if !pays {
+            self.rest(start.elapsed());
+        }
+        pays
     }
 
     /// Is called for every plan, before it is submitted.
@@ -83,6 +99,7 @@ impl Speculator {
             return Ok(());
         };
         let rows = stepping.scheduler.spare_rows();
+        let start = Instant::now();
         let mut drafting = Duration::ZERO;
         if self.in_flight.is_empty() && self.has_own_drafter(&batch) {
             for (index, id) in batch.iter().enumerate() {
@@ -99,6 +116,9 @@ impl Speculator {
             for (index, length) in self.lengths(&batch, rows, passes).into_iter().enumerate() {
                 let (guesses, _) = self.streams[&batch[index]].best();
                 stepping.attach(plan, index, guesses[..length].iter().map(|guess| guess.token).collect());
+            }
+            if stepping.scheduler.spare_rows() == rows {
+                self.rest(start.elapsed().saturating_sub(drafting));
             }
         }
         let drafts = rows - stepping.scheduler.spare_rows();
@@ -129,7 +149,8 @@ impl Speculator {
 
     /// Brings the guesses up to date. False if the step must be a plain one.
     fn refresh(&mut self, batch: &[RequestId], scheduler: &Scheduler, constraints: &mut Constraints) -> bool {
-        self.costs.has_baseline(batch)
+        self.costs.steps() >= self.rests_until
+            && self.costs.has_baseline(batch)
             && batch.iter().all(|&id| {
                 let (Some(stream), Some(context)) = (self.streams.get_mut(&id), scheduler.sampling_context(id)) else {
                     return false;
@@ -137,6 +158,12 @@ impl Speculator {
                 stream.refresh(context, || constraints.forced(id, context.generated), &mut self.acceptance);
                 true
             })
+    }
+
+    /// After guessing in vain. With many long prompts on a fast GPU, doing so at every step would hold the device up.
+    fn rest(&mut self, wasted: Duration) {
+        let steps = self.costs.in_steps(wasted).unwrap_or(0.0) / PROBING_SHARE;
+        self.rests_until = self.costs.steps() + LONGEST_REST.min(steps as u64);
     }
 
     fn lengths(&self, batch: &[RequestId], rows: usize, passes: usize) -> Vec<usize> {

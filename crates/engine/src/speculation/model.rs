@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use tailrace_types::{Chunk, Plan, TokenId};
 
 use super::{
-    MOST_DRAFTS, Speculator, Stepping,
+    MOST_DRAFTS, PROBING_SHARE, Speculator, Stepping,
     acceptance::{Evidence, Guess},
     stream::Stream,
 };
@@ -13,9 +13,7 @@ use crate::{DraftRow, Drafting, SampleRow, StepError, shared::RequestId};
 
 /// One more pass may not pay by itself where several would, so this many are weighed.
 const PASSES_WEIGHED: usize = 4;
-/// A model that is not run is not scored. So once in as many steps as make a pass cost this share of the time, it is
-/// taken to be good again.
-const PROBING_SHARE: f32 = 0.01;
+/// A model that is not run is not scored. So as often as `PROBING_SHARE` allows, it is taken to be this good.
 const HOPED_RATE: f32 = 0.8;
 
 impl Speculator {
