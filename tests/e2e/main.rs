@@ -7,6 +7,7 @@ mod disk_cache;
 mod downloaded;
 mod harness;
 mod hub;
+mod lora;
 #[cfg(target_os = "linux")]
 mod machines;
 #[cfg(target_os = "linux")]

@@ -54,7 +54,7 @@ fn prompt(name: &str) -> Prompt {
 fn every_adapter_matches_the_library_that_made_it() {
     let entries = fs::read_dir(folder("")).unwrap();
     let names: Vec<String> = entries.map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect();
-    assert!(names.len() >= 16);
+    assert!(names.len() >= 20);
     for name in &names {
         let reference = reference(name);
         for settings in [settings(), portable()] {
@@ -95,6 +95,26 @@ fn adapters_and_the_base_model_share_a_batch() {
             assert_close(&chosen, &reread[prompt.tokens.len() - 1..], TOLERANCE, &what);
         }
     }
+}
+
+#[test]
+fn adapted_experts_share_a_batch_but_cannot_be_offloaded() {
+    let name = "qwen3_moe";
+    let base = fixture(name);
+    for settings in [settings(), portable()] {
+        let engine = start(&[name], settings);
+        let prompts = [base.tokens(7).into(), prompt(name), base.tokens(63).into()];
+        let replies = engine.ask_all(prompts.iter().map(|prompt| request(prompt.clone(), 4)).collect());
+        let tops = [&base.reference.top[&7], &reference(name).top[&70], &base.reference.top[&63]];
+        for ((prompt, top), reply) in prompts.iter().zip(tops).zip(replies.into_iter().map(Result::unwrap)) {
+            assert_top(reply.top(0), top, TOLERANCE, name);
+            let tokens = [&prompt.tokens, &reply.tokens()[..3]].concat();
+            let reread = engine.ask(request(Prompt { tokens, ..prompt.clone() }, 1));
+            assert_top(reply.top(3), &reread.top(0)[..5], TOLERANCE, "decoded");
+        }
+    }
+    let offloaded = Settings { load: LoadOptions { expert_slots: Some(2), ..LoadOptions::default() }, ..settings() };
+    assert!(load(&base.folder, &folder(name), &offloaded).unwrap_err().contains("offloaded"));
 }
 
 #[test]
@@ -183,7 +203,7 @@ fn what_cannot_be_honoured_is_refused_by_name() {
     let copy = |name| edited(name, json!({}));
     let options = json!({
         "peft_type": "IA3", "init_lora_weights": "pissa_niter_4", "layer_replication": [[0, 2]], "use_qalora": true,
-        "target_parameters": ["experts.down_proj"], "trainable_token_indices": [3], "alora_invocation_tokens": [1],
+        "target_parameters": ["conv1d.bias"], "trainable_token_indices": [3], "alora_invocation_tokens": [1],
         "use_bdlora": {}, "rank_pattern": { "q_proj": 3 }, "alpha_pattern": { "(": 1 },
     });
     let by_key = options
@@ -199,7 +219,8 @@ fn what_cannot_be_honoured_is_refused_by_name() {
         ("llama-tied", renamed(saved, "base_layer.", ""), "modules_to_save"),
         ("llama-tied", renamed(copy("llama-tied-head"), "base_layer.", ""), "lm_head.weight is no LoRA weight"),
         ("llama", renamed(copy("llama"), "lora_A.weight", "lora_embedding_A"), "the embeddings"),
-        ("llama", renamed(copy("llama"), "1.mlp.up_proj", "1.mlp.experts.0.up_proj"), "routed experts"),
+        ("llama", renamed(copy("llama"), "1.mlp.up_proj", "1.mlp.experts.0.up_proj"), "no routed experts"),
+        ("gpt_oss", edited("gpt_oss", json!({ "r": 1 })), "experts; was it"),
         ("llama", renamed(copy("llama"), "layers.1.", "layers.2."), "layers.2.mlp.down_proj, but the model has no"),
         ("llama", renamed(copy("llama"), "1.mlp.up_proj.lora_B", "3.mlp.up_proj.lora_B"), "lacks one"),
         ("llama", patched(copy("llama"), fill_end), "NaN"),

@@ -12,6 +12,7 @@ use tailrace_models::Checkpoint;
 use tailrace_server::{Catalog, Loaded, Loader, ModelSpec};
 
 use crate::{
+    adapters::named_ids,
     hub,
     model_tables::ModelSettings,
     settings::ModelArgs,
@@ -32,9 +33,8 @@ impl Opener {
     /// listed with its reason.
     pub fn catalog(&self, server: ModelArgs, mut models: Vec<ModelSettings>) -> Result<Catalog> {
         let worker = self.worker.clone();
-        let default_folder = hub::resolve(&models[0].model.model)?;
-        models[0].model.fetch_draft_model(&default_folder)?;
-        let default_checkpoint = Checkpoint::open(&default_folder)?;
+        let default_folder = models[0].model.resolve()?;
+        let default_checkpoint = models[0].model.open(&default_folder)?;
         if models.len() == 1 {
             let allotment = Allotment::alone(&models[0].model, &default_checkpoint)?;
             let spec = self.spec(models.remove(0), default_folder, allotment, Some(default_checkpoint));
@@ -44,12 +44,9 @@ impl Opener {
         let mut folders = vec![default_folder];
         let mut checkpoints = vec![Ok(default_checkpoint)];
         for model in &models[1..] {
-            let folder = hub::resolve(&model.model.model);
+            let folder = model.model.resolve();
             folders.push(folder.as_ref().cloned().unwrap_or_default());
-            checkpoints
-                .push(folder.and_then(|folder| {
-                    model.model.fetch_draft_model(&folder).and_then(|()| Checkpoint::open(&folder))
-                }));
+            checkpoints.push(folder.and_then(|folder| model.model.open(&folder)));
         }
         let surveyed = models.clone();
         let survey = worker.call(move || Survey::new(&server, &surveyed, checkpoints));
@@ -71,7 +68,12 @@ impl Opener {
                 Err(error) => {
                     tracing::error!("cannot serve {name}: {error:#}");
                     let reason = format!("{error:#}; restart the server once that is put right");
-                    ModelSpec { source: hub::without_url(&model.model.model), ..ModelSpec::new(name, Err(reason)) }
+                    let adapters = named_ids(&model.model.lora);
+                    ModelSpec {
+                        source: hub::without_url(&model.model.model),
+                        adapters,
+                        ..ModelSpec::new(name, Err(reason))
+                    }
                 }
             });
         }
@@ -90,6 +92,7 @@ impl Opener {
         let Allotment { kind, share, settings, details } = allotment;
         let name = model.name();
         let source = hub::without_url(&model.model.model);
+        let adapters = named_ids(&model.model.lora);
         let idle_timeout = model.several.idle_timeout.filter(|timeout| !timeout.is_zero());
         let span = if share > 0 { tracing::info_span!("load", model = name) } else { tracing::Span::none() };
         let placement = Placement { worker: self.worker.clone(), settings, span };
@@ -97,7 +100,7 @@ impl Opener {
         let opened = Mutex::new(opened);
         let load = move || {
             let opened = opened.lock().unwrap_or_else(PoisonError::into_inner).take();
-            let checkpoint = opened.map_or_else(|| Checkpoint::open(&folder), Ok)?;
+            let checkpoint = opened.map_or_else(|| model.model.open(&folder), Ok)?;
             let ModelSettings { model, prompts, .. } = &model;
             anyhow::Ok(Loaded::Generator(model.generator_at(
                 &placement,
@@ -108,6 +111,14 @@ impl Opener {
             )?))
         };
         let loader: Loader = Box::new(move || load().map_err(|error| format!("{error:#}")));
-        ModelSpec { source, kind, memory_bytes: share, idle_timeout, details, ..ModelSpec::new(name, Ok(loader)) }
+        ModelSpec {
+            source,
+            adapters,
+            kind,
+            memory_bytes: share,
+            idle_timeout,
+            details,
+            ..ModelSpec::new(name, Ok(loader))
+        }
     }
 }

@@ -1,5 +1,6 @@
 //! The command line: settings, the hub, and one file for each command.
 
+mod adapters;
 mod catalog;
 mod commands;
 mod device;

@@ -14,7 +14,8 @@ use crate::{
 pub type Values = BTreeMap<String, Vec<OsString>>;
 
 /// Settings that describe one checkpoint, so that other models do not take them from the top level.
-const NOT_INHERITED: &[&str] = &["served_model_name", "chat_template", "tool_format", "expert_slots", "draft_model"];
+const NOT_INHERITED: &[&str] =
+    &["served_model_name", "chat_template", "tool_format", "expert_slots", "draft_model", "lora"];
 /// Settings that a table cannot have, though they stand among a model's in `--help`.
 const WHOLE_SERVER: &[&str] = &["config", "add_model", "device", "threads", "stall_timeout"];
 
@@ -91,6 +92,13 @@ impl ModelTables {
                 bail!("two models are named {name}; give each its own `name` in a [[models]] table");
             }
             models.push(model);
+        }
+        let mut names: Vec<String> = models.iter().map(ModelSettings::name).collect();
+        for name in models.iter().flat_map(|model| &model.model.lora).map(|adapter| &adapter.name) {
+            if names.contains(name) {
+                bail!("an adapter is named {name}, as a model or another adapter is; give it another name in --lora");
+            }
+            names.push(name.clone());
         }
         Ok(models)
     }

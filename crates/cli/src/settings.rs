@@ -5,6 +5,8 @@ use std::{num::NonZeroUsize, path::PathBuf, time::Duration};
 use clap::{ArgAction, Args, Command, ValueEnum, builder::BoolishValueParser};
 use tailrace_prompt::ToolFormat;
 
+use crate::adapters::NamedAdapter;
+
 /// One command with the flags of all the settings, and no others.
 pub fn all() -> Command {
     let groups = [
@@ -41,6 +43,9 @@ pub struct ModelArgs {
     /// A small model with the same vocabulary, to make such guesses
     #[arg(long, value_name = "MODEL")]
     pub draft_model: Option<String>,
+    /// A LoRA adapter in PEFT's or mlx-lm's format, which requests choose by its name; may be repeated
+    #[arg(long, value_name = "NAME=DIR", value_parser = NamedAdapter::parse)]
+    pub lora: Vec<NamedAdapter>,
     /// Leave the vision tower out
     #[arg(long, action = ArgAction::Set, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_parser = BoolishValueParser::new(), hide_possible_values = true, value_name = "BOOL")]
     pub text_only: bool,

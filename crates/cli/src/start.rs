@@ -2,7 +2,7 @@
 
 use std::{
     num::NonZeroUsize,
-    path::Path,
+    path::{Path, PathBuf},
     time::{Duration, Instant},
 };
 
@@ -17,7 +17,7 @@ use tailrace_runner::{ModelRunner, Settings};
 use tailrace_server::{Generator, GeneratorConfig, SamplingOptions};
 
 use crate::{
-    hub,
+    adapters, hub,
     settings::{ModelArgs, OpsChoice, Precision, PromptArgs},
     text_file::read_text,
 };
@@ -71,6 +71,24 @@ impl ModelArgs {
         })
     }
 
+    /// With its adapters.
+    pub fn open(&self, folder: &Path) -> Result<Checkpoint> {
+        Ok(Checkpoint::open(folder)?.with_adapters(adapters::open_all(&self.lora)?))
+    }
+
+    /// The same from the headers alone, with no weights downloaded.
+    pub fn describe(&self) -> Result<Checkpoint> {
+        Ok(hub::describe(&self.model)?.with_adapters(adapters::open_all(&self.lora)?))
+    }
+
+    /// Downloads the model and its draft model if need be, once its adapters are known to be readable.
+    pub fn resolve(&self) -> Result<PathBuf> {
+        adapters::open_all(&self.lora)?;
+        let folder = hub::resolve(&self.model)?;
+        self.fetch_draft_model(&folder)?;
+        Ok(folder)
+    }
+
     pub fn start_worker(&self) -> Worker {
         Worker::start(self.stall_timeout, tailrace_runner::release_memory)
     }
@@ -92,6 +110,9 @@ impl ModelArgs {
         disk: Option<DiskCache>,
         loaded: impl FnOnce(&ModelRunner) + Send + 'static,
     ) -> Result<Engine> {
+        if !self.lora.is_empty() {
+            tracing::warn!("this command runs the base model, without the adapters of --lora");
+        }
         Ok(self.engine_at(&self.alone()?, checkpoint, disk, loaded))
     }
 
@@ -134,9 +155,13 @@ impl ModelArgs {
 
     /// Downloads the model if need be. The engine may still be loading when this returns.
     pub fn start_generator(&self, prompts: &PromptArgs, progress_interval: Duration) -> Result<Generator> {
-        let folder = hub::resolve(&self.model)?;
-        self.fetch_draft_model(&folder)?;
-        self.generator_at(&self.alone()?, &folder, Checkpoint::open(&folder)?, prompts, progress_interval)
+        ensure!(self.lora.len() <= 1, "only `serve` can choose between adapters; give one --lora");
+        let folder = self.resolve()?;
+        let generator = self.generator_at(&self.alone()?, &folder, self.open(&folder)?, prompts, progress_interval)?;
+        Ok(match adapters::named_ids(&self.lora).pop() {
+            Some((name, adapter)) => generator.with_adapter(name, adapter),
+            None => generator,
+        })
     }
 
     /// The engine may still be loading when this returns.

@@ -3,8 +3,9 @@
 use std::ops::Range;
 
 use crate::{
-    Activation, Cpu, Linear, Matrix, Rows,
+    Activation, Cpu, Deltas, Linear, Lora, Matrix, Rows,
     linear::Matmul,
+    lora::Delta,
     rows::{RowsMut, piece, pieces},
     scratch::Scratch,
     simd::{math, vectorised},
@@ -29,6 +30,8 @@ pub struct Experts<'a> {
     /// A row for each expert: the bias of `gate_up`, then that of `down`.
     pub biases: Option<[Matrix<'a>; 2]>,
     pub activation: Activation,
+    /// The adapters of `gate_up`, then those of `down`, with every expert's matrices one after another.
+    pub lora: [&'a [Lora<'a, 'a>]; 2],
 }
 
 /// The output of every assignment of a token to an expert. They are summed only once all are known, so that the order
@@ -103,10 +106,20 @@ impl Cpu {
             Some(widened)
         });
 
+        let own = |run: &Run| run.places.start - places.start..run.places.end - places.start;
+        let tokens_here = &tokens[places.clone()];
+        let room =
+            |index: usize, outputs| Scratch::new(if spec.lora[index].is_empty() { 0 } else { places.len() * outputs });
+        let (first_gate_up, first_down) = matrices[..=spec.gate_up.len()].split_at(spec.gate_up.len());
+
+        let mut gate_up_room = room(0, 2 * inner);
+        let linear = Linear::new(spec.input, first_gate_up);
+        let deltas = self.expert_deltas(spec, 0, &linear, tokens_here, runs, &mut gate_up_room);
         let mut free = &mut *hidden;
         let matmuls = each().enumerate().map(|(index, (run, (gate_up, _)))| Matmul {
             linear: Linear {
                 bias: bias_of(&gate_up_biases, index, runs.len()),
+                deltas: Deltas::new(deltas.get(own(run)).unwrap_or_default()),
                 activation: Some(spec.activation),
                 gated: spec.gated,
                 ..Linear::new(spec.input, gate_up)
@@ -116,13 +129,42 @@ impl Cpu {
         });
         self.matmuls(&matmuls.collect::<Vec<_>>());
 
+        let mut down_room = room(1, width);
+        let linear = Linear::new(Rows::new(&hidden, inner), first_down);
+        let deltas = self.expert_deltas(spec, 1, &linear, tokens_here, runs, &mut down_room);
         let matmuls = each().enumerate().map(|(index, (run, (_, down)))| {
             let input = &hidden[(run.places.start - places.start) * inner..][..run.places.len() * inner];
             let out = RowsMut::take(&mut results, run.places.len(), width);
             let bias = bias_of(&down_biases, index, runs.len());
-            Matmul { linear: Linear { bias, ..Linear::new(Rows::new(input, inner), down) }, picks: None, out }
+            let deltas = Deltas::new(deltas.get(own(run)).unwrap_or_default());
+            Matmul { linear: Linear { bias, deltas, ..Linear::new(Rows::new(input, inner), down) }, picks: None, out }
         });
         self.matmuls(&matmuls.collect::<Vec<_>>());
+    }
+
+    /// For each place of the runs, whose tokens these are, or for none if `spec.lora[index]` is empty. `linear` is that
+    /// matmul of any one expert. The first takes a row of its input for each token, and the second for each place.
+    fn expert_deltas<'a>(
+        &self,
+        spec: &Experts<'a>,
+        index: usize,
+        linear: &Linear,
+        tokens: &[usize],
+        runs: &[Run],
+        room: &'a mut [f32],
+    ) -> Vec<Option<Delta<'a>>> {
+        let first = runs[0].places.start;
+        let mut groups = Vec::new();
+        for (lora, run) in spec.lora[index].iter().flat_map(|lora| runs.iter().map(move |run| (lora, run))) {
+            let places = run.places.start - first..run.places.end - first;
+            let own: Vec<usize> = places.filter(|&place| lora.tokens.binary_search(&tokens[place]).is_ok()).collect();
+            groups.extend((!own.is_empty()).then_some((lora, run.expert, own)));
+        }
+        if groups.is_empty() {
+            return Vec::new();
+        }
+        let loras: Vec<_> = groups.iter().map(|(lora, expert, own)| lora.member(*expert, spec.count, own)).collect();
+        self.deltas(linear, (index == 0).then_some(tokens), &loras, room)
     }
 }
 

@@ -23,9 +23,9 @@ const STREAMS: usize = 4;
 
 /// One adapter's change to a matmul: its sums become `scale * sums + up(down(input)) + bias`.
 #[derive(Debug, Clone)]
-pub struct Lora<'a> {
-    /// Those that use it.
-    pub tokens: &'a [usize],
+pub struct Lora<'a, 't> {
+    /// Those that use it, in ascending order.
+    pub tokens: &'t [usize],
     pub down: Matrix<'a>,
     /// Together they cover the outputs.
     pub spans: Vec<LoraSpan<'a>>,
@@ -50,14 +50,14 @@ pub struct Deltas<'a> {
 }
 
 #[derive(Debug, Clone, Copy)]
-struct Delta<'a> {
+pub(crate) struct Delta<'a> {
     scale: Option<&'a [f32]>,
     addend: &'a [f32],
 }
 
 /// Some of an adapter's tokens, and the first of their rows among all the adapted tokens.
 struct Tile<'a> {
-    lora: &'a Lora<'a>,
+    lora: &'a Lora<'a, 'a>,
     tokens: &'a [usize],
     first_row: usize,
 }
@@ -65,6 +65,18 @@ struct Tile<'a> {
 impl Cpu {
     /// `room` has a row of every output, before gating, for each token that has an adapter.
     pub fn linear_with_lora(&self, linear: &Linear, loras: &[Lora], room: &mut [f32], out: &mut [f32]) {
+        let by_token = self.deltas(linear, None, loras, room);
+        self.linear(&Linear { deltas: Deltas::new(&by_token), ..*linear }, out);
+    }
+
+    /// One for each token, or for each of the `picks` of the input's rows, which the adapters' tokens then index.
+    pub(crate) fn deltas<'a>(
+        &self,
+        linear: &Linear,
+        picks: Option<&[usize]>,
+        loras: &[Lora<'a, '_>],
+        room: &'a mut [f32],
+    ) -> Vec<Option<Delta<'a>>> {
         let mut tiles = Vec::new();
         let mut count = 0;
         for lora in loras {
@@ -76,20 +88,20 @@ impl Cpu {
         }
         let rank = loras.iter().map(|lora| lora.down.rows).max().unwrap_or(0);
         let outputs = linear.weights.iter().map(|matrix| matrix.rows).sum();
-        assert_eq!(room.len(), count * outputs, "the room does not fit the adapted tokens");
+        let room = &mut room[..count * outputs];
         let mut low = Scratch::new(count * rank);
-        self.shrink(linear, &tiles, &RowsMut::new(&mut low, rank));
+        self.shrink(linear, picks, &tiles, &RowsMut::new(&mut low, rank));
         self.expand(&tiles, Rows::new(&low, rank), &RowsMut::new(room, outputs));
 
-        let mut by_token = vec![None; linear.input.count];
+        let mut by_token = vec![None; picks.map_or(linear.input.count, <[_]>::len)];
         let adapted = loras.iter().flat_map(|lora| lora.tokens.iter().map(|&token| (token, lora.scale)));
         for ((token, scale), addend) in adapted.zip(room.chunks(outputs)) {
             by_token[token] = Some(Delta { scale, addend });
         }
-        self.linear(&Linear { deltas: Deltas { by_token: &by_token, first_output: 0 }, ..*linear }, out);
+        by_token
     }
 
-    fn shrink(&self, linear: &Linear, tiles: &[Tile], low: &RowsMut) {
+    fn shrink(&self, linear: &Linear, picks: Option<&[usize]>, tiles: &[Tile], low: &RowsMut) {
         // Each share of the ranks norms the tokens again, so there are only enough to occupy every thread.
         let shares = self.pool.threads().div_ceil(tiles.len().max(1));
         let mut tasks = Vec::new();
@@ -104,7 +116,7 @@ impl Cpu {
             let (inputs, sums) = scratch.split_at_mut(tile.tokens.len() * padded);
             vectorised!(self.isa, V => {
                 for (input, &token) in inputs.chunks_mut(padded).zip(tile.tokens) {
-                    input[..width].copy_from_slice(linear.input.row(token));
+                    input[..width].copy_from_slice(linear.input.row(picks.map_or(token, |picks| picks[token])));
                     input[width..].fill(0.0);
                     if let Some(norm) = &linear.norm {
                         norm.apply::<V>(&mut input[..width]);
@@ -185,7 +197,23 @@ fn add_streams<V: Vector, E: Element, const N: usize>(sums: &mut [f32], factors:
     }
 }
 
-impl Deltas<'_> {
+impl<'a> Lora<'a, '_> {
+    /// For one of `count` experts, of an adapter whose matrices are stacks.
+    pub(crate) fn member<'t>(&self, index: usize, count: usize, tokens: &'t [usize]) -> Lora<'a, 't> {
+        let span = |span: &LoraSpan<'a>| {
+            let size = span.up.len() / count;
+            LoraSpan { up: span.up.slice(index * size..(index + 1) * size), ..span.clone() }
+        };
+        let spans = self.spans.iter().map(span).collect();
+        Lora { tokens, down: self.down.member(index, count), spans, scale: self.scale, bias: self.bias }
+    }
+}
+
+impl<'a> Deltas<'a> {
+    pub(crate) fn new(by_token: &'a [Option<Delta<'a>>]) -> Self {
+        Self { by_token, first_output: 0 }
+    }
+
     /// For a matmul of the outputs from `first` on.
     pub(crate) fn skip(self, first: usize) -> Self {
         Self { first_output: self.first_output + first, ..self }

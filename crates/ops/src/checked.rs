@@ -7,7 +7,7 @@ use tailrace_mlx::{Array, Dtype};
 
 use crate::{
     Activation, AroundNorm, Attention, Batch, Conv, Experts, Extension, Form, Fused, GatedDelta, HiddenStates, Linear,
-    Matrix, Norm, Ops, Pointwise, Projections, Router, Routing, SamplingParams, SelectiveScan, Ssm, Token, Waves,
+    Lora, Matrix, Norm, Ops, Pointwise, Projections, Router, Routing, SamplingParams, SelectiveScan, Ssm, Token, Waves,
     uncommitted::RecurrentOp,
 };
 
@@ -74,7 +74,7 @@ impl Ops {
         assert!(!fused.gated || fused.activation.is_some() && linear.outputs().is_multiple_of(2), "linear: no gate");
         self.require(fused.activation.and_then(Activation::extension));
         self.require((!linear.lora.is_empty()).then_some(Extension::Lora));
-        linear.lora_for(x).into_iter().for_each(|(lora, _)| lora.check(linear));
+        Lora::used(&linear.lora, x).iter().for_each(|(lora, _)| lora.check([1, linear.outputs(), linear.inputs()]));
         if let Some(norm) = fused.norm {
             assert!(norm.span == x.width() && norm.weight.size() == norm.span, "linear: {norm:?} does not fit {x:?}");
         }
@@ -244,6 +244,11 @@ impl Ops {
             assert_eq!([bias.count(), bias.rows(), bias.columns()], [down.count(), 1, width], "experts: wrong bias");
         }
         assert!(gate_up.parts.iter().all(|part| part.count() == down.count()), "experts: the stacks differ");
+        for (all, [outputs, inputs]) in
+            experts.lora.iter().zip([[gate_up.outputs(), x.width()], [down.rows(), down.columns()]])
+        {
+            Lora::used(all, x).iter().for_each(|(lora, _)| lora.check([down.count(), outputs, inputs]));
+        }
         let mut output =
             self.trace.timed_op("experts", || self.backend.experts(x, weights, waves, experts, scale, residual));
         output.adapters.clone_from(&x.adapters);

@@ -2,7 +2,7 @@
 
 use tailrace_mlx::Array;
 
-use crate::{Activation, Extension, Linear, Matrix};
+use crate::{Activation, Extension, Linear, Lora, Matrix};
 
 /// Chooses the `top_k` experts with the highest score plus bias, and weighs them by score alone.
 #[derive(Debug, Clone)]
@@ -67,6 +67,8 @@ pub struct Experts {
     /// Dense stacks of one row for each expert: the bias of `gate_up`, then that of `down`.
     pub biases: Option<[Matrix; 2]>,
     pub activation: Activation,
+    /// The adapters of `gate_up`, then those of `down`. Their arrays are stacks, and they have no scale or bias.
+    pub lora: [Vec<Lora>; 2],
 }
 
 impl Experts {
@@ -76,7 +78,8 @@ impl Experts {
 
     pub fn extensions(&self) -> impl Iterator<Item = Extension> {
         let biased = self.biases.is_some().then_some(Extension::ExpertBiases);
-        [self.activation.extension(), biased, (!self.is_gated()).then_some(Extension::UngatedExperts)]
+        let adapted = self.lora.iter().any(|lora| !lora.is_empty()).then_some(Extension::Lora);
+        [self.activation.extension(), biased, adapted, (!self.is_gated()).then_some(Extension::UngatedExperts)]
             .into_iter()
             .flatten()
     }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use tailrace_mlx::Array;
 use tailrace_types::AdapterId;
 
-use crate::{BatchSequence, HiddenStates, Linear, Matrix};
+use crate::{BatchSequence, HiddenStates, Matrix};
 
 /// One adapter's change to a matmul, whose result becomes `scale * (W x + b) + up(down(x)) + bias`.
 #[derive(Debug, Clone)]
@@ -53,33 +53,32 @@ impl AdapterRows {
     }
 }
 
-impl Linear {
-    /// Its adapters that some rows of `x` use, with those rows.
-    pub(crate) fn lora_for<'a>(&'a self, x: &'a HiddenStates) -> Vec<(&'a Lora, &'a [usize])> {
-        if self.lora.is_empty() {
+impl Lora {
+    /// Those of a matmul's adapters that some rows of `x` use, with those rows.
+    pub(crate) fn used<'a>(all: &'a [Self], x: &'a HiddenStates) -> Vec<(&'a Self, &'a [usize])> {
+        if all.is_empty() {
             return Vec::new();
         }
-        let groups = x.adapters.as_ref().expect("linear: it has adapters, but the input's rows belong to no batch");
+        let groups = x.adapters.as_ref().expect("a matmul has adapters, but its input's rows belong to no batch");
         let used = groups.0.iter().filter(|(_, rows)| !rows.is_empty());
-        used.filter_map(|(adapter, rows)| Some((self.lora.iter().find(|it| it.adapter == *adapter)?, &rows[..])))
-            .collect()
+        used.filter_map(|(adapter, rows)| Some((all.iter().find(|it| it.adapter == *adapter)?, &rows[..]))).collect()
     }
-}
 
-impl Lora {
-    pub(crate) fn check(&self, linear: &Linear) {
+    /// Against a stack of `count` matrices.
+    pub(crate) fn check(&self, [count, outputs, inputs]: [usize; 3]) {
         let fits = |span: &LoraSpan| {
-            let fits = |up: &Array| up.dim(1) == span.outputs.len() && span.first_rank + up.dim(0) <= self.down.rows();
-            span.up.as_ref().is_none_or(fits)
+            span.up.as_ref().is_none_or(|up| {
+                let ranks = up.dim(-2);
+                up.size() == count * ranks * span.outputs.len() && span.first_rank + ranks <= self.down.rows()
+            })
         };
         let end =
             self.spans.iter().try_fold(0, |end, it| (it.outputs.start == end && fits(it)).then_some(it.outputs.end));
-        let outputs = linear.outputs();
         assert!(
-            self.down.columns() == linear.inputs()
+            [self.down.count(), self.down.columns()] == [count, inputs]
                 && end == Some(outputs)
                 && self.scale.iter().chain(&self.bias).all(|vector| vector.size() == outputs),
-            "linear: {self:?} does not fit {outputs} outputs"
+            "{self:?} does not fit {count} matrices of {outputs} by {inputs}"
         );
     }
 }

@@ -8,7 +8,6 @@ use tailrace_runner::MemoryPlan;
 use tailrace_types::BLOCK_SIZE;
 
 use crate::{
-    hub,
     model_tables::{ModelSettings, ModelTables},
     settings::{LogArgs, ModelArgs, SeveralArgs},
     survey::Survey,
@@ -46,7 +45,7 @@ impl Inspect {
         }
         self.model = models.remove(0).model;
         let settings = self.model.runner_settings()?;
-        let plan = MemoryPlan::new(&hub::describe(&self.model.model)?, &settings)?;
+        let plan = MemoryPlan::new(&self.model.describe()?, &settings)?;
         let verdict = plan.check(&settings);
         let longest = plan.longest_sequence().min(self.model.max_model_len.unwrap_or(usize::MAX));
         let context = self.context.unwrap_or(USUAL_CONTEXT.min(longest));
@@ -130,7 +129,7 @@ impl Inspect {
     }
 
     fn print_shares(&self, models: &[ModelSettings]) -> Result<()> {
-        let checkpoints = models.iter().map(|model| hub::describe(&model.model.model)).collect();
+        let checkpoints = models.iter().map(|model| model.model.describe()).collect();
         let survey = Survey::new(&self.model, models, checkpoints)?;
         let rows: Vec<_> = models.iter().map(ModelSettings::name).zip(&survey.allotments).collect();
         if self.json {

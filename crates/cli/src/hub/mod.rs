@@ -22,6 +22,7 @@ use anyhow::{Context, Result, ensure};
 use tailrace_models::{Checkpoint, Header, check_family, shard_names};
 
 use cache::Cache;
+pub use environment::expand_home;
 use gguf::GgufModel;
 pub use inventory::{Downloaded, downloaded};
 pub use name::without_url;
@@ -159,7 +160,10 @@ impl HubModel {
 
     /// Refuses a model that could not be loaded, and returns the snapshot.
     fn fetch_config(&self, remote: &Remote) -> Result<PathBuf> {
-        ensure!(remote.has(CONFIG), "it has no {CONFIG}; only safetensors and GGUF models can be read, not adapters");
+        ensure!(
+            remote.has(CONFIG),
+            "it has no {CONFIG}; only safetensors and GGUF models can be read, and an adapter goes in --lora"
+        );
         transfer::download(remote, &self.cache, &[CONFIG])?;
         let folder = self.cache.snapshot(&remote.commit);
         check_family(&Checkpoint::random(&folder)?)?;

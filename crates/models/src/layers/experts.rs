@@ -6,7 +6,7 @@ use anyhow::Result;
 use tailrace_ops::{Activation, Experts, HiddenStates, Linear, Ops, Pointwise, Routing, Waves};
 
 use super::{MoeShape, expert_cache::ExpertCache};
-use crate::weights::{Rows, Weights};
+use crate::weights::{ExpertShape, Rows, Weights};
 
 /// Where one expert's weights are.
 pub struct ExpertRows {
@@ -53,7 +53,10 @@ impl RoutedExperts {
         let mut parts = loader.load(&layouts, Some(slots), slots)?;
         let biases = parts.split_off(matrices).try_into().ok();
         let down = parts.pop().expect("the last matrix is the down projection");
-        let stack = Experts { gate_up: Linear::new(parts, None), down, biases, activation };
+        let gate_up = Linear::new(parts, None);
+        let is_gated = gate_up.outputs() > down.columns();
+        let lora = weights.expert_lora(&ExpertShape { count, width: down.rows(), inner: down.columns(), is_gated })?;
+        let stack = Experts { gate_up, down, biases, activation, lora };
         loader.require(stack.extensions());
         Ok(Self {
             stack,

@@ -47,6 +47,8 @@ pub struct Loader<'a> {
     pub(super) expert_stacks: RefCell<Option<Vec<ExpertStack>>>,
     /// The modules of each adapter that a matmul has taken.
     pub(super) adapted: RefCell<BTreeSet<(AdapterId, usize)>>,
+    /// And the layers whose experts have taken its modules.
+    pub(super) adapted_layers: RefCell<BTreeSet<(AdapterId, usize)>>,
     pub(super) used: RefCell<BTreeSet<String>>,
     ignored: RefCell<Vec<String>>,
 }
@@ -68,6 +70,7 @@ impl<'a> Loader<'a> {
             modules: RefCell::default(),
             expert_stacks: RefCell::default(),
             adapted: RefCell::default(),
+            adapted_layers: RefCell::default(),
             used: RefCell::default(),
             ignored: RefCell::default(),
         }

@@ -34,6 +34,7 @@ pub use footprint::Footprint;
 pub(crate) use layout::Layout;
 pub(crate) use loader::Loader;
 pub use lora::Adapter;
+pub(crate) use lora::ExpertShape;
 pub use offload::ExpertOffload;
 pub use options::LoadOptions;
 pub(crate) use options::Precision;

@@ -1,4 +1,4 @@
-//! A matmul whose tokens have adapters.
+//! Matmuls whose tokens have adapters.
 
 use tailrace_kernels::{self as kernels, Floats};
 
@@ -7,13 +7,16 @@ use crate::{Lora, LoraSpan};
 
 pub fn linear(cpu: &kernels::Cpu, spec: &kernels::Linear, used: &[(&Lora, &[usize])], out: &mut [f32]) {
     let Some(last_span) = used.first().and_then(|(lora, _)| lora.spans.last()) else { return cpu.linear(spec, out) };
-    let loras: Vec<_> = used.iter().map(|&(lora, tokens)| view(lora, tokens)).collect();
     let count = used.iter().map(|(_, tokens)| tokens.len()).sum();
     // SAFETY: the kernel writes every element, and reads only what it has written.
-    unsafe { output(count, last_span.outputs.end, |room| cpu.linear_with_lora(spec, &loras, room, out)) };
+    unsafe { output(count, last_span.outputs.end, |room| cpu.linear_with_lora(spec, &views(used), room, out)) };
 }
 
-fn view<'a>(lora: &'a Lora, tokens: &'a [usize]) -> kernels::Lora<'a> {
+pub fn views<'a>(used: &[(&'a Lora, &'a [usize])]) -> Vec<kernels::Lora<'a, 'a>> {
+    used.iter().map(|&(lora, tokens)| view(lora, tokens)).collect()
+}
+
+fn view<'a>(lora: &'a Lora, tokens: &'a [usize]) -> kernels::Lora<'a, 'a> {
     let span = |span: &'a LoraSpan| kernels::LoraSpan {
         outputs: span.outputs.clone(),
         first_rank: span.first_rank,

@@ -15,8 +15,8 @@ use views::{Input, optional_inputs, optional_rows};
 
 use crate::{
     AroundNorm, Attention, Batch, Conv, Download, Experts, Extension, Fused, GatedDelta, HiddenStates, Indexer, Linear,
-    Matrix, NO_TOKEN, Norm, Pointwise, Projections, Rope, Router, Routing, SamplingParams, SelectiveScan, Ssm, Storage,
-    Streams, Token, Waves, backend::Backend, gumbel, store::Store,
+    Lora, Matrix, NO_TOKEN, Norm, Pointwise, Projections, Rope, Router, Routing, SamplingParams, SelectiveScan, Ssm,
+    Storage, Streams, Token, Waves, backend::Backend, gumbel, store::Store,
 };
 
 pub(crate) struct Cpu {
@@ -159,7 +159,7 @@ impl Backend for Cpu {
             gate,
             residual,
         };
-        let adapters = linear.lora_for(x);
+        let adapters = Lora::used(&linear.lora, x);
         // SAFETY: the kernel writes every element, and reads only what it has written.
         unsafe {
             output(x.count(), fused.output_width(linear), |out| lora::linear(&self.kernels, &spec, &adapters, out))
@@ -338,6 +338,7 @@ impl Backend for Cpu {
     ) -> HiddenStates {
         let [input, residual] = [x, residual].map(Input::new);
         let weights = weights.evaluated();
+        let adapters = experts.lora.each_ref().map(|all| lora::views(&Lora::used(all, x)));
         // SAFETY: `ExpertResults` reads only the rows that a wave has written, and the mix writes all of `out`.
         unsafe {
             output(x.count(), experts.down.rows(), |out| {
@@ -353,6 +354,7 @@ impl Backend for Cpu {
                             down: views::matrix(&experts.down),
                             biases: experts.biases.as_ref().map(|biases| biases.each_ref().map(views::matrix)),
                             activation: views::activation(experts.activation),
+                            lora: [&adapters[0], &adapters[1]],
                         };
                         self.kernels.experts(&spec, &mut results);
                     }

@@ -6,9 +6,10 @@ use super::{
     activations::{activate, activate_gated},
     arrays::{index, indices},
     dense::{on_cuda, swap_last_axes, transposed},
+    lora::adapt_gathered,
     quantized::{dequantize, multiply},
 };
-use crate::{Experts, Groups, HiddenStates, Matrix, Router, Routing, Scoring, Storage, Waves};
+use crate::{Experts, Groups, HiddenStates, Lora, Matrix, Router, Routing, Scoring, Storage, Waves};
 
 /// From this many assignments on, sorting them by expert is worth its extra nodes: each expert is then read once.
 const SORT_FROM: usize = 64;
@@ -85,28 +86,38 @@ pub fn mix(x: &HiddenStates, weights: &Array, waves: Waves<'_>, experts: &Expert
 fn each_assignment(x: &HiddenStates, assignments: &Array, experts: &Experts) -> Array {
     let count = x.count();
     let top_k = assignments.dim(1);
-    let mlp = |x: &Array, assignments: &Array, sorted| {
+    let adapters = experts.lora.each_ref().map(|all| Lora::used(all, x));
+    let mlp = |x: &Array, assignments: &Array, tokens: &dyn Fn() -> Array, sorted| {
+        let adapted = |x: &Array, y: Array, index: usize| match &adapters[index][..] {
+            [] => y,
+            used => adapt_gathered(x, y, used, assignments, &tokens(), count),
+        };
         let parts: Vec<_> = experts.gate_up.parts.iter().map(|part| gathered(x, part, assignments, sorted)).collect();
         let biased = |y: Array, index: usize| match &experts.biases {
             Some(biases) => y + biases[index].arrays()[0].take(assignments, 0),
             None => y,
         };
-        let gate_up = biased(Array::concatenate(&parts, -1), 0);
+        let gate_up = adapted(x, biased(Array::concatenate(&parts, -1), 0), 0);
         let inner = if experts.is_gated() {
             activate_gated(&gate_up, experts.activation)
         } else {
             activate(&gate_up, experts.activation)
         };
-        biased(gathered(&inner, &experts.down, assignments, sorted), 1)
+        adapted(&inner, biased(gathered(&inner, &experts.down, assignments, sorted), 1), 1)
     };
     let outputs = if count * top_k < SORT_FROM {
-        mlp(&x.to_array().reshape(&[count, 1, 1, x.width()]), assignments, false)
+        mlp(
+            &x.to_array().reshape(&[count, 1, 1, x.width()]),
+            assignments,
+            &|| indices(0..count).reshape(&[count, 1]),
+            false,
+        )
     } else {
         let assignments = assignments.reshape(&[count * top_k]);
         let order = assignments.arg_sort(0);
         let tokens = indices((0..count * top_k).map(|assignment| assignment / top_k)).take(&order, 0);
         let inputs = x.to_array().reshape(&[count, 1, x.width()]).take(&tokens, 0);
-        mlp(&inputs, &assignments.take(&order, 0), true).take(&order.arg_sort(0), 0)
+        mlp(&inputs, &assignments.take(&order, 0), &|| tokens.clone(), true).take(&order.arg_sort(0), 0)
     };
     outputs.reshape(&[count, top_k, experts.down.rows()])
 }

@@ -79,8 +79,13 @@ fn check(
             let gate_up =
                 parts.iter().map(|&format| make.matrix(&[stack, 2 * inner / parts.len(), hidden], format)).collect();
             let down = make.matrix(&[stack, hidden, inner], parts[0]);
-            let experts =
-                Experts { gate_up: Linear::new(gate_up, None), down, biases: None, activation: Activation::Silu };
+            let experts = Experts {
+                gate_up: Linear::new(gate_up, None),
+                lora: Default::default(),
+                down,
+                biases: None,
+                activation: Activation::Silu,
+            };
             let mut assignments = Vec::new();
             for _ in 0..count {
                 let first = make.bits() as usize;

@@ -55,6 +55,7 @@ fn scaled_biased_and_ungated_experts() {
                     down: make.matrix(&[5, 96, 64], None),
                     biases: Some([outputs, 96].map(|width| make.matrix(&[5, 1, width], None))),
                     activation,
+                    lora: Default::default(),
                 };
                 let expert_scales = Some(make.array(&[5], 1.0, 0.5, Dtype::F32));
                 let scoring = Scoring::Softmax;

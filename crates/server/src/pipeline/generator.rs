@@ -4,7 +4,7 @@ use std::sync::{Arc, atomic::AtomicBool};
 
 use tailrace_engine::{Engine, Limits};
 use tailrace_prompt::{Limit, Processor};
-use tailrace_types::TokenId;
+use tailrace_types::{AdapterId, TokenId};
 
 use super::{
     chat_input::ChatInput,
@@ -38,6 +38,12 @@ impl Generator {
         config.sampling.check()?;
         let ticket = Ticket::new(config.model_name.clone(), None, Arc::new(Latencies::new()));
         Ok(Self(Arc::new(ServedModel::new(engine, processor, config)), Arc::new(ticket)))
+    }
+
+    /// The same model, with an adapter that it has loaded.
+    pub fn with_adapter(self, name: String, adapter: AdapterId) -> Self {
+        let latencies = self.1.latencies.clone();
+        self.with_ticket(Ticket::new(name, Some(adapter), latencies))
     }
 
     /// The same model, for one request.

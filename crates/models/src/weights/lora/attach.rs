@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, btree_map::Entry};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use rayon::prelude::*;
 use tailrace_ops::{Extension, Lora, LoraSpan, Matrix, Storage};
 
@@ -73,6 +73,7 @@ impl Loader<'_> {
     /// Fails if an adapter changes a module that no matmul has taken.
     pub fn check_adapters(&self, has_tower: bool) -> Result<()> {
         let adapted = self.adapted.borrow();
+        let layers = self.adapted_layers.borrow();
         for adapter in &self.checkpoint.adapters {
             let check = |(index, module): (usize, &Module)| {
                 let is_unused = module.place.is_never_needed() || module.place.is_vision() && !has_tower;
@@ -81,7 +82,10 @@ impl Loader<'_> {
                 Ok(())
             };
             adapter.modules.iter().enumerate().try_for_each(check).with_context(|| failure(&adapter.folder))?;
-            let fits = adapted.iter().any(|(id, _)| *id == adapter.id);
+            if let Some(module) = adapter.experts.iter().find(|it| !layers.contains(&(adapter.id, it.layer))) {
+                bail!("{}: it adapts {}, but that layer has no routed experts", failure(&adapter.folder), module.name);
+            }
+            let fits = adapted.iter().chain(&*layers).any(|(id, _)| *id == adapter.id);
             ensure!(fits, "{}: it adapts nothing in the text model", failure(&adapter.folder));
         }
         Ok(())

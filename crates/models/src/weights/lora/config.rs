@@ -2,24 +2,23 @@
 //!
 //! The tensors say which modules are adapted, so the keys that chose them for training are not read.
 
-use std::path::Path;
+use std::{collections::BTreeMap, path::Path};
 
 use anyhow::{Context, Result, bail, ensure};
 use regex::Regex;
 use serde_json::{Map, Value};
 
-use super::module::Role;
+use super::{module::Role, place::Projection};
 use crate::Config;
 
 const MERGE: &str = "merge the adapter into its model and serve that";
 /// PEFT's options that compute something else, and what.
-const REFUSED: [(&str, &str); 9] = [
+const REFUSED: [(&str, &str); 8] = [
     ("alora_invocation_tokens", "which turns the adapter on partway through a prompt"),
     ("arrow_config", "which routes between adapters"),
     ("kasa_config", "which truncates the base weights"),
     ("layer_replication", "which repeats layers"),
     ("monteclora_config", "which samples the adapter's weights"),
-    ("target_parameters", "which adapts routed experts or other bare parameters"),
     ("trainable_token_indices", "which trains some of the embeddings"),
     ("use_bdlora", "whose factors are block-diagonal"),
     ("use_qalora", "which pools the inputs"),
@@ -40,6 +39,8 @@ const MLX_ROLES: [(&str, Role); 3] = [(".lora_a", Role::A), (".lora_b", Role::B)
 
 pub(super) struct AdapterConfig {
     pub is_dora: bool,
+    /// PEFT's `target_parameters`.
+    parameters: Vec<String>,
     format: Format,
 }
 
@@ -70,7 +71,7 @@ impl AdapterConfig {
             "`fine_tune_type` is {kind:?}, but only lora and dora are adapters; fuse it with mlx_lm.fuse and serve that"
         );
         let is_dora = kind == "dora" || config.flag("use_dora")?;
-        Ok(Self { is_dora, format: Format::Mlx { scale: parameters.get("scale")? } })
+        Ok(Self { is_dora, parameters: Vec::new(), format: Format::Mlx { scale: parameters.get("scale")? } })
     }
 
     fn peft(config: &Config) -> Result<Self> {
@@ -95,7 +96,12 @@ impl AdapterConfig {
             is_rank_stabilized: config.flag("use_rslora")?,
             modules_to_save: config.or("modules_to_save", Vec::new())?,
         };
-        Ok(Self { is_dora: config.flag("use_dora")?, format })
+        let parameters: Vec<String> = config.or("target_parameters", Vec::new())?;
+        let is_known = |name: &&String| projection_of(name).is_some() || name.ends_with(".weight");
+        if let Some(other) = parameters.iter().find(|name| !is_known(name)) {
+            bail!("`target_parameters` has {other}, but only experts and linear layers can be adapted; {MERGE}");
+        }
+        Ok(Self { is_dora: config.flag("use_dora")?, parameters, format })
     }
 
     pub fn weights_file(&self) -> &'static str {
@@ -126,11 +132,35 @@ impl AdapterConfig {
         }
     }
 
+    /// The name and the projection of the parameter that PEFT adapted in a block of experts. It wraps the block once
+    /// for each, so with two, the first lies under `base_layer`.
+    pub fn expert_parameter(&self, module: &str) -> Result<(String, Projection)> {
+        let block = module.trim_end_matches(".base_layer");
+        let own = self.parameters.iter().filter_map(|name| {
+            let full = format!("{block}.{}", name.rsplit('.').next()?);
+            Some((projection_of(name).filter(|_| ends_with_name(&full, name))?, full))
+        });
+        let own: BTreeMap<Projection, String> = own.collect();
+        let depth = module.matches(".base_layer").count();
+        let found = own.into_iter().rev().nth(depth).map(|(projection, name)| (name, projection));
+        found.with_context(|| format!("`target_parameters` does not say what {module} adapts"))
+    }
+
+    /// mlx-lm's is only in the shapes.
+    pub fn declared_rank(&self, module: &str) -> Option<usize> {
+        let Format::Peft { rank, .. } = &self.format else { return None };
+        Some(rank.of(module) as usize)
+    }
+
     /// What multiplies `B A` in a module whose factors have this rank.
     pub fn scale(&self, module: &str, rank: usize) -> Result<f32> {
         Ok(match &self.format {
             Format::Mlx { scale } => *scale,
             Format::Peft { rank: ranks, alpha, is_rank_stabilized, .. } => {
+                // Patterns are matched against a parameter's own name.
+                let weight = format!("{module}.weight");
+                let module =
+                    if self.parameters.iter().any(|it| ends_with_name(&weight, it)) { &weight } else { module };
                 let declared = ranks.of(module);
                 ensure!(
                     declared == rank as f64,
@@ -140,6 +170,14 @@ impl AdapterConfig {
             }
         } as f32)
     }
+}
+
+fn projection_of(parameter: &str) -> Option<Projection> {
+    Projection::named(parameter.rsplit('.').next()?)
+}
+
+fn ends_with_name(name: &str, end: &str) -> bool {
+    name.strip_suffix(end).is_some_and(|rest| rest.is_empty() || rest.ends_with('.'))
 }
 
 impl Patterns {

@@ -2,6 +2,7 @@
 
 mod attach;
 mod config;
+mod experts;
 mod module;
 mod place;
 
@@ -13,7 +14,10 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use config::AdapterConfig;
+use experts::ExpertModule;
+pub use experts::ExpertShape;
 use module::Module;
+use place::ExpertPlace;
 use tailrace_types::AdapterId;
 
 use super::{Checkpoint, digest::digest};
@@ -26,6 +30,7 @@ pub struct Adapter {
     folder: PathBuf,
     id: AdapterId,
     modules: Vec<Module>,
+    experts: Vec<ExpertModule>,
 }
 
 impl Adapter {
@@ -55,13 +60,19 @@ impl Adapter {
             let (module, role) = config.role(&tensor.name)?;
             by_module.entry(module).or_default().push((role, tensor));
         }
-        let modules = by_module.into_iter().map(|(name, tensors)| Module::new(name, tensors, &config));
-        let modules: Vec<Module> = modules.collect::<Result<_>>()?;
-        ensure!(modules.iter().any(|module| module.factors.is_some()), "{name} holds no LoRA weights");
-        for factors in modules.iter().filter_map(|module| module.factors.as_ref()) {
-            hasher.update(&factors.scale.to_le_bytes());
+        let mut modules = Vec::new();
+        let mut experts = Vec::new();
+        for (name, tensors) in by_module {
+            match ExpertPlace::of(&name) {
+                Some(place) => ExpertModule::add(&mut experts, name, place, tensors, &config)?,
+                None => modules.push(Module::new(name, tensors, &config)?),
+            }
         }
-        Ok(Self { folder: folder.into(), id: AdapterId(hasher.finalize().into()), modules })
+        let scales = modules.iter().filter_map(|module| Some(module.factors.as_ref()?.scale));
+        let scales: Vec<f32> = scales.chain(experts.iter().flat_map(ExpertModule::scales)).collect();
+        ensure!(!scales.is_empty(), "{name} holds no LoRA weights");
+        hasher.update(bytemuck::cast_slice(&scales));
+        Ok(Self { folder: folder.into(), id: AdapterId(hasher.finalize().into()), modules, experts })
     }
 }
 

@@ -118,7 +118,7 @@ impl Module {
     }
 }
 
-fn finite_values(tensor: &Tensor) -> Result<Vec<f32>> {
+pub(super) fn finite_values(tensor: &Tensor) -> Result<Vec<f32>> {
     let values = tensor.read_floats(0..tensor.size())?;
     ensure!(values.iter().all(|value| value.is_finite()), "the tensor {} holds NaN or infinity", tensor.name);
     Ok(values)

@@ -37,7 +37,7 @@ impl Place {
         VISION.iter().any(|part| self.matrix.contains(part))
     }
 
-    /// Audio towers and draft heads, which no reply depends on.
+    /// Audio towers, and draft heads that are not loaded: no reply depends on them.
     pub fn is_never_needed(&self) -> bool {
         self.matrix.contains("audio") || self.matrix.starts_with("mtp.")
     }
@@ -47,14 +47,54 @@ impl Place {
         let has = |parts: &[&str]| self.matrix.split('.').any(|part| parts.contains(&part));
         if self.is_vision() {
             "the vision tower cannot be adapted; pass --text-only, or merge the adapter into its model"
-        } else if has(&["experts", "switch_mlp"]) {
-            "routed experts cannot be adapted; merge the adapter into its model"
         } else if has(&["embed_tokens", "word_embeddings", "embeddings"]) {
             "the embeddings cannot be adapted; merge the adapter into its model"
         } else if has(&["kv_b_proj", "embed_q", "unembed_out"]) {
             "latent attention's head maps cannot be adapted; merge the adapter into its model"
         } else {
             "the model has no linear layer of that name; was the adapter trained on another model?"
+        }
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Projection {
+    GateUp,
+    Gate,
+    Up,
+    Down,
+}
+
+/// Where a module is among the routed experts. A layer has one block of them at most.
+pub(super) struct ExpertPlace {
+    pub layer: usize,
+    /// `None` for a stack of them all.
+    pub expert: Option<usize>,
+    /// `None` where PEFT names only the block.
+    pub projection: Option<Projection>,
+}
+
+impl ExpertPlace {
+    pub fn of(module: &str) -> Option<Self> {
+        let mut parts = module.split('.').skip_while(|part| !["experts", "switch_mlp"].contains(part));
+        parts.next()?;
+        let expert = parts.clone().next().and_then(|part| part.parse().ok());
+        Some(Self { layer: Self::layer_of(module)?, expert, projection: parts.last().and_then(Projection::named) })
+    }
+
+    pub fn layer_of(path: &str) -> Option<usize> {
+        Place::of(path).matrix.strip_prefix("layers.")?.split('.').next()?.parse().ok()
+    }
+}
+
+impl Projection {
+    pub fn named(name: &str) -> Option<Self> {
+        match name {
+            "gate_up_proj" => Some(Self::GateUp),
+            "gate_proj" | "w1" => Some(Self::Gate),
+            "up_proj" | "w3" | "fc1" => Some(Self::Up),
+            "down_proj" | "w2" | "fc2" => Some(Self::Down),
+            _ => None,
         }
     }
 }
