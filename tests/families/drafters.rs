@@ -5,9 +5,9 @@ use std::{collections::BTreeMap, fs, path::Path, sync::Arc, thread, time::Durati
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 use tailrace_engine::{Config, DraftRow, Runner, SampleRow};
-use tailrace_mlx::device::Device;
-use tailrace_models::{Checkpoint, LanguageModel, LoadOptions, ModelSpec, MtpHead};
-use tailrace_ops::{Batch, HiddenStates, Ops};
+use tailrace_mlx::{Dtype, device::Device};
+use tailrace_models::{Checkpoint, LanguageModel, LoadOptions, ModelSpec, MtpHead, dry_run, export};
+use tailrace_ops::{Batch, Form, HiddenStates, Ops};
 use tailrace_runner::{DrafterKind, ModelRunner, Settings, Speculation};
 use tailrace_types::{Chunk, Input, Plan, Request, Sampling, TokenId};
 use tempfile::TempDir;
@@ -235,4 +235,17 @@ fn a_head_is_planned_for_and_left_out_where_memory_is_short_or_it_is_incomplete(
     let tight = Settings { memory_limit: without.limit_for(1, 256), ..auto(settings()) };
     assert_eq!(plan(&whole.folder, &tight).drafter.kind, DrafterKind::Lookup);
     assert_eq!(plan(&fixture("qwen3_5").folder, &auto(settings())).drafter.kind, DrafterKind::Lookup);
+}
+
+#[test]
+fn a_converted_copy_keeps_its_head() {
+    for name in ["qwen3_5_moe", "glm4_moe"] {
+        let (_, _, source) = with_head(name);
+        let ops = Ops::new(Device::Cpu, Form::Portable, Dtype::Bf16, 1);
+        let copy = TempDir::new().unwrap();
+        export(&Checkpoint::open(source.path()).unwrap(), &ops, 4).unwrap().write(copy.path(), &|_| {}).unwrap();
+        let options = LoadOptions { mtp_head: true, text_only: true, ..LoadOptions::default() };
+        let loaded = dry_run(&Checkpoint::open(copy.path()).unwrap(), &ops, &options).unwrap();
+        assert!(loaded.model.mtp_head().is_some() && loaded.footprint.unexplained.is_empty(), "{name}");
+    }
 }

@@ -35,10 +35,19 @@ pub fn load(checkpoint: &Checkpoint, ops: &Ops, options: &LoadOptions) -> Result
 
 /// Plans a copy with 4 or 8 bits for each weight, from the headers alone.
 pub fn export(checkpoint: &Checkpoint, ops: &Ops, bits: usize) -> Result<Export> {
-    let options = LoadOptions { quantize: Some(bits), ..LoadOptions::default() };
-    let loader = Loader::new(checkpoint, ops, &options, true);
-    let build = || families::build(&checkpoint.config, &Weights::root(&loader));
-    loader.export(bits, || tailrace_mlx::catch(build)?.map(drop))
+    let plan = |mtp_head| {
+        let options = LoadOptions { quantize: Some(bits), mtp_head, ..LoadOptions::default() };
+        let loader = Loader::new(checkpoint, ops, &options, true);
+        let build = || families::build(&checkpoint.config, &Weights::root(&loader));
+        loader.export(bits, || tailrace_mlx::catch(build)?.map(drop))
+    };
+    // mlx-lm skips the draft heads of these families, and would refuse another's. A broken one is left out too.
+    let skips_head = |family: String| family.starts_with("qwen3_5") || family == "glm4_moe";
+    if checkpoint.config.model_type().is_some_and(skips_head) {
+        plan(true).or_else(|_| plan(false))
+    } else {
+        plan(false)
+    }
 }
 
 /// One module's matrix as a model would hold it, to compare with what its format's own tools make of it.
