@@ -1,61 +1,70 @@
 // The message being written: its text, and images that were picked, pasted or dropped.
 
-import { byId, element } from "./dom.js";
-import { takesImages } from "./status.js";
+import { byId, fitToText, setText, submitOnEnter } from "./dom.js";
+import { readImage, thumbnail } from "./images.js";
 
 const input = byId("message");
 const tray = byId("attachments");
+let chat = null;
+let shownImages = null;
+let notice = null;
+let reading = Promise.resolve();
 
-export const notify = (text) => (byId("notice").textContent = text);
+export const focusComposer = () => input.focus();
 
-export const draft = () => ({ text: input.value, images: [...tray.querySelectorAll("img")].map((image) => image.src) });
+/** Resolves once every file that was given is in its draft. */
+export const attached = () => reading;
 
-export function setDraft({ text = "", images = [] }) {
-  input.value = text;
-  tray.replaceChildren(...images.map(thumbnail));
-  fit();
-  input.focus();
+/** Shows an error or `{message}` above the box, or nothing. */
+export function notify(error) {
+  notice = error;
+  setText(byId("notice"), error?.message ?? "");
 }
 
-function thumbnail(src) {
-  const button = element("button", { type: "button", title: "Remove" }, [element("img", { src, alt: "Remove image" })]);
-  button.onclick = () => button.remove();
-  return button;
+export function clearPassingNotice() {
+  if (notice?.isPassing) notify(null);
 }
 
-async function attach(files) {
-  if (!takesImages()) return notify("This model takes no images");
-  notify("");
+/** `model` is unknown while the server is down or needs a key. */
+export function showComposer(shown, model) {
+  chat = shown;
+  const { text, images } = chat.draft;
+  input.disabled = false;
+  if (input.value !== text) {
+    input.value = text;
+    fitToText(input);
+  }
+  if (shownImages !== images) tray.replaceChildren(...images.map((src, index) => thumbnail(src, () => removeImage(index))));
+  shownImages = images;
+
+  const takesImages = model?.takes_images ?? true;
+  byId("attach").hidden = !takesImages;
+  byId("no-images").hidden = takesImages || !images.length;
+  const hadFocus = [byId("send"), byId("stop")].find((control) => control === document.activeElement);
+  byId("send").hidden = Boolean(chat.running);
+  byId("stop").hidden = !chat.running;
+  if (hadFocus?.hidden) focusComposer();
+}
+
+function removeImage(index) {
+  chat.setDraft({ images: chat.draft.images.toSpliced(index, 1) });
+  focusComposer();
+}
+
+function attach(files) {
+  const target = chat;
+  notify(null);
   for (const file of files) {
-    try {
-      const src = await dataUrl(file);
-      await element("img", { src }).decode();
-      tray.append(thumbnail(src));
-    } catch {
-      notify(`Cannot read ${file.name} as an image`);
-    }
+    const add = (url) => target.setDraft({ images: [...target.draft.images, url] });
+    reading = reading.then(() => readImage(file)).then(add, () => notify({ message: `Cannot read ${file.name} as an image` }));
   }
 }
 
-function dataUrl(file) {
-  return new Promise((resolve, reject) => {
-    const reader = Object.assign(new FileReader(), { onload: () => resolve(reader.result), onerror: reject });
-    reader.readAsDataURL(file);
-  });
-}
-
-function fit() {
-  input.style.height = "auto";
-  input.style.height = `${input.scrollHeight + input.offsetHeight - input.clientHeight}px`;
-}
-
-input.oninput = fit;
-input.onkeydown = (event) => {
-  // Enter also picks a candidate in an input method, and Safari reports that only by this code.
-  if (event.key !== "Enter" || event.shiftKey || event.isComposing || event.keyCode === 229) return;
-  event.preventDefault();
-  input.form.requestSubmit();
+input.oninput = () => {
+  chat.setDraft({ text: input.value });
+  fitToText(input);
 };
+submitOnEnter(input);
 
 byId("attach").onclick = () => byId("files").click();
 byId("files").onchange = ({ target }) => {

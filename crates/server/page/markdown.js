@@ -1,100 +1,83 @@
-// Markdown's blocks, as DOM nodes. HTML in the text stays text, and a block that is still open renders as it stands.
+// Markdown as DOM nodes, from marked's tokens. Models write maths, paths and code outside backticks, so wherever
+// Markdown would swallow characters of those, the text stays as it was written.
 
 import { copyButton, element } from "./dom.js";
-import { inline } from "./inline.js";
+import { Marked } from "./marked.js";
 
-const MAX_DEPTH = 12;
-const FENCE = /^( *)(`{3,}(?!.*`)|~{3,}) *(\S*)/;
-const HEADING = /^ {0,3}(#{1,6}) (.*)/;
-const RULE = /^ {0,3}([-*_])(?: *\1){2,} *$/;
-const QUOTE = /^ {0,3}> ?/;
-const ITEM = /^( *)(?:[-*+]|(\d{1,9})[.)]) +/;
-const DIVIDER = /^:?-+:?$/;
+const LINK_SCHEMES = ["http:", "https:", "mailto:"];
+/** After one of these, a star is an operator or a wildcard: 2*3*4, (a+b)*c, x**2, a.*b. */
+const OPERAND = /[A-Za-z0-9)\]}./\\^=]/;
 
-// Each reader takes the lines and a position, and gives a node and the position after it.
-const READERS = [[FENCE, code], [HEADING, heading], [RULE, rule], [QUOTE, quote], [ITEM, list]];
+const literal = (match) => Boolean(match) && { type: "text", raw: match[0], text: match[0] };
 
-export const markdown = (text) => blocks(text.split(/\r?\n/), 0);
+// A tokenizer that gives `undefined` is off, and one that gives `false` leaves the text to marked's own.
+const marked = new Marked({
+  tokenizer: {
+    html: () => undefined,
+    tag: () => undefined,
+    def: () => undefined,
+    del: (source) => (source.startsWith("~~") ? false : undefined),
+    emStrong: (source, _masked, before = "") => literal((OPERAND.test(before) && /^\*+/.exec(source)) || /^__\w+/.exec(source)),
+  },
+});
 
-function blocks(lines, depth) {
-  if (depth > MAX_DEPTH) return [lines.join("\n")];
-  const nodes = [];
-  for (let at = skip(lines, 0, isBlank); at < lines.length; ) {
-    const [node, end] = (readerAt(lines, at) ?? paragraph)(lines, at, depth + 1);
-    nodes.push(node);
-    at = skip(lines, end, isBlank);
+export function markdown(text) {
+  try {
+    return render(marked.lexer(text));
+  } catch {
+    // Thousands of nested quotes or lists overflow the stack.
+    return [element("p", {}, [text])];
   }
-  return nodes;
 }
 
-const isBlank = (line) => !line.trim();
-const indent = (line) => line.length - line.trimStart().length;
-const dedent = (line, width) => line.slice(Math.min(width, indent(line)));
+/** A token with no entry here is shown as it was written. That keeps the backslash of an escape, as in C:\_me\*.txt. */
+const NODES = {
+  space: () => [],
+  paragraph: ({ tokens }) => element("p", {}, render(tokens)),
+  text: ({ tokens, raw }) => (tokens ? element("p", {}, render(tokens)) : raw),
+  heading: ({ depth, tokens }) => element(`h${depth}`, {}, render(tokens)),
+  blockquote: ({ tokens }) => element("blockquote", {}, render(tokens)),
+  hr: () => element("hr"),
+  strong: ({ tokens }) => element("strong", {}, render(tokens)),
+  em: ({ tokens }) => element("em", {}, render(tokens)),
+  del: ({ tokens }) => element("del", {}, render(tokens)),
+  codespan: ({ text }) => element("code", {}, [text]),
+  checkbox: ({ checked }) => element("input", { type: "checkbox", checked, disabled: true }),
+  // Loading an image would tell its host what the model chose to put in the address.
+  image: link,
+  link,
+  code,
+  list,
+  table,
+};
 
-function skip(lines, at, holds) {
-  while (at < lines.length && holds(lines[at], at)) at++;
-  return at;
+const render = (tokens) => tokens.flatMap((token) => NODES[token.type]?.(token) ?? token.raw);
+
+function link({ href: address, tokens }) {
+  if (!URL.canParse(address)) return null;
+  const { protocol, href } = new URL(address);
+  if (!LINK_SCHEMES.includes(protocol)) return null;
+  return element("a", { href, title: href, target: "_blank", rel: "noopener noreferrer" }, tokens?.length ? render(tokens) : [href]);
 }
 
-function readerAt(lines, at) {
-  return READERS.find(([pattern]) => pattern.test(lines[at]))?.[1] ?? (startsTable(lines, at) ? table : null);
+function code({ lang, text }) {
+  const title = element("div", {}, [element("span", {}, [lang || "text"]), copyButton(() => text)]);
+  return element("div", { className: "code" }, [title, element("pre", {}, [element("code", {}, [text])])]);
 }
 
-function paragraph(lines, at) {
-  const end = skip(lines, at + 1, (line, index) => !isBlank(line) && !readerAt(lines, index));
-  return [element("p", {}, inline(lines.slice(at, end).join("\n").trim())), end];
+function list({ ordered, start, items }) {
+  const item = ({ raw, tokens }) => {
+    // Markdown counts by itself, which is wanted for "1. 1. 1." but would falsify a list of years.
+    const value = parseInt(raw);
+    return element("li", ordered && value !== start ? { value } : {}, render(tokens));
+  };
+  return ordered ? element("ol", { start }, items.map(item)) : element("ul", {}, items.map(item));
 }
 
-function code(lines, at) {
-  const [, margin, fence, language] = FENCE.exec(lines[at]);
-  const closes = (line) => line.startsWith(fence) && !line.replaceAll(fence[0], "");
-  const end = skip(lines, at + 1, (line) => !closes(line.trim()));
-  const text = lines.slice(at + 1, end).map((line) => dedent(line, margin.length)).join("\n");
-  const title = element("div", {}, [element("span", {}, [language || "text"]), copyButton(text)]);
-  return [element("div", { className: "code" }, [title, element("pre", {}, [element("code", {}, [text])])]), end + 1];
-}
-
-function heading(lines, at) {
-  const [, level, text] = HEADING.exec(lines[at]);
-  return [element(`h${level.length}`, {}, inline(text)), at + 1];
-}
-
-function rule(_lines, at) {
-  return [element("hr"), at + 1];
-}
-
-function quote(lines, at, depth) {
-  const end = skip(lines, at, (line) => QUOTE.test(line));
-  return [element("blockquote", {}, blocks(lines.slice(at, end).map((line) => line.replace(QUOTE, "")), depth)), end];
-}
-
-function list(lines, at, depth) {
-  const [, margin, start] = ITEM.exec(lines[at]);
-  const node = start ? element("ol", { start }) : element("ul");
-  for (let item; (item = ITEM.exec(lines[at] ?? "")) && !item[2] === !start; ) {
-    const end = skip(lines, at + 1, (line) => isBlank(line) || indent(line) > margin.length + 1);
-    const rest = lines.slice(at + 1, end).map((line) => dedent(line, item[0].length));
-    node.append(element("li", {}, blocks([lines[at].slice(item[0].length), ...rest], depth)));
-    at = end;
-  }
-  return [node, at];
-}
-
-function cells(line) {
-  const parts = line.trim().replace(/^\||(?<!\\)\|$/g, "").split(/(?<!\\)\|/);
-  return parts.map((cell) => cell.trim().replaceAll("\\|", "|"));
-}
-
-function startsTable(lines, at) {
-  if (!lines[at].includes("|") || !lines[at + 1]?.includes("|")) return false;
-  return cells(lines[at + 1]).every((cell) => DIVIDER.test(cell));
-}
-
-function table(lines, at) {
-  const sides = cells(lines[at + 1]).map((cell) => (!cell.endsWith(":") ? "" : cell.startsWith(":") ? "center" : "right"));
-  const row = (tag, line) =>
-    element("tr", {}, cells(line).map((cell, column) => element(tag, { className: sides[column] ?? "" }, inline(cell))));
-  const end = skip(lines, at + 2, (line) => line.includes("|"));
-  const rows = [row("th", lines[at]), ...lines.slice(at + 2, end).map((line) => row("td", line))];
-  return [element("div", { className: "table" }, [element("table", {}, rows)]), end];
+function table({ raw, header, rows }) {
+  // Cells beyond the header's would be dropped.
+  const width = (line) => line.trim().replace(/^\||\|$/g, "").split(/(?<!\\)\|/).length;
+  if (raw.split("\n").some((line) => width(line) > header.length)) return element("p", {}, [raw.trim()]);
+  const row = (tag, cells) => element("tr", {}, cells.map(({ align, tokens }) => element(tag, { className: align ?? "" }, render(tokens))));
+  return element("div", { className: "table" }, [element("table", {}, [row("th", header), ...rows.map((cells) => row("td", cells))])]);
 }

@@ -3,11 +3,22 @@
 import { byId } from "./dom.js";
 
 export const form = byId("settings");
-const storeOf = (field) => (field.name === "key" ? sessionStorage : localStorage);
+
+/** Even naming a store throws where the browser blocks site data. A setting then lasts as long as the page. */
+function withStore(name, use) {
+  try {
+    return use(name === "key" ? sessionStorage : localStorage, `tailrace.${name}`);
+  } catch {
+    return null;
+  }
+}
+
+export const recall = (name) => withStore(name, (store, key) => store.getItem(key));
+export const remember = (name, value) => withStore(name, (store, key) => store.setItem(key, value));
 
 for (const field of form.elements) {
-  field.value = storeOf(field).getItem(`tailrace.${field.name}`) ?? field.value;
-  field.oninput = () => storeOf(field).setItem(`tailrace.${field.name}`, field.value);
+  field.value = recall(field.name) ?? field.value;
+  field.oninput = () => remember(field.name, field.value);
 }
 
 export const setting = (name) => form.elements[name].value.trim();
@@ -18,9 +29,3 @@ export function sampling() {
   const fields = Object.fromEntries(numbers.map((field) => [field.name, field.valueAsNumber]));
   return { ...fields, reasoning_effort: setting("reasoning_effort") || null };
 }
-
-export function showPanel(shown) {
-  byId("toggle-panel").setAttribute("aria-expanded", shown);
-}
-
-byId("toggle-panel").onclick = ({ target }) => showPanel(target.getAttribute("aria-expanded") !== "true");

@@ -18,19 +18,27 @@ macro_rules! asset {
 }
 
 /// Each file's path, content type and text.
-const FILES: [(&str, &str, &str); 13] = [
+const FILES: &[(&str, &str, &str)] = &[
     ("/", HTML, include_str!("../../page/index.html")),
     asset!("icon.svg", "image/svg+xml"),
     asset!("layout.css", CSS),
     asset!("messages.css", CSS),
+    asset!("marked-license.txt", "text/plain; charset=utf-8"),
     asset!("api.js", SCRIPT),
+    asset!("chats.js", SCRIPT),
     asset!("composer.js", SCRIPT),
     asset!("dom.js", SCRIPT),
-    asset!("inline.js", SCRIPT),
+    asset!("images.js", SCRIPT),
     asset!("main.js", SCRIPT),
     asset!("markdown.js", SCRIPT),
+    asset!("marked.js", SCRIPT),
+    asset!("messages.js", SCRIPT),
+    asset!("panels.js", SCRIPT),
+    asset!("reply.js", SCRIPT),
     asset!("settings.js", SCRIPT),
+    asset!("sidebar.js", SCRIPT),
     asset!("status.js", SCRIPT),
+    asset!("storage.js", SCRIPT),
     asset!("transcript.js", SCRIPT),
 ];
 
@@ -39,7 +47,7 @@ pub(crate) fn is_page(path: &str) -> bool {
 }
 
 pub(super) fn routes<State: Clone + Send + Sync + 'static>() -> Router<State> {
-    FILES.into_iter().fold(Router::new(), |router, (path, kind, text)| {
+    FILES.iter().fold(Router::new(), |router, &(path, kind, text)| {
         let headers = [
             (header::CONTENT_TYPE, kind),
             (header::CONTENT_SECURITY_POLICY, POLICY),
