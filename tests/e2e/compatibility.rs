@@ -85,8 +85,9 @@ fn add_routes(server: &Server, surface: &mut Surface) {
     let document: Value = serde_json::from_str(&server.call("GET", "/openapi.json", "").1).unwrap();
     for (path, methods) in document["paths"].as_object().unwrap() {
         for (method, operation) in methods.as_object().unwrap().iter().filter(|(key, _)| *key != "parameters") {
-            let status = server.call(&method.to_uppercase(), &path.replace("{model}", "any"), "{}").0;
-            assert!(status == 200 || status == 400, "{method} {path} gave {status}");
+            let (status, text) = server.call(&method.to_uppercase(), &path.replace(['{', '}'], ""), "{}");
+            let is_routed = matches!(status, 200 | 400 | 404) && !text.contains("there is no route");
+            assert!(is_routed, "{method} {path} gave {status}");
             surface.insert(format!("route {method} {path}"));
             for (side, body) in [("request", &operation["requestBody"]), ("reply", &operation["responses"]["200"])] {
                 let schema = &body["content"]["application/json"]["schema"];

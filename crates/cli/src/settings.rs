@@ -182,6 +182,9 @@ pub struct HttpArgs {
     /// For a request's body
     #[arg(long, value_name = "SIZE", value_parser = size)]
     pub max_body_size: usize,
+    /// For the responses that previous_response_id can refer to; 0 stores none
+    #[arg(long, value_name = "SIZE", value_parser = size)]
+    pub response_store_size: usize,
     /// For a client to send its request, or to read any of its reply
     #[arg(long, value_name = "TIME", value_parser = positive_time)]
     pub client_timeout: Duration,

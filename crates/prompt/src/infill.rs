@@ -34,8 +34,7 @@ impl Processor {
         suffix: &str,
         limit: Limit<'_>,
     ) -> Result<Option<Vec<TokenId>>, PromptError> {
-        let is_known = |word: &str| matches!(word, "PREFIX" | "SUFFIX") || self.tokenizer.id(word).is_some();
-        let Some(layout) = LAYOUTS.iter().find(|layout| layout.split(' ').all(is_known)) else { return Ok(None) };
+        let Some(layout) = self.infill_layout() else { return Ok(None) };
         let mut tokens = Vec::new();
         for word in layout.split(' ') {
             match self.tokenizer.id(word) {
@@ -49,6 +48,16 @@ impl Processor {
         self.tokenizer.frame(&mut tokens);
         limit.check_length(tokens.len())?;
         Ok(Some(tokens))
+    }
+
+    /// Whether the model was trained to fill in the middle.
+    pub fn fills_in(&self) -> bool {
+        self.infill_layout().is_some()
+    }
+
+    fn infill_layout(&self) -> Option<&'static str> {
+        let is_known = |word: &str| matches!(word, "PREFIX" | "SUFFIX") || self.tokenizer.id(word).is_some();
+        LAYOUTS.into_iter().find(|layout| layout.split(' ').all(is_known))
     }
 
     /// The tokens that end a middle, besides [`Self::stop_tokens`].

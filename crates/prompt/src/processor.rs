@@ -197,6 +197,12 @@ impl Processor {
         template.takes_tools && template.own_call().is_some_and(|call| !reads_call(template.syntax, call, PROBE))
     }
 
+    /// Whether the chat template has a place for reasoning.
+    pub fn reasons(&self) -> bool {
+        let shape = |template: &Template| template.reply_shape(&Chat::default(), "");
+        self.template.as_ref().and_then(|template| shape(template).thinking).is_some_and(|thinking| thinking.trained)
+    }
+
     pub fn takes_images(&self) -> bool {
         self.vision.is_ok()
     }

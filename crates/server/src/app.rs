@@ -8,8 +8,8 @@ use std::{
 use tokio::sync::SetOnce;
 
 use crate::{
-    ApiError, Generator, Kind, Loaded, ModelStatus, ServerConfig, blocking::BlockingPool, budget::Budget, metrics,
-    registry::Registry,
+    ApiError, Generator, Kind, Loaded, ModelStatus, ServerConfig, api::ResponseStore, blocking::BlockingPool,
+    budget::Budget, metrics, registry::Registry,
 };
 
 const PARSER_THREADS: usize = 2;
@@ -24,6 +24,7 @@ pub(crate) struct App {
     /// Set once the default model has loaded, or never will.
     pub load_ended: SetOnce<Result<(), String>>,
     pub responses: metrics::Responses,
+    pub stored: ResponseStore,
     pub started: SystemTime,
     /// Requests reach the engine's queue only once they are prepared, so its limit does not bound their bodies.
     pub bodies: Budget,
@@ -34,6 +35,7 @@ impl App {
     pub fn new(config: ServerConfig) -> Self {
         Self {
             bodies: Budget::new(config.max_body_bytes.saturating_mul(2).max(BODY_BUDGET)),
+            stored: ResponseStore::new(config.response_store_bytes),
             config,
             registry: OnceLock::new(),
             load_ended: SetOnce::new(),
@@ -61,7 +63,6 @@ impl App {
         Ok(self.started().await?.statuses())
     }
 
-    #[allow(dead_code, reason = "for Ollama's `keep_alive`")]
     pub fn unload(&self, name: Option<&str>) {
         self.registry.get().inspect(|registry| registry.unload(name));
     }

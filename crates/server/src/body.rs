@@ -18,8 +18,16 @@ const INLINE_BYTES: usize = 16 * 1024;
 /// An empty list counts as absent, except in these, which are the input itself.
 const INPUTS: [&str; 4] = ["messages", "input", "prompt", "tokens"];
 /// Objects whose members are options too.
-const OPTION_GROUPS: [&str; 7] =
-    ["stream_options", "structured_outputs", "response_format", "text", "reasoning", "thinking", "output_config"];
+const OPTION_GROUPS: [&str; 8] = [
+    "stream_options",
+    "structured_outputs",
+    "response_format",
+    "text",
+    "reasoning",
+    "thinking",
+    "output_config",
+    "options",
+];
 
 /// A JSON object, with its share of the budget. Handlers read several groups of fields from it, since
 /// `serde(flatten)` loses an error's path.

@@ -10,6 +10,8 @@ pub struct ServerConfig {
     /// Origins whose pages may call the server, or `*` for all. Empty turns CORS off.
     pub cors_origins: Vec<String>,
     pub max_body_bytes: usize,
+    /// For the responses that later requests may refer to. Zero stores none.
+    pub response_store_bytes: usize,
     /// How long a client may take to send its headers, to send its body, or to read any of a waiting reply.
     pub client_timeout: Duration,
     /// How long a stream may be silent before it gets a comment.

@@ -173,7 +173,7 @@ impl IntoResponse for ApiError {
             }
             _ => {}
         }
-        // For the layers above, which log the code and reshape the body for Anthropic's clients.
+        // For the layers above, which log the code and reshape the body for Anthropic's and Ollama's clients.
         response.extensions_mut().insert(self);
         response
     }

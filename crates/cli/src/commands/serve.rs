@@ -62,6 +62,7 @@ impl Serve {
             api_key: api_key(&http)?,
             cors_origins: http.cors_origins,
             max_body_bytes: http.max_body_size,
+            response_store_bytes: http.response_store_size,
             client_timeout: http.client_timeout,
             progress_interval: http.progress_interval,
             drain_timeout: http.drain_timeout,

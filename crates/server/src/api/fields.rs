@@ -21,6 +21,15 @@ pub(super) enum TextOr<T> {
     Other(T),
 }
 
+impl TextOr<Vec<String>> {
+    pub fn into_list(self) -> Vec<String> {
+        match self {
+            Self::Text(text) => vec![text],
+            Self::Other(texts) => texts,
+        }
+    }
+}
+
 impl<'de, T: Deserialize<'de>> Deserialize<'de> for TextOr<T> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         deserializer.deserialize_any(TextOrVisitor(PhantomData))

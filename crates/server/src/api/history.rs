@@ -123,6 +123,11 @@ pub(super) fn arguments_text(arguments: Option<Value>) -> String {
     }
 }
 
+/// For a protocol whose arguments must be an object. Those that are cut short or broken are wrapped in one.
+pub(super) fn arguments_object(text: String) -> Map<String, Value> {
+    serde_json::from_str(&text).unwrap_or_else(|_| Map::from_iter([("INVALID_JSON".into(), text.into())]))
+}
+
 /// A part of a kind that no model here reads, such as `input_audio`.
 pub(super) fn unreadable(kind: &str, path: &str) -> Content {
     Content::Unreadable { what: format!("a part of type {kind:?}"), field: format!("{path}.type") }

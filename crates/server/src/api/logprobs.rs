@@ -11,7 +11,7 @@ use tailrace_types::TokenId;
 use crate::{Generator, LogprobEntry};
 
 /// A list with an item for each token, made only as it is written. Spelled out, a token takes ten times the memory.
-struct Spelled<T> {
+pub(super) struct Spelled<T> {
     logprobs: Arc<Vec<LogprobEntry>>,
     generator: Generator,
     spell: fn(&LogprobEntry, &Processor) -> T,
@@ -49,11 +49,11 @@ impl<T: JsonSchema> JsonSchema for Spelled<T> {
 
 #[derive(Serialize, JsonSchema)]
 pub(super) struct ChatLogprobs {
-    content: Spelled<TokenLogprob>,
+    pub content: Spelled<TokenLogprob>,
 }
 
 #[derive(Serialize, JsonSchema)]
-struct TokenLogprob {
+pub(super) struct TokenLogprob {
     token: String,
     logprob: Option<f32>,
     bytes: Vec<u8>,

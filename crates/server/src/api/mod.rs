@@ -11,6 +11,7 @@ mod ids;
 mod infill;
 mod logprobs;
 mod messages;
+mod ollama;
 mod openai;
 mod openapi;
 mod page;
@@ -31,15 +32,20 @@ use axum::{
 use crate::app::App;
 pub(crate) use format::UNENFORCED_HEADER;
 pub(crate) use ids::new_id;
+pub(crate) use ollama::error_body as ollama_error_body;
 pub(crate) use openapi::intended_route;
 pub(crate) use page::is_page;
+pub(crate) use responses::ResponseStore;
 
 pub(crate) fn routes() -> Router<Arc<App>> {
     page::routes()
+        .merge(ollama::routes())
         .route("/v1/chat/completions", post(chat::create))
         .route("/v1/completions", post(completions::create))
         .route("/v1/responses", post(responses::create))
         .route("/v1/responses/input_tokens", post(responses::count_tokens))
+        .route("/v1/responses/{id}", get(responses::stored::retrieve).delete(responses::stored::delete))
+        .route("/v1/responses/{id}/input_items", get(responses::stored::input_items))
         .route("/v1/messages", post(messages::create))
         .route("/v1/messages/count_tokens", post(messages::count_tokens))
         .route("/v1/models", get(status::models))

@@ -68,13 +68,8 @@ impl Common {
             Some(limit) => token_limit("max_completion_tokens", Some(limit), least_tokens)?,
             None => token_limit("max_tokens", fields.max_tokens, least_tokens)?,
         };
-        let stop = match fields.stop {
-            None => Vec::new(),
-            Some(TextOr::Text(stop)) => vec![stop],
-            Some(TextOr::Other(stops)) => stops,
-        };
         let text = TextOptions {
-            stop,
+            stop: fields.stop.map(TextOr::into_list).unwrap_or_default(),
             include_stop: fields.include_stop_str_in_output == Some(true),
             keep_special_tokens: fields.skip_special_tokens == Some(false),
             min_tokens: fields.min_tokens.unwrap_or(0),

@@ -16,8 +16,20 @@ use super::{
     format::FormatFields,
     infill::{Infill, InfillFields},
     messages::{MessageOptions, TokenCount, reply::MessageObject, request::MessageFields},
+    ollama::{
+        chat::OllamaChatFields,
+        generate::GenerateFields,
+        models::{NamedModel, OllamaModels, OllamaVersion, Pulled, ShownModel},
+        options::OllamaFields,
+        reply::OllamaReply,
+    },
     openai::CommonFields,
-    responses::{InputTokens, reply::ResponseObject, request::ResponseFields},
+    responses::{
+        InputTokens,
+        reply::ResponseObject,
+        request::ResponseFields,
+        stored::{Deleted, ItemList},
+    },
     status::{Healthy, ModelCard, ModelList, Version},
     tokenize::{Detokenized, TextToTokenize, Tokenized, TokenizerInfo, TokensToDecode},
 };
@@ -81,6 +93,8 @@ fn build() -> Value {
                 "/v1/responses/input_tokens",
                 post("Count an input's tokens", of!(ResponseFields).into(), of!(InputTokens)),
             ),
+            ("/v1/responses/{id}", get("Read a stored response", of!(ResponseObject))),
+            ("/v1/responses/{id}/input_items", get("List what a stored response answered", of!(ItemList))),
             ("/v1/messages", generate("Anthropic's Messages API", &message, of!(MessageObject))),
             ("/v1/messages/count_tokens", post("Count a prompt's tokens", of!(MessageFields).into(), of!(TokenCount))),
             ("/v1/models", get("List the models", of!(ModelList))),
@@ -95,8 +109,33 @@ fn build() -> Value {
         ]
         .map(|(path, item)| (path.to_owned(), item)),
     );
-    paths["/v1/models/{model}"]["parameters"] =
-        json!([{"name": "model", "in": "path", "required": true, "schema": {"type": "string"}}]);
+    paths["/v1/responses/{id}"]["delete"] = operation("Delete a stored response", body(of!(Deleted).into()));
+    for (path, item) in &mut paths {
+        if let Some(name) = path.split(['{', '}']).nth(1) {
+            item["parameters"] = json!([{"name": name, "in": "path", "required": true, "schema": {"type": "string"}}]);
+        }
+    }
+
+    let shared = of!(OllamaFields);
+    let lines = |summary, fields: Schema, reply| {
+        let mut path = post(summary, json!({"allOf": [fields, shared]}), reply);
+        path["post"]["responses"]["200"]["content"]["application/x-ndjson"] = json!({"schema": {"type": "string"}});
+        path
+    };
+    let ollama_error = json!({"type": "object", "properties": {"error": {"type": "string"}}, "required": ["error"]});
+    for (path, mut item) in [
+        ("/api/chat", lines("Ollama's API: reply to a chat", of!(OllamaChatFields), of!(OllamaReply))),
+        ("/api/generate", lines("Ollama's API: reply to a prompt", of!(GenerateFields), of!(OllamaReply))),
+        ("/api/tags", get("Ollama's API: list the models", of!(OllamaModels))),
+        ("/api/ps", get("Ollama's API: list the loaded models", of!(OllamaModels))),
+        ("/api/show", post("Ollama's API: describe a model", of!(NamedModel).into(), of!(ShownModel))),
+        ("/api/pull", post("Ollama's API: check that a model is served", of!(NamedModel).into(), of!(Pulled))),
+        ("/api/version", get("Ollama's API: its version", of!(OllamaVersion))),
+    ] {
+        let method = if item.get("get").is_some() { "get" } else { "post" };
+        item[method]["responses"]["default"]["content"] = body(ollama_error.clone());
+        paths.insert(path.into(), item);
+    }
 
     let schemes = json!({
         "bearer": {"type": "http", "scheme": "bearer"},

@@ -20,6 +20,8 @@ use tokio_util::io::{ReaderStream, SyncIoBridge};
 use super::format::unenforced_header;
 use crate::{ApiError, Generation, Update, Usage, app::App};
 
+/// Stops nginx from holding a stream back.
+pub(super) const UNBUFFERED: (&str, &str) = ("x-accel-buffering", "no");
 const SMALL_REPLY: usize = 1 << 20;
 const PIECE_BYTES: usize = 64 << 10;
 
@@ -46,9 +48,7 @@ pub(super) async fn respond(
     if streamed != Some(true) {
         let replies = generation.collect().await?;
         let whole = writer.whole(replies, generation.usage());
-        let is_small = generation.held_bytes() <= SMALL_REPLY;
-        let body = if is_small { Json(whole).into_response() } else { in_pieces(whole, generation)? };
-        return Ok((unenforced, body).into_response());
+        return Ok((unenforced, whole_reply(whole, generation)?).into_response());
     }
     let interval = app.config.progress_interval;
     let opening = writer.open(&generation);
@@ -58,8 +58,14 @@ pub(super) async fn respond(
         Some((events, more.then_some((generation, writer))))
     });
     let events = stream::iter([opening]).chain(rest).flat_map(stream::iter).map(Ok::<_, Infallible>);
-    // The header stops nginx from holding the stream back.
-    Ok((unenforced, [("x-accel-buffering", "no")], Sse::new(events)).into_response())
+    Ok((unenforced, [UNBUFFERED], Sse::new(events)).into_response())
+}
+
+pub(super) fn whole_reply(
+    reply: impl Serialize + Send + 'static,
+    generation: Generation,
+) -> Result<Response, ApiError> {
+    if generation.held_bytes() <= SMALL_REPLY { Ok(Json(reply).into_response()) } else { in_pieces(reply, generation) }
 }
 
 /// Writes the JSON only as fast as the client reads it. The generation's memory stands for the reply until then.

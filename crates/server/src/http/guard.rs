@@ -70,7 +70,7 @@ fn is_listed(origin: &HeaderValue, allowed: &[String]) -> bool {
 pub(super) fn cors(allowed: Vec<String>) -> CorsLayer {
     CorsLayer::new()
         .allow_origin(AllowOrigin::predicate(move |origin, _| is_listed(origin, &allowed)))
-        .allow_methods([Method::GET, Method::POST])
+        .allow_methods([Method::GET, Method::POST, Method::DELETE])
         .allow_headers(AllowHeaders::mirror_request())
         .expose_headers([HeaderName::from_static("x-request-id"), header::RETRY_AFTER, api::UNENFORCED_HEADER])
 }

@@ -38,9 +38,14 @@ pub(super) async fn observe(State(app): State<Arc<App>>, request: Request, next:
         Some(error) if !polled => tracing::info!(status, code = error.code, param = error.param, "refused"),
         _ => tracing::debug!(status, "answered"),
     });
-    if let Some(error) = error.filter(|_| is_anthropic) {
+    let respelled = match error {
+        Some(error) if is_anthropic => Some(Json(error.anthropic_body()).into_response()),
+        Some(error) if path.starts_with("/api/") => Some(Json(api::ollama_error_body(&error)).into_response()),
+        _ => None,
+    };
+    if let Some(respelled) = respelled {
         response.headers_mut().remove(header::CONTENT_LENGTH);
-        *response.body_mut() = Json(error.anthropic_body()).into_response().into_body();
+        *response.body_mut() = respelled.into_body();
     }
     app.responses.get_or_create(&[("route", route), ("status", status.to_string())]).inc();
     if let Ok(id) = HeaderValue::try_from(id) {

@@ -115,6 +115,10 @@ impl Generation {
         self.choices.len()
     }
 
+    pub(crate) fn first_token_at(&self) -> Option<Instant> {
+        self.log.first_token
+    }
+
     /// How many prompt tokens have been read, and how many there are.
     pub(crate) fn progress(&self) -> (usize, usize) {
         let each = self.choices.iter().map(|running| running.output.progress);

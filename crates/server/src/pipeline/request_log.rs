@@ -16,7 +16,7 @@ pub(super) struct RequestLog {
     pub unreadable_calls: bool,
     /// Each different reason that a choice ended with.
     finish_reasons: Vec<&'static str>,
-    first_token: Option<Instant>,
+    pub first_token: Option<Instant>,
     last_token: Instant,
     /// Tokens that were not the first of their choice.
     decoded: usize,

@@ -80,6 +80,9 @@ pub struct ModelDetails {
     pub model_type: String,
     /// Such as `bf16` or `4-bit`.
     pub precision: String,
+    /// These two are known only once it has been loaded.
+    pub reasons: bool,
+    pub fills_in: bool,
 }
 
 /// A model whose load has begun.
@@ -113,6 +116,8 @@ impl Loaded {
         match self {
             Self::Generator(generator) => {
                 generator.warn_of_limits();
+                details.reasons = generator.processor().reasons();
+                details.fills_in = generator.processor().fills_in();
                 if let Ok(limits) = generator.limits() {
                     details.max_model_len = limits.max_model_len();
                     details.takes_images = limits.model().takes_images;

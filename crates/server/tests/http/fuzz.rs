@@ -12,7 +12,7 @@ use crate::{
 
 const ROUNDS: usize = 150;
 
-fn samples() -> [(&'static str, Value); 6] {
+fn samples() -> [(&'static str, Value); 8] {
     let url = format!("data:image/gif;base64,{PIXEL}");
     let call = json!({"id": "c", "type": "function", "function": {"name": "f", "arguments": "{}"}});
     let chat = json!({"messages": [{"role": "system", "content": "s"},
@@ -32,12 +32,19 @@ fn samples() -> [(&'static str, Value); 6] {
         {"role": "assistant", "content": [{"type": "tool_use", "id": "c", "name": "f", "input": {}}]},
         {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "c", "content": "r"}]}],
         "tools": [{"name": "f", "input_schema": schema()}], "thinking": {"type": "enabled", "budget_tokens": 2}});
+    let ollama = json!({"messages": [{"role": "user", "content": "t", "images": [PIXEL]},
+        {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": {}}}]},
+        {"role": "tool", "tool_name": "f", "content": "r"}], "tools": [{"function": {"name": "f", "parameters": schema()}}],
+        "prompt": "t", "system": "s", "images": [PIXEL], "context": [], "format": schema(), "think": false,
+        "options": {"num_predict": 4, "seed": 1, "stop": ["s"], "top_k": 3}, "logprobs": true, "stream": true});
     let tokens = json!({"prompt": "é", "tokens": [0xc3, 257]});
     [
         (CHAT, chat),
         ("/v1/completions", completion),
         ("/v1/responses", response),
         ("/v1/messages", message),
+        ("/api/chat", ollama.clone()),
+        ("/api/generate", ollama),
         ("/tokenize", tokens.clone()),
         ("/detokenize", tokens),
     ]
@@ -85,8 +92,10 @@ async fn damaged_requests_get_a_reply_or_a_400() {
             let reply = Reply::to(server.request(Method::POST, path).body(body.clone())).await;
             let failed = !matches!(reply.status, 200 | 400) || reply.text.contains("generation_failed");
             assert!(!failed, "{path} {}: {}", String::from_utf8_lossy(&body), reply.text);
-            if reply.status == 400 {
-                reply.error(400);
+            match reply.status {
+                400 if path.starts_with("/api/") => _ = crate::ollama::error(&reply, 400),
+                400 => _ = reply.error(400),
+                _ => {}
             }
         }
     }

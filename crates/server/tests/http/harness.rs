@@ -58,6 +58,7 @@ impl Setup {
             api_key: None,
             cors_origins: Vec::new(),
             max_body_bytes: 16 << 20,
+            response_store_bytes: 16 << 20,
             client_timeout: Duration::from_secs(60),
             progress_interval: Duration::from_secs(60),
             drain_timeout: Duration::from_secs(60),

@@ -88,13 +88,11 @@ async fn limits_formats_and_forced_calls_are_honoured() {
 }
 
 #[tokio::test]
-async fn whatever_needs_stored_state_is_refused() {
+async fn state_other_than_responses_is_refused() {
     let server = Setup::saying("").start().await;
-    for (fields, param) in [
-        (json!({"previous_response_id": "resp_1"}), "previous_response_id"),
-        (json!({"input": [{"type": "item_reference", "id": "msg_1"}]}), "input[0]"),
-        (json!({"background": true}), "background"),
-    ] {
+    for (fields, param) in
+        [(json!({"conversation": "conv_1"}), "conversation"), (json!({"background": true}), "background")]
+    {
         assert_eq!(server.post(PATH, merged(json!({"input": "Hi"}), fields)).await.error(400)["param"], param);
     }
 }

@@ -9,6 +9,7 @@ use tailrace_prompt::Delta;
 use crate::{
     ApiError, CacheMiss, Finish, Generation, Update, Usage,
     api::{
+        history::arguments_object,
         ids::new_id,
         respond::{Writer, named},
     },
@@ -119,10 +120,8 @@ impl Writer for MessageWriter {
                 match (self.message.content.last_mut(), delta) {
                     (Some(OutputBlock::Text { text }), Delta::Content(more))
                     | (Some(OutputBlock::Thinking { thinking: text, .. }), Delta::Reasoning(more)) => *text += &more,
-                    // The input must be an object, so arguments that are cut short or broken are wrapped in one.
                     (Some(OutputBlock::ToolUse { input, .. }), Delta::Arguments { text, .. }) => {
-                        *input = serde_json::from_str(&text)
-                            .unwrap_or_else(|_| Map::from_iter([("INVALID_JSON".into(), text.into())]));
+                        *input = arguments_object(text);
                     }
                     _ => {}
                 }

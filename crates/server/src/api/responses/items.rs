@@ -16,9 +16,6 @@ use crate::{
     pipeline::{Content, ImageSource},
 };
 
-pub(super) const NOTHING_IS_STORED: &str =
-    "this server stores nothing; send the whole conversation in `input`, with `store: false`";
-
 #[derive(Deserialize, JsonSchema)]
 #[serde(expecting = "an object")]
 pub(super) struct InputItem {
@@ -56,8 +53,7 @@ pub(super) fn add(
     names: &mut ToolNames,
     path: &str,
 ) -> Result<(), ApiError> {
-    let is_reference = item.kind().is_empty() && item.text("id").is_some() && item.text("role").is_none();
-    let kind = if is_reference { "item_reference".to_owned() } else { item.kind().to_owned() };
+    let kind = item.kind().to_owned();
     let call_id = item.text("call_id").map(str::to_owned);
     match kind.as_str() {
         ""
@@ -69,7 +65,6 @@ pub(super) fn add(
         | "custom_tool_call_output"
         | "additional_tools"
         | "tool_search_output" => item.parse(path)?.add_to(input, names, path)?,
-        "item_reference" => return Err(ApiError::unsupported(path, NOTHING_IS_STORED)),
         "compaction_trigger" | "reasoning_deadline" => {}
         "compaction" => {
             add_note(input, "[Earlier turns were compacted into a form that this model cannot read.]".into())

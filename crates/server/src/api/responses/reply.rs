@@ -1,6 +1,6 @@
 //! Builds a response item by item, and tells each step as a numbered event.
 
-use std::time::SystemTime;
+use std::{sync::Arc, time::SystemTime};
 
 use axum::response::sse::Event;
 use schemars::JsonSchema;
@@ -8,7 +8,10 @@ use serde::Serialize;
 use serde_json::{Map, Value, json};
 use tailrace_prompt::Delta;
 
-use super::tools::ToolNames;
+use super::{
+    store::{Item, ResponseStore, StoredResponse},
+    tools::ToolNames,
+};
 use crate::{
     ApiError, Finish, Generation, Update, Usage,
     api::{
@@ -25,12 +28,13 @@ pub(in crate::api) struct ResponseObject {
     object: &'static str,
     created_at: u64,
     model: String,
-    /// `in_progress`, `completed`, `incomplete` or `failed`.
+    /// `in_progress`, `completed`, `incomplete`, `failed`, or `cancelled` if the client left.
     status: &'static str,
     output: Vec<OutputItem>,
     error: Option<Value>,
     incomplete_details: Option<Value>,
     usage: Option<ResponseUsage>,
+    /// False if it was not asked for, or did not fit.
     store: bool,
     /// The request's settings, repeated.
     #[serde(flatten)]
@@ -111,6 +115,8 @@ pub(super) struct ResponseWriter {
     open: Option<(OutputItem, String)>,
     events: Vec<Event>,
     sequence_number: usize,
+    /// Set while the response is in the store and has not ended.
+    store: Option<ResponseStore>,
 }
 
 impl ResponseWriter {
@@ -120,6 +126,7 @@ impl ResponseWriter {
             ("max_output_tokens", Value::Null),
             ("metadata", json!({})),
             ("parallel_tool_calls", json!(true)),
+            ("previous_response_id", Value::Null),
             ("reasoning", Value::Null),
             ("temperature", Value::Null),
             ("text", json!({"format": {"type": "text"}})),
@@ -142,7 +149,23 @@ impl ResponseWriter {
             store: false,
             settings: defaults.into_iter().map(setting).collect(),
         };
-        Self { response, names, open: None, events: Vec::new(), sequence_number: 0 }
+        Self { response, names, open: None, events: Vec::new(), sequence_number: 0, store: None }
+    }
+
+    /// The input is stored at once, so that the store's limit bounds it while the reply is generated.
+    pub fn keep_in(&mut self, store: &ResponseStore, input: Vec<Arc<Item>>) {
+        self.response.store = true;
+        let stored = StoredResponse { json: json!(self.response).to_string().into(), input, output: None };
+        self.response.store = store.insert(&self.response.id, stored);
+        self.store = self.response.store.then(|| store.clone());
+    }
+
+    /// It comes before the last event, which a client may follow at once with a request that refers to this one.
+    fn store_output(&mut self) {
+        let Some(store) = self.store.take() else { return };
+        let item = |item: &OutputItem| Arc::new(Item { id: item.id.clone(), json: json!(item).to_string() });
+        let output = self.response.output.iter().map(item).collect();
+        self.response.store = store.complete(&self.response.id, json!(self.response).to_string().into(), output);
     }
 
     fn emit(&mut self, kind: &str, mut event: Value) {
@@ -236,15 +259,26 @@ impl ResponseWriter {
     }
 }
 
-impl Writer for ResponseWriter {
-    type Whole = ResponseObject;
+/// A client that stops a reply keeps what it has read, and may refer to it in its next request.
+impl Drop for ResponseWriter {
+    fn drop(&mut self) {
+        if self.store.is_some() {
+            self.end_item("incomplete");
+            self.response.status = "cancelled";
+            self.store_output();
+        }
+    }
+}
 
-    fn whole(mut self, replies: Vec<Update>, usage: Usage) -> ResponseObject {
+impl Writer for ResponseWriter {
+    type Whole = Value;
+
+    fn whole(mut self, replies: Vec<Update>, usage: Usage) -> Value {
         for reply in replies {
             self.update(reply);
         }
         self.close(usage);
-        self.response
+        json!(self.response)
     }
 
     fn open(&mut self, _: &Generation) -> Vec<Event> {
@@ -279,6 +313,7 @@ impl Writer for ResponseWriter {
             input_tokens_details: InputDetails { details: usage.into(), cache_write_tokens: 0 },
             output_tokens_details: ReasoningDetails { reasoning_tokens: usage.reasoning_tokens },
         });
+        self.store_output();
         self.emit_response(self.response.status);
         std::mem::take(&mut self.events)
     }
@@ -287,6 +322,7 @@ impl Writer for ResponseWriter {
         self.end_item("incomplete");
         self.response.status = "failed";
         self.response.error = Some(json!({"code": "server_error", "message": error.message}));
+        self.store_output();
         // The official client raises only on an `error` at the top of an event.
         self.emit("failed", json!({"response": self.response, "error": self.response.error}));
         std::mem::take(&mut self.events)

@@ -2,28 +2,36 @@
 
 use schemars::JsonSchema;
 use serde::Deserialize;
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 use tailrace_prompt::{Format, Message, Role, Rules};
 
 use super::{
+    conversation::{Conversation, Entry},
     items::{self, InputItem},
+    store::ResponseStore,
     tools::{ResponseTool, ToolNames, ToolUpdate},
 };
 use crate::{
     ApiError, ChatInput, Options,
     api::{
-        fields::{Effort, TextOr, Truncation, indexed, seed, token_limit},
+        fields::{Effort, TextOr, Truncation, seed, token_limit},
         format::format_of,
         history::Tagged,
         tool_choice::{self, ToolSelection},
     },
+    budget::Share,
     json,
     pipeline::Content,
 };
 
 #[derive(Deserialize, JsonSchema)]
 pub(in crate::api) struct ResponseFields {
-    input: TextOr<Vec<Tagged<InputItem>>>,
+    /// Required, unless there is a previous response.
+    input: Option<TextOr<Vec<Tagged<InputItem>>>>,
+    /// That response's input and output come before `input`. Its instructions and tools do not carry over.
+    previous_response_id: Option<String>,
+    /// Whether later requests may refer to this response and its items. They may by default.
+    store: Option<bool>,
     /// The system prompt.
     instructions: Option<String>,
     pub stream: Option<bool>,
@@ -82,8 +90,24 @@ impl TextOptions {
 }
 
 impl ResponseFields {
+    /// Takes `input` out.
+    pub(super) fn gather(&mut self, store: &ResponseStore, share: &mut Share) -> Result<Conversation, ApiError> {
+        let previous = self.previous_response_id.as_deref().filter(|id| !id.is_empty());
+        let input = match self.input.take() {
+            Some(TextOr::Text(text)) => vec![json::typed(json!({"role": "user", "content": text}), "input")?],
+            Some(TextOr::Other(items)) if !items.is_empty() => items,
+            _ if previous.is_some() => Vec::new(),
+            Some(_) => return Err(ApiError::invalid("input", "expected at least one item")),
+            None => return Err(ApiError::invalid("input", "this field is required")),
+        };
+        if input.last().is_some_and(|item| item.kind() == "compaction_trigger") {
+            return Err(ApiError::unsupported("input", "this server does not compact; ask the model for a summary"));
+        }
+        Conversation::gather(previous, input, self.store != Some(false) && store.capacity() > 0, store, share)
+    }
+
     /// The options have no sampling settings yet.
-    pub(super) fn translate(mut self) -> Result<(ChatInput, Options, ToolNames), ApiError> {
+    pub(super) fn translate(mut self, entries: Vec<Entry>) -> Result<(ChatInput, Options, ToolNames), ApiError> {
         let mut input = ChatInput::default();
         let mut names = ToolNames::default();
         input.chat.tools = names.flatten(self.tools.unwrap_or_default(), "tools")?;
@@ -91,22 +115,10 @@ impl ResponseFields {
         if let Some(text) = self.instructions.filter(|text| !text.is_empty()) {
             input.push(Message { role: Role::System, ..Message::default() }, vec![Content::Text(text)]);
         }
-        let items = match self.input {
-            TextOr::Text(text) => {
-                input.source_index = Some(0);
-                input.push(Message::text(Role::User, text), Vec::new());
-                Vec::new()
-            }
-            TextOr::Other(items) if items.is_empty() => {
-                return Err(ApiError::invalid("input", "expected at least one item"));
-            }
-            TextOr::Other(items) => items,
-        };
-        if items.last().is_some_and(|item| item.kind() == "compaction_trigger") {
-            return Err(ApiError::unsupported("input", "this server does not compact; ask the model for a summary"));
-        }
-        for (index, (item, path)) in indexed(items, "input").enumerate() {
-            input.source_index = Some(index);
+        for entry in entries {
+            let path = entry.path();
+            let Entry { item, index } = entry;
+            input.source_index = index;
             if item.kind() != "configuration_update" {
                 items::add(item, &mut input, &mut names, &path)?;
                 continue;
