@@ -29,7 +29,6 @@ pub(super) fn multiply<V: Vector>(block: &Block, tokens: usize, slab: &mut [f32]
     let mut ahead = next_block(block, tokens, ROWS * RUN * 2 * panels);
     let mut widened = [0.0; STRETCH];
     let mut scales = [0.0; BLOCK_ROWS];
-    outputs.fill(0.0);
     for (stretch, cols) in pieces(0..layout.cols, STRETCH).enumerate() {
         for ((row, out), scale) in block.rows.clone().zip(slab.chunks_mut(STRIDE)).zip(&mut scales) {
             block.matrix.widen::<V>(row..row + 1, cols.clone(), &mut widened, STRETCH);
@@ -45,6 +44,7 @@ pub(super) fn multiply<V: Vector>(block: &Block, tokens: usize, slab: &mut [f32]
                 value_scales: &encoded[(layout.scales + stretch) * PANEL..],
                 words: cols.len() / 2,
                 gaps: if panels == 2 { [panel_words, out_words] } else { [LANES; 2] },
+                accumulates: stretch > 0,
             };
             ahead = match out.len() == panels * out_words {
                 true => matmul.add_to::<V, V::Widest, 2>(out, ahead),
@@ -65,12 +65,14 @@ struct FixedMatmul<'a> {
     words: usize,
     /// From one vector of tokens to the next, in the input and in the output.
     gaps: [usize; 2],
+    /// Otherwise the output is overwritten.
+    accumulates: bool,
 }
 
 impl FixedMatmul<'_> {
     #[inline(always)]
     fn add_to<V: Vector, W: Lanes, const VECTORS: usize>(self, out: &mut [f32], ahead: Ahead) -> Ahead {
-        let Self { slab, scales, values, value_scales, words, gaps: [gap, out_gap] } = self;
+        let Self { slab, scales, values, value_scales, words, gaps: [gap, out_gap], accumulates } = self;
         assert!(words <= STRIDE && (VECTORS - 1) * gap + (words - 1) * PANEL + W::COUNT <= values.len());
         V::enter(
             #[inline(always)]
@@ -98,7 +100,9 @@ impl FixedMatmul<'_> {
                         for (vector, &sum) in sums.iter().enumerate() {
                             let scale = W::splat(scales[row]) * W::read(&value_scales[vector * gap..]);
                             let out = &mut out[(tile * ROWS + row) * PANEL + vector * out_gap..];
-                            W::from_i32(sum).mul_add(scale, W::read(out)).write(out);
+                            W::from_i32(sum)
+                                .mul_add(scale, if accumulates { W::read(out) } else { W::zero() })
+                                .write(out);
                         }
                     }
                 }

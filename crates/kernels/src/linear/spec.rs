@@ -22,19 +22,26 @@ pub enum Activation {
 impl Activation {
     #[inline(always)]
     pub(crate) fn apply<V: Vector>(self, values: &mut [f32]) {
-        for chunk in values.chunks_mut(LANES) {
-            let x = V::read_some(chunk, 0.0);
-            let activated = match self {
-                Self::Silu => math::silu(x),
-                Self::Gelu => math::gelu(x),
-                Self::GeluTanh => math::gelu_tanh(x),
-                Self::SquaredRelu => x.if_below(V::zero(), V::zero(), x * x),
-                Self::ClampedSwiglu { alpha, limit } => {
-                    let capped = V::splat(limit).if_below(x, V::splat(limit), x);
-                    capped * math::sigmoid(capped * V::splat(alpha))
-                }
-            };
-            activated.write_some(chunk);
+        let (vectors, rest) = values.as_chunks_mut::<LANES>();
+        for vector in vectors {
+            self.of(V::read(vector)).write(vector);
+        }
+        if !rest.is_empty() {
+            self.of(V::read_some(rest, 0.0)).write_some(rest);
+        }
+    }
+
+    #[inline(always)]
+    fn of<V: Vector>(self, x: V) -> V {
+        match self {
+            Self::Silu => math::silu(x),
+            Self::Gelu => math::gelu(x),
+            Self::GeluTanh => math::gelu_tanh(x),
+            Self::SquaredRelu => x.if_below(V::zero(), V::zero(), x * x),
+            Self::ClampedSwiglu { alpha, limit } => {
+                let capped = V::splat(limit).if_below(x, V::splat(limit), x);
+                capped * math::sigmoid(capped * V::splat(alpha))
+            }
         }
     }
 

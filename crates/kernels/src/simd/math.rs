@@ -43,13 +43,16 @@ pub fn gelu_tanh<V: Vector>(x: V) -> V {
     x * sigmoid(x * (x * x).mul_add(V::splat(slope * 0.044_715), V::splat(slope)))
 }
 
-/// Uses Abramowitz and Stegun's formula 7.1.26 for the error function, which is good to 1.5e-7.
+/// Uses Abramowitz and Stegun's formula 7.1.28 for the error function, which is good to 3e-7 and needs no exponential.
 #[inline(always)]
 pub fn gelu<V: Vector>(x: V) -> V {
     let one = V::splat(1.0);
-    let t = one / x.abs().mul_add(V::splat(0.327_591_1 * FRAC_1_SQRT_2), one);
-    let series = polynomial(t, [1.061_405_4, -1.453_152, 1.421_413_7, -0.284_496_74, 0.254_829_6, 0.0]);
-    let tail = series * exp_negative(x * x * V::splat(-0.5)) * V::splat(0.5);
+    let series = [4.306_38e-5, 2.765_672e-4, 1.520_143e-4, 9.270_527e-3, 4.228_201e-2, 7.052_308e-2, 1.0];
+    let mut power = polynomial(x.abs() * V::splat(FRAC_1_SQRT_2), series);
+    for _ in 0..4 {
+        power = power * power;
+    }
+    let tail = V::splat(0.5) / power;
     x * x.if_below(V::zero(), tail, one - tail)
 }
 
