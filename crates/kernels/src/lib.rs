@@ -6,6 +6,7 @@
 #![allow(unsafe_code)]
 
 mod attention;
+mod cacheless;
 mod cores;
 mod cpu;
 mod experts;
@@ -27,6 +28,7 @@ mod simd;
 mod streams;
 
 pub use attention::{Attention, Cache, Entries, Indexer, Projections, Rope, Selection, Sequence};
+pub use cacheless::CachelessAttention;
 pub use cores::default_threads;
 pub use cpu::Cpu;
 pub use experts::{ExpertResults, Experts};

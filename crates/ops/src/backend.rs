@@ -3,8 +3,9 @@
 use tailrace_mlx::{Array, Dtype, device::Memory};
 
 use crate::{
-    AroundNorm, Attention, Batch, Conv, Experts, Extension, Fused, GatedDelta, HiddenStates, Indexer, Linear, Matrix,
-    Norm, Pointwise, Projections, Router, Routing, SamplingParams, SelectiveScan, Ssm, Streams, Waves, store::Store,
+    AroundNorm, Attention, Batch, CachelessAttention, Conv, Experts, Extension, Fused, GatedDelta, HiddenStates,
+    Indexer, Linear, Matrix, Norm, Pointwise, Projections, Router, Routing, SamplingParams, SelectiveScan, Ssm,
+    Streams, Waves, store::Store,
 };
 
 /// One form of every op. [`crate::Ops`] has checked shapes and types, and failures unwind to `tailrace_mlx::catch`.
@@ -70,6 +71,16 @@ pub(crate) trait Backend: Store {
         _indexer: &Indexer,
         _batch: &mut Batch<'_>,
         _layer: usize,
+    ) -> HiddenStates {
+        unreachable!("`Ops` has checked that the form implements it")
+    }
+
+    /// The inputs are queries, keys and values, all of one width.
+    fn attend_cacheless(
+        &self,
+        _inputs: [&HiddenStates; 3],
+        _attention: &CachelessAttention,
+        _batch: &Batch<'_>,
     ) -> HiddenStates {
         unreachable!("`Ops` has checked that the form implements it")
     }

@@ -6,9 +6,9 @@ use std::rc::Rc;
 use tailrace_mlx::{Array, Dtype};
 
 use crate::{
-    Activation, AroundNorm, Attention, Batch, Conv, Experts, Extension, Form, Fused, GatedDelta, HiddenStates, Linear,
-    Lora, Matrix, Norm, Ops, Pointwise, Projections, Router, Routing, SamplingParams, SelectiveScan, Ssm, Token, Waves,
-    uncommitted::RecurrentOp,
+    Activation, AroundNorm, Attention, Batch, CachelessAttention, Conv, Experts, Extension, Form, Fused, GatedDelta,
+    HiddenStates, Linear, Lora, Matrix, Norm, Ops, Pointwise, Projections, Router, Routing, SamplingParams,
+    SelectiveScan, Ssm, Token, Waves, uncommitted::RecurrentOp,
 };
 
 impl Ops {
@@ -138,6 +138,20 @@ impl Ops {
         }
         batch.cache.expect_attention(layer, spec);
         self.run("attend", &all, || self.backend.attend(inputs, spec, batch, layer))
+    }
+
+    pub fn attend_cacheless(
+        &self,
+        inputs: [&HiddenStates; 3],
+        spec: &CachelessAttention,
+        batch: &Batch<'_>,
+    ) -> HiddenStates {
+        self.require([Extension::CachelessAttention]);
+        let width = inputs[0].width().next_multiple_of(spec.heads);
+        inputs.iter().for_each(|input| self.expect("attend_cacheless", input, batch.token_count(), width));
+        let fits = |bias: &Array| bias.dim(0) == spec.heads && !bias.dim(1).is_multiple_of(2);
+        assert!(spec.relative_bias.as_ref().is_none_or(fits), "attend_cacheless: each head needs a centred bias");
+        self.run("attend_cacheless", &inputs.map(Some), || self.backend.attend_cacheless(inputs, spec, batch))
     }
 
     pub fn conv(&self, x: &HiddenStates, conv: &Conv, batch: &mut Batch<'_>, layer: usize) -> HiddenStates {

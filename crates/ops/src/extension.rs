@@ -14,6 +14,8 @@ pub enum Extension {
     SparseAttention,
     /// [`crate::Linear::lora`].
     Lora,
+    /// The op `attend_cacheless`.
+    CachelessAttention,
     /// [`crate::Activation::SquaredRelu`].
     SquaredRelu,
     /// [`crate::Activation::ClampedSwiglu`].

@@ -34,7 +34,9 @@ pub use experts::{Experts, Groups, Router, Routing, Scoring, Waves};
 pub use extension::Extension;
 pub use hidden_states::HiddenStates;
 pub use lora::{Lora, LoraSpan};
-pub use mixers::{Attention, Conv, GatedDelta, ImageMask, Projections, QueryScaling, Rope, SelectiveScan, Ssm};
+pub use mixers::{
+    Attention, CachelessAttention, Conv, GatedDelta, ImageMask, Projections, QueryScaling, Rope, SelectiveScan, Ssm,
+};
 pub use ops::{Form, Ops};
 pub use router_tap::RouterTap;
 pub use sampling::{LogitAdjustment, NO_TOKEN, SamplingParams, gumbel};

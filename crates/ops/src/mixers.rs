@@ -130,6 +130,16 @@ pub struct Projections<'a> {
     pub gate: Option<&'a HiddenStates>,
 }
 
+/// Each token attends to the whole of its own sequence in the batch, and nothing is kept.
+#[derive(Debug, Clone)]
+pub struct CachelessAttention {
+    pub heads: usize,
+    /// Multiplies each score.
+    pub scale: f32,
+    /// f32 `[heads, 2 * reach + 1]`. A score gains the entry `reach + key - query`, or the nearest that there is.
+    pub relative_bias: Option<Array>,
+}
+
 /// A causal depthwise convolution.
 #[derive(Debug, Clone)]
 pub struct Conv {

@@ -1,8 +1,8 @@
 //! One sequence of a step, and where it lies in the KV cache.
 
-use std::ops::Range;
+use std::{ops::Range, sync::Arc};
 
-use tailrace_types::{AdapterId, BlockTables, SequenceId, SlotId};
+use tailrace_types::{AdapterId, BLOCK_SIZE, BlockId, BlockTables, SequenceId, SlotId};
 
 use crate::{Attention, ImageMask};
 
@@ -26,6 +26,19 @@ pub struct BatchSequence {
 }
 
 impl BatchSequence {
+    /// Sequences of these lengths with no entries yet, one after another and each on blocks of its own.
+    pub fn fresh(lengths: &[usize]) -> Vec<Self> {
+        let mut rows = 0..0;
+        let mut blocks: Range<BlockId> = 0..0;
+        let sequence = |(id, &length): (_, &usize)| {
+            rows = rows.end..rows.end + length;
+            blocks = blocks.end..blocks.end + length.div_ceil(BLOCK_SIZE) as BlockId;
+            let tables = BlockTables { full: Arc::new(blocks.clone().collect()), ..BlockTables::default() };
+            Self { id, rows: rows.clone(), tables, ..Self::default() }
+        };
+        (0..).zip(lengths).map(sequence).collect()
+    }
+
     /// Entries in its KV cache after this step.
     pub fn end(&self) -> usize {
         self.kv_len + self.rows.len()

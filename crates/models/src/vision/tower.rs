@@ -1,10 +1,8 @@
 //! Running a vision tower over one tile.
 
-use std::{ops::Range, sync::Arc};
-
 use tailrace_mlx::Array;
 use tailrace_ops::{Batch, BatchSequence, HiddenStates, KvCache, KvFormat, Ops};
-use tailrace_types::{BLOCK_SIZE, BlockId, BlockTables, PoolSize, Tile, TileKey};
+use tailrace_types::{BLOCK_SIZE, PoolSize, Tile, TileKey};
 
 use super::{
     merger::Merge,
@@ -92,7 +90,7 @@ impl VisionTower {
             KvCache::new(ops, spec.as_slice(), KvFormat::Float, PoolSize { full_blocks, ..PoolSize::default() });
         let mut step = |lengths: &[usize], forward: &mut dyn FnMut(&mut ForwardContext) -> HiddenStates| {
             let positions = places.iter().map(|&[row, column]| [0, row as i32, column as i32]).collect();
-            let mut batch = Batch { sequences: sequences(lengths), positions, ..Batch::new(&mut cache) };
+            let mut batch = Batch { sequences: BatchSequence::fresh(lengths), positions, ..Batch::new(&mut cache) };
             ops.step(&mut batch, |batch| forward(&mut ForwardContext::new(ops, batch)))
         };
 
@@ -158,17 +156,4 @@ impl VisionTower {
     pub fn most_activations(&self) -> usize {
         self.most_patches * self.patch_activations
     }
-}
-
-/// Sequences of these lengths, one after another and each on blocks of its own.
-fn sequences(lengths: &[usize]) -> Vec<BatchSequence> {
-    let mut rows = 0..0;
-    let mut blocks: Range<BlockId> = 0..0;
-    let sequence = |(id, &length): (_, &usize)| {
-        rows = rows.end..rows.end + length;
-        blocks = blocks.end..blocks.end + length.div_ceil(BLOCK_SIZE) as BlockId;
-        let tables = BlockTables { full: Arc::new(blocks.clone().collect()), ..BlockTables::default() };
-        BatchSequence { id, rows: rows.clone(), tables, ..BatchSequence::default() }
-    };
-    (0..).zip(lengths).map(sequence).collect()
 }

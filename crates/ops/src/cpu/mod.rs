@@ -14,9 +14,9 @@ use tailrace_mlx::{Array, Dtype};
 use views::{Input, optional_inputs, optional_rows};
 
 use crate::{
-    AroundNorm, Attention, Batch, Conv, Download, Experts, Extension, Fused, GatedDelta, HiddenStates, Indexer, Linear,
-    Lora, Matrix, NO_TOKEN, Norm, Pointwise, Projections, Rope, Router, Routing, SamplingParams, SelectiveScan, Ssm,
-    Storage, Streams, Token, Waves, backend::Backend, gumbel, store::Store,
+    AroundNorm, Attention, Batch, CachelessAttention, Conv, Download, Experts, Extension, Fused, GatedDelta,
+    HiddenStates, Indexer, Linear, Lora, Matrix, NO_TOKEN, Norm, Pointwise, Projections, Rope, Router, Routing,
+    SamplingParams, SelectiveScan, Ssm, Storage, Streams, Token, Waves, backend::Backend, gumbel, store::Store,
 };
 
 pub(crate) struct Cpu {
@@ -239,6 +239,24 @@ impl Backend for Cpu {
         layer: usize,
     ) -> HiddenStates {
         sparse::attend_selected(&self.kernels, inputs, spec, index_queries, indexer, batch, layer)
+    }
+
+    fn attend_cacheless(
+        &self,
+        inputs: [&HiddenStates; 3],
+        spec: &CachelessAttention,
+        batch: &Batch<'_>,
+    ) -> HiddenStates {
+        let ready = inputs.map(Input::new);
+        let [queries, keys, values] = ready.each_ref().map(Input::rows);
+        let relative_bias = spec.relative_bias.as_ref().map(views::rows);
+        let spec =
+            kernels::CachelessAttention { queries, keys, values, heads: spec.heads, scale: spec.scale, relative_bias };
+        let sequences: Vec<_> = batch.sequences.iter().map(|sequence| sequence.rows.clone()).collect();
+        // SAFETY: the kernel writes every element, and reads none.
+        unsafe {
+            output(inputs[0].count(), inputs[0].width(), |out| self.kernels.attend_cacheless(&spec, &sequences, out))
+        }
     }
 
     fn conv(&self, x: &HiddenStates, conv: &Conv, batch: &mut Batch<'_>, layer: usize) -> HiddenStates {

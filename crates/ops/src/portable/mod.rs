@@ -3,6 +3,7 @@
 mod activations;
 mod arrays;
 mod attention;
+mod cacheless;
 mod dense;
 mod entries;
 mod experts;
@@ -23,9 +24,9 @@ use paging::Pagings;
 use tailrace_mlx::{Array, Dtype};
 
 use crate::{
-    AroundNorm, Attention, Batch, Conv, Download, Experts, Extension, Fused, GatedDelta, HiddenStates, Indexer, Linear,
-    Matrix, Norm, Pointwise, Projections, Rope, Router, Routing, SamplingParams, SelectiveScan, Ssm, Storage, Streams,
-    Waves, backend::Backend, store::Store,
+    AroundNorm, Attention, Batch, CachelessAttention, Conv, Download, Experts, Extension, Fused, GatedDelta,
+    HiddenStates, Indexer, Linear, Matrix, Norm, Pointwise, Projections, Rope, Router, Routing, SamplingParams,
+    SelectiveScan, Ssm, Storage, Streams, Waves, backend::Backend, store::Store,
 };
 
 pub(crate) struct Portable {
@@ -156,6 +157,15 @@ impl Backend for Portable {
         layer: usize,
     ) -> HiddenStates {
         HiddenStates::new(sparse::attend_selected(inputs, spec, index_queries, indexer, batch, layer))
+    }
+
+    fn attend_cacheless(
+        &self,
+        inputs: [&HiddenStates; 3],
+        spec: &CachelessAttention,
+        batch: &Batch<'_>,
+    ) -> HiddenStates {
+        HiddenStates::new(cacheless::attend(inputs, spec, &batch.sequences))
     }
 
     fn conv(&self, x: &HiddenStates, conv: &Conv, batch: &mut Batch<'_>, layer: usize) -> HiddenStates {

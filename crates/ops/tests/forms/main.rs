@@ -4,6 +4,7 @@
 
 mod attention;
 mod cache;
+mod cacheless;
 mod dense;
 mod experts;
 mod extensions;
