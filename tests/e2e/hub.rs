@@ -12,6 +12,7 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::{
+    encoders::encoder,
     harness::{fails_saying, model, succeeds, tailrace},
     mock_hub::{MockHub, WEIGHTS, sha256},
 };
@@ -68,6 +69,31 @@ impl User {
     fn files_read(&self) -> Vec<String> {
         self.hub.state().reads.iter().map(|read| read.0.clone()).collect::<BTreeSet<_>>().into_iter().collect()
     }
+}
+
+#[test]
+fn an_encoder_comes_with_its_modules_and_is_then_found_without_the_hub() {
+    let user = User::new();
+    let wanted = [
+        "1_Pooling/config.json",
+        "2_Dense/config.json",
+        "2_Dense/model.safetensors",
+        "config.json",
+        "config_sentence_transformers.json",
+        WEIGHTS,
+        "modules.json",
+        "sentence_bert_config.json",
+        "tokenizer.json",
+        "tokenizer_config.json",
+    ];
+    let files = wanted.map(|name| (name.into(), fs::read(encoder("bert-dense/") + name).unwrap()));
+    user.hub.state().files.extend(files);
+    let folder = user.download(ID);
+    assert_eq!(user.files_read(), wanted);
+    assert!(wanted.iter().all(|name| folder.join(name).is_file()));
+    let requests = user.hub.state().requests;
+    fails_saying(&mut user.generate(ID), &["generates no text"]);
+    assert_eq!(user.hub.state().requests, requests);
 }
 
 #[test]

@@ -5,6 +5,7 @@ mod compatibility;
 mod convert;
 mod disk_cache;
 mod downloaded;
+mod encoders;
 mod harness;
 mod hub;
 mod lora;

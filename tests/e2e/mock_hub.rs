@@ -98,7 +98,9 @@ impl State {
         if let Some(index) = self.refusals.iter().position(|(part, _)| path.contains(part)) {
             return empty(self.refusals.remove(index).1);
         }
-        let parts: Vec<&str> = path[1..].splitn(6, '/').collect();
+        // The last part is a file's name, which may have folders in it.
+        let count = [("/cdn/", 2), ("/api/", 6)].iter().find(|it| path.starts_with(it.0)).map_or(5, |it| it.1);
+        let parts: Vec<&str> = path[1..].splitn(count, '/').collect();
         match parts[..] {
             _ if self.is_down => empty("503 Unavailable"),
             _ if token == Some("expired") => empty("401 Unauthorized"),

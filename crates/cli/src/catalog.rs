@@ -89,7 +89,8 @@ impl Opener {
         allotment: Allotment,
         opened: Option<Checkpoint>,
     ) -> ModelSpec {
-        let Allotment { kind, share, settings, details } = allotment;
+        let kind = allotment.kind();
+        let Allotment { task, share, settings, details } = allotment;
         let name = model.name();
         let source = hub::without_url(&model.model.model);
         let adapters = named_ids(&model.model.lora);
@@ -102,6 +103,9 @@ impl Opener {
             let opened = opened.lock().unwrap_or_else(PoisonError::into_inner).take();
             let checkpoint = opened.map_or_else(|| model.model.open(&folder), Ok)?;
             let ModelSettings { model, prompts, .. } = &model;
+            if let Some(task) = task {
+                return model.encoder_at(&placement, &folder, checkpoint, task, prompts).map(Loaded::Encoder);
+            }
             anyhow::Ok(Loaded::Generator(model.generator_at(
                 &placement,
                 &folder,

@@ -4,6 +4,7 @@ mod adapters;
 mod catalog;
 mod commands;
 mod device;
+mod encoder;
 mod hub;
 mod layers;
 mod logs;

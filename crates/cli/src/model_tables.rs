@@ -15,7 +15,7 @@ pub type Values = BTreeMap<String, Vec<OsString>>;
 
 /// Settings that describe one checkpoint, so that other models do not take them from the top level.
 const NOT_INHERITED: &[&str] =
-    &["served_model_name", "chat_template", "tool_format", "expert_slots", "draft_model", "lora"];
+    &["served_model_name", "task", "chat_template", "tool_format", "expert_slots", "draft_model", "lora"];
 /// Settings that a table cannot have, though they stand among a model's in `--help`.
 const WHOLE_SERVER: &[&str] = &["config", "add_model", "device", "threads", "stall_timeout"];
 

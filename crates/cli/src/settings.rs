@@ -28,6 +28,9 @@ pub struct ModelArgs {
     /// A Hugging Face id, optionally with @revision or a GGUF tag like :Q4_K_M; its URL; a folder; or a .gguf file
     #[arg(long, short)]
     pub model: String,
+    /// What the server uses the model for [default: what its files say]
+    #[arg(long, ignore_case = true)]
+    pub task: Option<TaskChoice>,
     /// Precision of weights and KV cache [default: the checkpoint's, if the device has it]
     #[arg(long, ignore_case = true)]
     pub dtype: Option<Precision>,
@@ -222,6 +225,13 @@ pub enum DeviceChoice {
     Auto,
     Cpu,
     Gpu,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum TaskChoice {
+    Generate,
+    Embed,
+    Rerank,
 }
 
 #[derive(Clone, Copy, ValueEnum)]

@@ -3,14 +3,16 @@
 use anyhow::{Context, Result};
 use bytesize::ByteSize;
 use tailrace_models::Checkpoint;
-use tailrace_runner::{MemoryPlan, Need, Settings, SharedLimit};
+use tailrace_runner::{EncoderPlan, MemoryPlan, Need, Settings, SharedLimit};
 use tailrace_server::{Kind, ModelDetails};
+use tailrace_types::EncoderTask;
 
 use crate::{model_tables::ModelSettings, settings::ModelArgs};
 
 /// How one model is run.
 pub struct Allotment {
-    pub kind: Kind,
+    /// `None` if it generates text.
+    pub task: Option<EncoderTask>,
     /// Zero for a model that is alone.
     pub share: usize,
     pub settings: Settings,
@@ -21,17 +23,31 @@ impl Allotment {
     /// It has the whole limit, and its load fills in the rest of its details.
     pub fn alone(model: &ModelArgs, checkpoint: &Checkpoint) -> Result<Self> {
         let settings = model.runner_settings()?;
+        let task = model.encoder_task(checkpoint)?;
         let precision = match settings.load.quantize {
             _ if checkpoint.is_quantized() => "quantized".into(),
             Some(bits) => format!("{bits}-bit"),
+            None if task.is_some() => EncoderPlan::dtype(checkpoint, &settings)?.to_string(),
             None => settings.dtype_of(checkpoint)?.to_string(),
         };
         let details = ModelDetails { model_type: checkpoint.model_type(), precision, ..ModelDetails::default() };
-        Ok(Self { kind: Kind::Generate, share: 0, settings, details })
+        Ok(Self { task, share: 0, settings, details })
+    }
+
+    pub fn kind(&self) -> Kind {
+        match self.task {
+            None => Kind::Generate,
+            Some(EncoderTask::Embed) => Kind::Embed,
+            Some(EncoderTask::Rerank) => Kind::Rerank,
+        }
     }
 
     /// A model's own `memory_limit` is all that it gets.
     fn need(&self, checkpoint: &Checkpoint, limit: &SharedLimit) -> Result<Need> {
+        if let Some(task) = self.task {
+            let bytes = EncoderPlan::new(checkpoint, task, &self.settings)?.total();
+            return Ok(limit.fixed_need(bytes.min(self.settings.memory_limit.unwrap_or(usize::MAX))));
+        }
         match self.settings.memory_limit {
             Some(own) => Ok(limit.fixed_need(own)),
             None => limit.generator_need(checkpoint, &self.settings),
@@ -42,6 +58,13 @@ impl Allotment {
     fn within(mut self, checkpoint: &Checkpoint, limit: &SharedLimit, share: usize) -> Result<Self> {
         self.share = share;
         self.settings = limit.settings(&self.settings, share);
+        if let Some(task) = self.task {
+            let plan = EncoderPlan::new(checkpoint, task, &self.settings)?;
+            plan.check(&self.settings)?;
+            self.details.max_model_len = plan.info.max_tokens;
+            self.details.weight_bytes = plan.weights;
+            return Ok(self);
+        }
         let plan = MemoryPlan::new(checkpoint, &self.settings)?;
         plan.check(&self.settings)?;
         let longest = plan.longest_sequence();

@@ -3,6 +3,7 @@
 mod config;
 mod constraints;
 mod disk;
+mod encoder;
 mod handle;
 mod health;
 mod runner;
@@ -17,6 +18,7 @@ mod worker;
 
 pub use config::Config;
 pub use disk::DiskCache;
+pub use encoder::{BatchSize, EncoderEngine, EncoderRunner};
 pub use handle::Engine;
 pub use health::Health;
 pub use runner::{DraftRow, Drafting, Runner, SampleRow, StepError};

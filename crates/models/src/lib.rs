@@ -2,6 +2,7 @@
 
 mod config;
 mod decoder;
+mod encoders;
 mod families;
 mod layers;
 mod load;
@@ -11,6 +12,7 @@ mod weights;
 
 pub use config::Config;
 pub use decoder::{LanguageModel, ModelSpec};
+pub use encoders::{Encoder, EncoderPass, encoder_task, is_encoder_family, module_files};
 pub use families::{check_family, supported_families};
 pub use load::{LoadedModel, dry_run, export, load, load_matrix};
 pub use mtp::MtpHead;

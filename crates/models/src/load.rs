@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use tailrace_ops::{Matrix, Ops};
 
 use crate::{
-    Checkpoint, ExpertOffload, Export, Footprint, LanguageModel, LoadOptions, VisionTower, families,
+    Checkpoint, ExpertOffload, Export, Footprint, LanguageModel, LoadOptions, VisionTower, families, is_encoder_family,
     weights::{Loader, Weights},
 };
 
@@ -26,10 +26,7 @@ pub fn dry_run(checkpoint: &Checkpoint, ops: &Ops, options: &LoadOptions) -> Res
 
 pub fn load(checkpoint: &Checkpoint, ops: &Ops, options: &LoadOptions) -> Result<LoadedModel> {
     let loaded = build(Loader::new(checkpoint, ops, options, false))?;
-    if let [first, others @ ..] = &loaded.footprint.unexplained[..] {
-        let others = others.len();
-        tracing::warn!("the config has no use for the tensor {first} and {others} more, so answers may be wrong");
-    }
+    loaded.footprint.warn_of_unexplained();
     Ok(loaded)
 }
 
@@ -67,6 +64,10 @@ fn build(loader: Loader<'_>) -> Result<LoadedModel> {
     let LoadOptions { quantize, expert_slots, .. } = *loader.options;
     ensure!(quantize.is_none_or(|bits| bits == 4 || bits == 8), "weights can be quantised to 4 or 8 bits only");
     ensure!(expert_slots != Some(0), "offloaded experts need at least one slot");
+    ensure!(
+        !is_encoder_family(loader.checkpoint) || families::check_family(loader.checkpoint).is_ok(),
+        "this model embeds or reranks, and generates no text; run it with `tailrace serve`"
+    );
     let (decoder, tower) =
         tailrace_mlx::catch(|| families::build(&loader.checkpoint.config, &Weights::root(&loader)))??;
     loader.check_adapters(tower.is_some())?;

@@ -122,7 +122,7 @@ pub(crate) fn read_text(path: &Path) -> Result<Option<String>, LoadError> {
     }
 }
 
-fn read_json(path: &Path) -> Result<Value, LoadError> {
+pub(crate) fn read_json(path: &Path) -> Result<Value, LoadError> {
     parse_json(path, read_text(path)?)
 }
 

@@ -7,6 +7,7 @@ mod boundaries;
 mod chat;
 mod checkpoint;
 mod constrain;
+mod encoder;
 mod error;
 mod gguf;
 mod grammar;
@@ -23,6 +24,7 @@ mod text;
 mod truncation;
 
 pub use chat::{Chat, Detail, Ending, Image, Message, Part, ReasoningEffort, Role, Tool, ToolCall};
+pub use encoder::{EmbedInput, EncoderProcessor};
 pub use error::{LoadError, PromptError};
 pub use grammar::{GrammarConstraint, Unenforced};
 pub use images::{decode_base64, parse_data_url};

@@ -2,6 +2,7 @@
 
 mod actions;
 mod drafting;
+mod encoder;
 mod forward;
 mod load;
 mod logprobs;
@@ -19,6 +20,7 @@ mod tally;
 mod warm_up;
 
 pub use drafting::{DrafterKind, DrafterPlan, Speculation};
+pub use encoder::{EncoderModel, EncoderPlan};
 pub use load::release_memory;
 pub use memory::MemoryPlan;
 pub use pool::Demand;

@@ -27,7 +27,7 @@ const METAL_WORKSPACE_BYTES: usize = 512 * MIB;
 pub(crate) const CUDA_CONTEXT_BYTES: usize = 640 * MIB;
 const CUDA_GRAPH_LAYER_BYTES: usize = 64 << 10;
 /// cuBLASLt's workspace, attention's partial results, and a matrix dequantised for a long prompt.
-const CUDA_WORKSPACE_BYTES: usize = 384 * MIB;
+pub(crate) const CUDA_WORKSPACE_BYTES: usize = 384 * MIB;
 /// A model is refused unless one sequence of this length fits beside it.
 pub(crate) const FEWEST_ENTRIES: usize = 256;
 /// Offloaded experts leave room for this many entries, or for this share of the limit if that is more.
@@ -263,6 +263,13 @@ impl MemoryPlan {
         // With fewer than one token's experts, even decoding would go in waves.
         let slots = slots.max(self.footprint.experts_per_token);
         self.expert_slots = (slots < self.footprint.experts).then_some(slots);
+    }
+}
+
+/// MLX's pool on a CPU never evicts, so buffers of sizes that will not come back would fill it for good.
+pub(crate) fn empty_stale_pool(ops: &Ops, pool: usize) {
+    if (ops.device(), ops.form()) == (Device::Cpu, Form::Tuned) && ops.memory().pooled > pool / 8 * 7 {
+        tailrace_mlx::device::clear_pool();
     }
 }
 

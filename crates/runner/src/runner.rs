@@ -13,6 +13,7 @@ use crate::{
     actions::Caches,
     drafting::Drafters,
     forward::{Forward, ForwardOutput, LastSampled},
+    memory::empty_stale_pool,
     output::PendingOutput,
     sampling::Sampler,
     tally::Tally,
@@ -87,13 +88,6 @@ impl ModelRunner {
         (self.ops.device(), self.ops.form()) == (Device::Cpu, Form::Tuned)
     }
 
-    /// MLX's pool on a CPU never evicts, so buffers of sizes that will not come back would fill it for good.
-    fn empty_stale_pool(&self) {
-        if self.is_tuned_cpu() && self.ops.memory().pooled > self.plan.pool / 8 * 7 {
-            device::clear_pool();
-        }
-    }
-
     /// Turns whatever goes wrong in `work` into an error, and forgets the steps under way.
     fn guarded<T>(&mut self, work: impl FnOnce(&mut Self) -> T) -> Result<T, StepError> {
         tailrace_mlx::catch(|| work(self)).map_err(|error| {
@@ -126,7 +120,7 @@ impl Runner for ModelRunner {
     fn submit(&mut self, plan: &Plan) -> Result<(), StepError> {
         let submitted = self.guarded(|runner| {
             let exports = runner.caches.apply(&plan.actions, &runner.ops, runner.loaded.tower.as_ref());
-            runner.empty_stale_pool();
+            empty_stale_pool(&runner.ops, runner.plan.pool);
             runner.submitted = Some((runner.forward(plan), exports));
         });
         if submitted.is_err() {

@@ -4,7 +4,7 @@ use tailrace_mlx::{
     Dtype,
     device::{self, Device},
 };
-use tailrace_models::{Checkpoint, LoadOptions, dry_run};
+use tailrace_models::{Checkpoint, Footprint, LoadOptions, dry_run};
 use tailrace_ops::{Form, KvFormat, Ops};
 
 use crate::Speculation;
@@ -73,15 +73,23 @@ impl Settings {
         (self.shared_limit.is_some() && self.device == Device::Cpu).then_some(CPU_POOL_BYTES)
     }
 
-    /// In the portable form, if the tuned one lacks something that the model needs.
     pub(crate) fn ops(&self, checkpoint: &Checkpoint) -> anyhow::Result<Ops> {
         let dtype = self.dtype_of(checkpoint)?;
+        self.ops_for(dtype, |ops| Ok(dry_run(checkpoint, ops, &self.load_options())?.footprint))
+    }
+
+    /// In the portable form, if the tuned one lacks something that the model needs.
+    pub(crate) fn ops_for(
+        &self,
+        dtype: Dtype,
+        survey: impl FnOnce(&Ops) -> anyhow::Result<Footprint>,
+    ) -> anyhow::Result<Ops> {
         let ops = |form| tailrace_mlx::catch(|| Ops::new(self.device, form, dtype, self.threads));
         if self.device != Device::Cuda || self.form != Form::Tuned {
             return Ok(ops(self.form)?);
         }
         let portable = ops(Form::Portable)?;
-        let footprint = dry_run(checkpoint, &portable, &self.load_options())?.footprint;
+        let footprint = survey(&portable)?;
         if footprint.has_fine_scales {
             tracing::warn!(
                 "the tuned CUDA ops cannot read this checkpoint's f32 scales or groups of 16, so it runs in the slower portable form"

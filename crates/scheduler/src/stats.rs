@@ -22,6 +22,9 @@ pub struct Stats {
     /// Drafts that were verified, and those of them that became part of a reply.
     pub draft_tokens: u64,
     pub accepted_draft_tokens: u64,
+    /// These two count only in a model that embeds or reranks.
+    pub encoder_inputs: u64,
+    pub encoder_batches: u64,
     /// The scheduler sees no device, so the engine fills this in.
     pub memory: MemoryUse,
 }

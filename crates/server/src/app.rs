@@ -8,8 +8,8 @@ use std::{
 use tokio::sync::SetOnce;
 
 use crate::{
-    ApiError, Generator, Kind, Loaded, ModelStatus, ServerConfig, api::ResponseStore, blocking::BlockingPool,
-    budget::Budget, metrics, registry::Registry,
+    ApiError, Encoder, Generator, Kind, Loaded, ModelStatus, ServerConfig, api::ResponseStore, blocking::BlockingPool,
+    budget::Budget, metrics, pipeline::Ticket, registry::Registry,
 };
 
 const PARSER_THREADS: usize = 2;
@@ -55,6 +55,15 @@ impl App {
     pub async fn generator(&self, name: Option<&str>) -> Result<Generator, ApiError> {
         match self.started().await?.acquire(name, Kind::Generate).await? {
             (Loaded::Generator(generator), ticket) => Ok(generator.with_ticket(ticket)),
+            (Loaded::Encoder(_), _) => Err(ApiError::internal("the model generates no text")),
+        }
+    }
+
+    /// Waits for the model's load. It stays loaded while the ticket lives.
+    pub async fn encoder(&self, name: Option<&str>, kind: Kind) -> Result<(Encoder, Ticket), ApiError> {
+        match self.started().await?.acquire(name, kind).await? {
+            (Loaded::Encoder(encoder), ticket) => Ok((encoder, ticket)),
+            (Loaded::Generator(_), _) => Err(ApiError::internal("the model only generates text")),
         }
     }
 

@@ -16,7 +16,7 @@ use crate::{ApiError, app::App, blocking::Length, budget::Share, json};
 /// Below this, parsing is quicker than a trip to another thread.
 const INLINE_BYTES: usize = 16 * 1024;
 /// An empty list counts as absent, except in these, which are the input itself.
-const INPUTS: [&str; 4] = ["messages", "input", "prompt", "tokens"];
+const INPUTS: [&str; 5] = ["messages", "input", "prompt", "tokens", "documents"];
 /// Objects whose members are options too.
 const OPTION_GROUPS: [&str; 8] = [
     "stream_options",

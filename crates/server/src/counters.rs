@@ -18,6 +18,8 @@ const COUNTERS: &[Counter] = &[
     ("cached_tokens", "Prompt tokens served by the prefix cache", |it| it.cached_tokens),
     ("disk_cached_tokens", "Those of them that came from the disk cache", |it| it.restored_tokens),
     ("trimmed_tokens", "Tokens dropped to keep a cache under its cap", |it| it.trimmed_tokens),
+    ("encoder_inputs", "Texts embedded, and documents ranked", |it| it.encoder_inputs),
+    ("encoder_batches", "The batches that they were packed into", |it| it.encoder_batches),
     ("preemptions", "Sequences preempted", |it| it.preemptions),
 ];
 

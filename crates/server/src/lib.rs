@@ -22,7 +22,7 @@ pub use config::ServerConfig;
 pub use error::ApiError;
 pub use http::serve;
 pub use pipeline::{
-    CacheMiss, ChatInput, Finish, Generation, Generator, GeneratorConfig, Input, LogprobEntry, Options, RawPrompt,
-    SamplingOptions, Update, Usage,
+    CacheMiss, ChatInput, Encoder, Finish, Generation, Generator, GeneratorConfig, Input, LogprobEntry, Options,
+    RawPrompt, SamplingOptions, Update, Usage,
 };
 pub use registry::{Catalog, Kind, Loaded, Loader, ModelDetails, ModelSpec, ModelState, ModelStatus};

@@ -43,9 +43,13 @@ impl Inspect {
         if models.len() > 1 {
             return self.print_shares(&models);
         }
+        let checkpoint = models[0].model.describe()?;
+        if models[0].model.encoder_task(&checkpoint)?.is_some() {
+            return self.print_shares(&models);
+        }
         self.model = models.remove(0).model;
         let settings = self.model.runner_settings()?;
-        let plan = MemoryPlan::new(&self.model.describe()?, &settings)?;
+        let plan = MemoryPlan::new(&checkpoint, &settings)?;
         let verdict = plan.check(&settings);
         let longest = plan.longest_sequence().min(self.model.max_model_len.unwrap_or(usize::MAX));
         let context = self.context.unwrap_or(USUAL_CONTEXT.min(longest));
@@ -135,7 +139,7 @@ impl Inspect {
         if self.json {
             let models = rows.iter().map(|(name, allotment)| match allotment {
                 Ok(it) => json!({
-                    "name": name, "fits": true, "kind": it.kind, "share": it.share,
+                    "name": name, "fits": true, "kind": it.kind(), "share": it.share,
                     "weights": it.details.weight_bytes, "longest_context": it.details.max_model_len,
                 }),
                 Err(error) => json!({"name": name, "fits": false, "error": format!("{error:#}")}),

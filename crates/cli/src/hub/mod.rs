@@ -19,7 +19,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use tailrace_models::{Checkpoint, Header, check_family, shard_names};
+use tailrace_models::{Checkpoint, Header, check_family, is_encoder_family, module_files, shard_names};
 
 use cache::Cache;
 pub use environment::expand_home;
@@ -32,13 +32,16 @@ pub use removal::Removal;
 
 const CONFIG: &str = "config.json";
 const INDEX: &str = "model.safetensors.index.json";
+/// sentence-transformers' list of modules, which names further files.
+const MODULES: &str = "modules.json";
 const TOKENIZER: &str = "tokenizer.json";
 /// Fetched only in place of [`TOKENIZER`].
 const TEKKEN: &str = "tekken.json";
 /// Every other file but the weights that loading may read.
-const SMALL_FILES: [&str; 11] = [
+const SMALL_FILES: [&str; 12] = [
     CONFIG,
     INDEX,
+    MODULES,
     TOKENIZER,
     "additional_chat_templates/tool_use.jinja",
     "chat_template.jinja",
@@ -141,7 +144,8 @@ impl HubModel {
     fn knows_every_small_file(&self) -> bool {
         let Some(commit) = self.cache.commit() else { return false };
         let folder = self.cache.snapshot(&commit);
-        SMALL_FILES.iter().all(|name| folder.join(name).is_file() || self.cache.is_known_absent(&commit, name))
+        let is_known = |name: &String| folder.join(name).is_file() || self.cache.is_known_absent(&commit, name);
+        small_files(&folder).is_ok_and(|names| names.iter().all(is_known))
     }
 
     fn connect(&self) -> Result<Remote> {
@@ -166,7 +170,10 @@ impl HubModel {
         );
         transfer::download(remote, &self.cache, &[CONFIG])?;
         let folder = self.cache.snapshot(&remote.commit);
-        check_family(&Checkpoint::random(&folder)?)?;
+        let checkpoint = Checkpoint::random(&folder)?;
+        if !is_encoder_family(&checkpoint) {
+            check_family(&checkpoint)?;
+        }
         // An older copy stays in use until the newer one is whole.
         if self.cache.commit().is_none() {
             self.cache.set_commit(&remote.commit)?;
@@ -192,7 +199,11 @@ impl HubModel {
             remote.has(TOKENIZER) || remote.has(TEKKEN),
             "it has no {TOKENIZER} or {TEKKEN}; load and save its tokenizer with transformers to get one"
         );
-        let (present, absent): (Vec<_>, Vec<_>) = SMALL_FILES.into_iter().partition(|name| remote.has(name));
+        if remote.has(MODULES) {
+            transfer::download(&remote, &self.cache, &[MODULES])?;
+        }
+        let small_files = small_files(&folder)?;
+        let (present, absent): (Vec<_>, Vec<_>) = small_files.iter().map(String::as_str).partition(|it| remote.has(it));
         let tekken = (!remote.has(TOKENIZER)).then_some(TEKKEN);
         let wanted: Vec<&str> = present.into_iter().chain(tekken).chain(shards.iter().map(String::as_str)).collect();
         transfer::download(&remote, &self.cache, &wanted)?;
@@ -222,6 +233,10 @@ impl HubModel {
         });
         Checkpoint::from_headers(&folder, headers.collect::<Result<_>>()?)
     }
+}
+
+fn small_files(folder: &Path) -> Result<Vec<String>> {
+    Ok(SMALL_FILES.into_iter().map(String::from).chain(module_files(folder)?).collect())
 }
 
 fn has_tokenizer(folder: &Path) -> bool {

@@ -1,5 +1,6 @@
 //! The engine's threads and channels, on the scripted runner.
 
+mod encoder;
 mod health;
 mod requests;
 mod sharing;

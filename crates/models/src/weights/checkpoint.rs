@@ -48,7 +48,7 @@ pub struct Checkpoint {
     pub(super) metadata_digest: Option<blake3::Hash>,
     /// `None` makes up whichever tensors are asked for.
     pub(crate) tensors: Option<BTreeMap<String, Tensor>>,
-    pub(super) adapters: Vec<Arc<Adapter>>,
+    pub(crate) adapters: Vec<Arc<Adapter>>,
 }
 
 /// The JSON at the start of a safetensors file.
@@ -134,6 +134,10 @@ impl Checkpoint {
             Dtype::Bf16 => Dtype::F16,
             dtype => dtype,
         }
+    }
+
+    pub(crate) fn is_gguf(&self) -> bool {
+        self.metadata_digest.is_some()
     }
 
     /// The precision that most of its floats are stored in.

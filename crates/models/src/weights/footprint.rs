@@ -42,6 +42,13 @@ impl Footprint {
         self.resident + self.expert_slot * expert_slots.unwrap_or(self.experts)
     }
 
+    pub(crate) fn warn_of_unexplained(&self) {
+        if let [first, others @ ..] = &self.unexplained[..] {
+            let others = others.len();
+            tracing::warn!("the config has no use for the tensor {first} and {others} more, so answers may be wrong");
+        }
+    }
+
     /// Bytes of weights that decoding one token reads.
     pub fn read_per_token(&self) -> usize {
         self.weights(Some(self.experts_per_token)) - self.lookup_only - self.tower

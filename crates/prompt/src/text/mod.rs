@@ -2,6 +2,7 @@
 
 mod detokenizer;
 mod literal;
+mod plain;
 mod tekken;
 mod tokenizer;
 mod vocabulary;
@@ -9,6 +10,7 @@ mod windows;
 
 pub(crate) use detokenizer::Detokenizer;
 pub(crate) use literal::{BREAK, Literals, unescape};
+pub(crate) use plain::{Frame, Opening, PlainTokenizer};
 pub(crate) use tokenizer::Tokenizer;
 pub(crate) use vocabulary::Vocabulary;
 pub(crate) use windows::Encoded;

@@ -61,12 +61,8 @@ impl Tokenizer {
         Self::new(tokenizers::Tokenizer::from_bytes(json)?)
     }
 
-    fn new(mut inner: tokenizers::Tokenizer) -> tokenizers::Result<Self> {
-        inner.with_padding(None).with_truncation(None)?;
-        // The library's cache of words can grow to 60 MB in each thread.
-        let mut model = inner.get_model().clone();
-        model.resize_cache(0);
-        inner.with_model(model);
+    fn new(inner: tokenizers::Tokenizer) -> tokenizers::Result<Self> {
+        let inner = without_extras(inner)?;
         let sample = tokenizers::Encoding::from_tokens(vec![tokenizers::Token::new(!0, String::new(), (0, 0))], 0);
         let framed = inner.post_process(sample, None, true)?;
         let mut sides = framed.get_ids().split(|&id| id == !0).map(<[_]>::to_vec);
@@ -120,4 +116,14 @@ impl Tokenizer {
         let ends = encoding.get_offsets().iter().map(|span| span.1).collect();
         Ok(Encoded { tokens: encoding.get_ids().to_vec(), ends })
     }
+}
+
+/// With no padding, truncation or cache.
+pub(super) fn without_extras(mut inner: tokenizers::Tokenizer) -> tokenizers::Result<tokenizers::Tokenizer> {
+    inner.with_padding(None).with_truncation(None)?;
+    // The library's cache of words can grow to 60 MB in each thread.
+    let mut model = inner.get_model().clone();
+    model.resize_cache(0);
+    inner.with_model(model);
+    Ok(inner)
 }

@@ -3,6 +3,7 @@
 mod chat;
 mod completions;
 mod custom_tools;
+mod encoders;
 mod envelope;
 mod fields;
 mod format;
@@ -48,6 +49,10 @@ pub(crate) fn routes() -> Router<Arc<App>> {
         .route("/v1/responses/{id}/input_items", get(responses::stored::input_items))
         .route("/v1/messages", post(messages::create))
         .route("/v1/messages/count_tokens", post(messages::count_tokens))
+        .route("/v1/embeddings", post(encoders::embeddings::create))
+        .route("/v1/rerank", post(encoders::rerank::create))
+        .route("/v2/rerank", post(encoders::rerank::create))
+        .route("/rerank", post(encoders::rerank::create))
         .route("/v1/models", get(status::models))
         .route("/v1/models/{*model}", get(status::model))
         .route("/infill", post(infill::create))

@@ -12,6 +12,11 @@ use super::{
         request::{ChatFields, ChatOptions},
     },
     completions::{CompletionFields, TextChoice},
+    encoders::{
+        TruncationFields,
+        embeddings::{EmbeddingFields, EmbeddingList},
+        rerank::{Ranking, RerankFields},
+    },
     envelope::Envelope,
     format::FormatFields,
     infill::{Infill, InfillFields},
@@ -82,6 +87,9 @@ fn build() -> Value {
     let chat = [of!(ChatFields), of!(ChatOptions), common.clone(), of!(FormatFields)];
     let completion = [of!(CompletionFields), common.clone(), of!(FormatFields)];
     let message = [of!(MessageFields), of!(MessageOptions)];
+    let embedding = json!({"allOf": [of!(EmbeddingFields), of!(TruncationFields)]});
+    let rerank = json!({"allOf": [of!(RerankFields), of!(TruncationFields)]});
+    let rerank = post("Rank documents by their relevance to a query", rerank, of!(Ranking));
     let text_or_chat = json!({"anyOf": [of!(TextToTokenize), of!(ChatFields)]});
     let text = json!({"application/openmetrics-text": {"schema": {"type": "string"}}});
     let mut paths = Map::from_iter(
@@ -97,6 +105,10 @@ fn build() -> Value {
             ("/v1/responses/{id}/input_items", get("List what a stored response answered", of!(ItemList))),
             ("/v1/messages", generate("Anthropic's Messages API", &message, of!(MessageObject))),
             ("/v1/messages/count_tokens", post("Count a prompt's tokens", of!(MessageFields).into(), of!(TokenCount))),
+            ("/v1/embeddings", post("Embed texts or tokens", embedding, of!(EmbeddingList))),
+            ("/v1/rerank", rerank.clone()),
+            ("/v2/rerank", rerank.clone()),
+            ("/rerank", rerank),
             ("/v1/models", get("List the models", of!(ModelList))),
             ("/v1/models/{model}", get("Describe a model", of!(ModelCard))),
             ("/infill", generate("Write what goes between two texts", &[of!(InfillFields), common], of!(Infill))),

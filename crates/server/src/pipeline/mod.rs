@@ -3,6 +3,7 @@
 mod attachments;
 mod chat_input;
 mod config;
+mod encoder;
 mod fetch;
 mod generation;
 mod generator;
@@ -19,6 +20,8 @@ mod ticket;
 pub use chat_input::ChatInput;
 pub(crate) use chat_input::{Content, ImageSource};
 pub use config::GeneratorConfig;
+pub use encoder::Encoder;
+pub(crate) use encoder::{EmbedRequest, Encoded, PromptChoice, RerankRequest, Truncate};
 pub use generation::Generation;
 pub use generator::Generator;
 pub use input::{Input, RawPrompt};

@@ -7,7 +7,7 @@ use serde::Serialize;
 use tailrace_engine::{Lease, Stats, Worker};
 use tailrace_types::AdapterId;
 
-use crate::Generator;
+use crate::{Encoder, Generator};
 
 pub struct Catalog {
     /// The thread that every model loads on.
@@ -89,6 +89,7 @@ pub struct ModelDetails {
 #[derive(Clone)]
 pub enum Loaded {
     Generator(Generator),
+    Encoder(Encoder),
 }
 
 /// Reads a model's figures, without keeping its tokenizer in memory.
@@ -98,6 +99,7 @@ impl Loaded {
     pub(super) fn lease(&self) -> &Lease {
         match self {
             Self::Generator(generator) => generator.engine().lease(),
+            Self::Encoder(encoder) => encoder.engine().lease(),
         }
     }
 
@@ -105,6 +107,10 @@ impl Loaded {
         match self {
             Self::Generator(generator) => {
                 let engine = generator.engine().clone();
+                Box::new(move || engine.stats())
+            }
+            Self::Encoder(encoder) => {
+                let engine = encoder.engine().clone();
                 Box::new(move || engine.stats())
             }
         }
@@ -123,6 +129,7 @@ impl Loaded {
                     details.takes_images = limits.model().takes_images;
                 }
             }
+            Self::Encoder(encoder) => details.max_model_len = encoder.engine().info().max_tokens,
         }
     }
 }
