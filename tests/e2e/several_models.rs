@@ -1,6 +1,6 @@
 //! Several models under one limit.
 
-use std::{fs, process::Command};
+use std::{fs, process::Command, thread, time::Duration};
 
 use serde_json::{Value, json};
 use tempfile::TempDir;
@@ -54,6 +54,20 @@ fn a_table_has_its_own_name_and_settings_and_inherits_the_rest() {
     let (mixtral, qwen) = (model("mixtral"), model("qwen3"));
     let flags = ["-m", "x", "-m", &mixtral, "--add-model", &qwen, "--add-model", &qwen];
     assert_eq!(each(&inspect(&flags), "name"), json!(["mine", "first", "short", "unlimited", qwen]));
+}
+
+#[test]
+fn an_unloaded_model_leaves_its_prefixes_in_the_disk_cache() {
+    let cache = TempDir::new().unwrap();
+    let flags = ["--idle-timeout", "50ms", "--disk-cache", cache.path().to_str().unwrap()];
+    let server = Server::start(&model("llama"), &flags);
+    let request = json!({"prompt": Vec::from_iter(1..=200), "max_tokens": 1});
+    let cached = || server.post("/v1/completions", &request)["usage"]["prompt_tokens_details"]["cached_tokens"].take();
+    assert_eq!(cached(), 0);
+    while server.metric("model_loaded") > 0.0 {
+        thread::sleep(Duration::from_millis(10));
+    }
+    assert!(cached().as_u64().unwrap() >= 192 && server.metric("disk_cached_tokens_total") >= 192.0);
 }
 
 #[test]

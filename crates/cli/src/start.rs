@@ -141,9 +141,14 @@ impl ModelArgs {
         })
     }
 
-    fn open_disk_cache(&self, path: &Path, bytes: usize, checkpoint: &Checkpoint) -> Result<DiskCache> {
+    fn open_disk_cache(
+        &self,
+        path: &Path,
+        bytes: usize,
+        checkpoint: &Checkpoint,
+        settings: &Settings,
+    ) -> Result<DiskCache> {
         ensure!(self.prefix_cache_size != Some(0), "--disk-cache needs the prefix cache, but --prefix-cache-size is 0");
-        let settings = self.runner_settings()?;
         let dtype = settings.dtype_of(checkpoint)?;
         // Searching for scales gives other weights than plain rounding to the same bits, so the key names the method.
         let method = if self.quantize == Some(4) { " searched" } else { "" };
@@ -173,7 +178,7 @@ impl ModelArgs {
         prompts: &PromptArgs,
         progress_interval: Duration,
     ) -> Result<Generator> {
-        let open = |path| self.open_disk_cache(path, prompts.disk_cache_size, &checkpoint);
+        let open = |path| self.open_disk_cache(path, prompts.disk_cache_size, &checkpoint, &placement.settings);
         let disk = prompts.disk_cache.as_deref().map(open).transpose()?;
         let engine = self.engine_at(placement, checkpoint, disk, |_| {});
         let config = GeneratorConfig {

@@ -59,8 +59,10 @@ impl SharedLimit {
     /// From the headers alone.
     pub fn generator_need(&self, checkpoint: &Checkpoint, settings: &Settings) -> Result<Need> {
         let max_sequences = settings.max_sequences.or(Some(USUAL_SEQUENCES));
-        let bytes_for = |limit, tokens: usize| {
-            let plan = MemoryPlan::new(checkpoint, &Settings { max_sequences, ..self.settings(settings, limit) })?;
+        let ops = settings.ops(checkpoint)?;
+        let bytes_for = |share, tokens: usize| {
+            let plan =
+                MemoryPlan::with_ops(checkpoint, &Settings { max_sequences, ..self.settings(settings, share) }, &ops)?;
             let needed = plan.limit_for(1, tokens.min(plan.demand.context_length)).unwrap_or(HIGHEST_LIMIT);
             anyhow::Ok(needed.saturating_sub(self.common))
         };

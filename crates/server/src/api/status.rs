@@ -117,7 +117,12 @@ pub(super) async fn health(State(app): AppState) -> Result<Json<Healthy>, ApiErr
 }
 
 pub(super) async fn metrics(State(app): AppState) -> impl IntoResponse {
-    let models = app.registry.get().map_or_else(|| vec![Figures::default()], |registry| registry.figures());
+    // Until the start has ended, the only request that the registry knows of is the server's own.
+    let models = app
+        .load_ended
+        .get()
+        .and(app.registry.get())
+        .map_or_else(|| vec![Figures::default()], |registry| registry.figures());
     ([(header::CONTENT_TYPE, metrics::CONTENT_TYPE)], metrics::render(&app.responses, &models))
 }
 
