@@ -212,7 +212,7 @@ fn inspect_reads_headers_alone() {
 #[test]
 fn a_model_that_cannot_be_loaded_is_refused_before_its_weights() {
     for (config, cause) in [
-        (json!({ "model_type": "bert" }), "\"bert\" is unknown"),
+        (json!({ "model_type": "opt" }), "\"opt\" is unknown"),
         (json!({ "model_type": "idefics3", "text_config": { "model_type": "opt" } }), "\"opt\" is unknown"),
         (json!({ "model_type": "llama", "quantization_config": { "quant_method": "hqq" } }), "\"hqq\""),
     ] {
@@ -337,6 +337,15 @@ fn a_huge_file_is_asked_for_in_ranges_and_a_refusal_names_xet() {
     user.hub.state().huge_size = Some(60_000_000_000);
     fails_saying(&mut user.run("download", ID), &["400", "Xet", "hf download acme/tiny model.safetensors"]);
     assert_eq!(user.hub.reads_of(WEIGHTS), [Some([0, 9_999_999_999])]);
+}
+
+#[test]
+fn a_socks_proxy_carries_every_request() {
+    let user = User::new();
+    let proxy = user.hub.endpoint.replace("http", "socks5");
+    succeeds(user.run("download", ID).env("HTTP_PROXY", proxy).env_remove("NO_PROXY").env_remove("no_proxy"));
+    let state = user.hub.state();
+    assert_eq!(state.tunnels, state.requests);
 }
 
 #[test]

@@ -3,7 +3,7 @@
 use std::{
     collections::BTreeMap,
     fs,
-    io::{BufRead, BufReader, Write},
+    io::{BufRead, BufReader, Read, Write},
     net::{TcpListener, TcpStream},
     sync::{Arc, Mutex, MutexGuard},
     thread,
@@ -34,6 +34,8 @@ pub struct State {
     /// Those of all requests.
     pub tokens: Vec<String>,
     pub requests: usize,
+    /// Connections on which it played a SOCKS proxy first.
+    pub tunnels: usize,
     /// Each file that was asked for, and the range.
     pub reads: Vec<(String, Option<[usize; 2]>)>,
 }
@@ -73,7 +75,20 @@ fn hex(algorithm: &'static digest::Algorithm, bytes: &[u8]) -> String {
     digest::digest(algorithm, bytes).as_ref().iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
+/// SOCKS 5, with no password, to an IPv4 address.
+fn accept_tunnel(socket: &mut TcpStream) {
+    socket.read_exact(&mut [0; 3]).unwrap();
+    socket.write_all(&[5, 0]).unwrap();
+    socket.read_exact(&mut [0; 10]).unwrap();
+    socket.write_all(&[5, 0, 0, 1, 0, 0, 0, 0, 0, 0]).unwrap();
+}
+
 fn answer(mut socket: TcpStream, state: &Mutex<State>) {
+    let mut first = [0];
+    if socket.peek(&mut first).is_ok() && first == [5] {
+        state.lock().unwrap().tunnels += 1;
+        accept_tunnel(&mut socket);
+    }
     let lines = BufReader::new(&socket).lines().map_while(Result::ok);
     let head: Vec<String> = lines.take_while(|line| !line.is_empty()).collect();
     let Some(path) = head.first().and_then(|line| line.split(' ').nth(1)) else { return };

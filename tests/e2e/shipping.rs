@@ -1,5 +1,9 @@
 //! What goes out with the binary: its version, its completions and the dashboard.
 
+#[allow(dead_code, reason = "the build script uses the rest")]
+#[path = "../../build/package.rs"]
+mod package;
+
 use serde_json::{Value, json};
 
 use crate::harness::{Server, fails_saying, model, succeeds, tailrace};
@@ -15,6 +19,26 @@ fn the_version_names_mlx_and_the_device() {
         format!("tailrace {} ({backend})\n", env!("CARGO_PKG_VERSION"))
     );
     fails_saying(&mut tailrace(&[]), &["Usage", "serve"]);
+}
+
+#[test]
+fn the_build_takes_the_mlx_package_that_the_driver_can_run() {
+    for (backend, driver, expected) in [
+        (None, None, "mlx-cpu"),
+        (None, Some(12020), "mlx-cpu"),
+        (None, Some(12040), "mlx-cuda-12"),
+        (None, Some(12090), "mlx-cuda-12"),
+        (None, Some(13000), "mlx-cuda-13"),
+        (Some("cuda"), None, "mlx-cuda-13"),
+        (Some("cuda"), Some(12080), "mlx-cuda-12"),
+        (Some("cuda12"), Some(13000), "mlx-cuda-12"),
+        (Some("cuda13"), Some(12080), "mlx-cuda-13"),
+        (Some("cpu"), Some(13000), "mlx-cpu"),
+    ] {
+        assert_eq!(package::choose(backend, false, driver).unwrap().name, expected, "{backend:?} {driver:?}");
+    }
+    assert_eq!(package::choose(None, true, None).unwrap().name, "mlx-metal");
+    assert!(package::choose(Some("rocm"), false, None).is_err());
 }
 
 #[test]
