@@ -1,7 +1,7 @@
 //! The pool itself: copies, trims, the 8-bit format, and what it costs in memory.
 
-use tailrace_mlx::{Dtype, catch, device::Device};
-use tailrace_ops::{Attention, BatchSequence, Form, KvCache, KvFormat, LayerCacheSpec, Ops, Projections};
+use tailrace_mlx::{Dtype, catch};
+use tailrace_ops::{Attention, BatchSequence, KvCache, KvFormat, LayerCacheSpec, Projections};
 use tailrace_types::{BLOCK_SIZE, BlockId, LayerGroup, NO_BLOCK, PoolSize, Trim, Unit};
 
 use crate::{
@@ -167,6 +167,9 @@ fn the_portable_form_updates_in_place_and_slices_a_lone_sequence() {
 #[test]
 #[cfg(target_os = "linux")]
 fn on_a_cpu_only_blocks_that_were_written_are_resident() {
+    use tailrace_mlx::device::Device;
+    use tailrace_ops::{Form, Ops};
+
     use std::{fs::File, os::unix::fs::FileExt};
 
     const PAGE: usize = 4096;
