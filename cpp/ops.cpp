@@ -134,19 +134,26 @@ std::unique_ptr<RawList> quantize(const Raw& a, int32_t group, int32_t bits) {
   return std::make_unique<RawList>(mx::quantize(a, group, bits));
 }
 
+// Without biases the codes are floats, and their widths tell the modes apart.
+static std::string mode_of(const RawList& quantized, int32_t group, int32_t bits) {
+  return quantized.size() == 3 ? "affine" : bits == 8 ? "mxfp8" : group == 16 ? "nvfp4" : "mxfp4";
+}
+
 Handle dequantize(const RawList& quantized, int32_t group, int32_t bits) {
-  return own(mx::dequantize(quantized.at(0), quantized.at(1), quantized.at(2), group, bits));
+  return own(mx::dequantize(
+      quantized.at(0), quantized.at(1), optional_item(quantized, 2), group, bits, mode_of(quantized, group, bits)));
 }
 
 Handle quantized_matmul(const Raw& a, const RawList& quantized, int32_t group, int32_t bits) {
-  return own(mx::quantized_matmul(a, quantized.at(0), quantized.at(1), quantized.at(2), true, group, bits));
+  return own(mx::quantized_matmul(
+      a, quantized.at(0), quantized.at(1), optional_item(quantized, 2), true, group, bits, mode_of(quantized, group, bits)));
 }
 
 Handle gather_quantized_matmul(
     const Raw& a, const RawList& quantized, int32_t group, int32_t bits, const Raw& indices, bool sorted) {
   return own(mx::gather_qmm(
-      a, quantized.at(0), quantized.at(1), quantized.at(2), std::nullopt, indices, true, group, bits, "affine", std::nullopt,
-      sorted));
+      a, quantized.at(0), quantized.at(1), optional_item(quantized, 2), std::nullopt, indices, true, group, bits,
+      mode_of(quantized, group, bits), std::nullopt, sorted));
 }
 
 Handle normalize(const Raw& a, bool centered, const RawList& weight_and_bias, float eps) {

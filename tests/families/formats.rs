@@ -10,15 +10,18 @@ use ring::digest::{SHA256, digest};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tailrace_mlx::{Array, Dtype, device::Device};
-use tailrace_models::{Checkpoint, LoadOptions, load_matrix};
-use tailrace_ops::{Form, Ops, Storage};
+use tailrace_models::{Checkpoint, LoadOptions, load, load_matrix};
+use tailrace_ops::{Batch, Form, KvCache, KvFormat, Matrix, Ops, Storage, Token};
 use tailrace_runner::Settings;
 use tailrace_types::TokenId;
+use tempfile::TempDir;
 
 use crate::{
     harness::{Running, assert_close, edited, fixture, fixtures_folder, plan, portable, read_json, settings},
     loading::{assert_refused, assert_still_right, edit_header},
 };
+
+const DTYPES: [Dtype; 3] = [Dtype::F32, Dtype::F16, Dtype::Bf16];
 
 #[derive(Deserialize)]
 struct Reference {
@@ -50,8 +53,9 @@ pub fn each_folder(parent: &Path, fewest: usize, check: impl Fn(&Path)) {
 /// `tolerance` is for f32. In the checkpoint's own 16 bits, rounding may move a router, so the median is judged.
 pub fn check_logprobs(model: &Path, reference: &Path, tolerance: f32) {
     let reference: Reference = read_json(reference);
-    for settings in [settings(), portable()] {
-        for dtype in [Some(Dtype::F32), None] {
+    let widened = Settings { load: LoadOptions { widens_blocks: true, ..LoadOptions::default() }, ..settings() };
+    for (settings, dtypes) in [(settings(), 0..2), (portable(), 0..2), (widened, 1..2)] {
+        for &dtype in &[Some(Dtype::F32), None][dtypes] {
             let settings = Settings { dtype, ..settings.clone() };
             let footprint = plan(model, &settings).footprint;
             assert_eq!(footprint.unexplained, [""; 0]);
@@ -75,18 +79,34 @@ pub fn check_logprobs(model: &Path, reference: &Path, tolerance: f32) {
 pub fn check_weights(model: &Path, reference: &Path) {
     let checkpoint = Checkpoint::open(model).unwrap();
     for (module, expected) in read_json::<Reference>(reference).matrices {
-        for dtype in [Dtype::F32, Dtype::F16, Dtype::Bf16] {
-            let ops = Ops::new(Device::best(), Form::Portable, dtype, 1);
-            let storage =
-                load_matrix(&checkpoint, &ops, &LoadOptions::default(), &module, &expected.shape).unwrap().storage;
-            if dtype == Dtype::F32 || matches!(storage, Storage::Quantized(_)) {
-                // Adding zero turns -0 into 0.
-                let bytes: Vec<u8> = values(&storage).into_iter().flat_map(|it| (it + 0.0).to_le_bytes()).collect();
-                let hex: String = digest(&SHA256, &bytes).as_ref().iter().map(|byte| format!("{byte:02x}")).collect();
-                assert_eq!(hex, expected.sha256, "{module} in {dtype}");
-            }
+        let forms = [(Form::Portable, true), (Form::Portable, false), (Form::Tuned, false)];
+        for (dtype, (form, widens_blocks)) in DTYPES.into_iter().flat_map(|dtype| forms.map(|form| (dtype, form))) {
+            let ops = Ops::new(if form == Form::Tuned { Device::Cpu } else { Device::best() }, form, dtype, 1);
+            let options = LoadOptions { widens_blocks, ..LoadOptions::default() };
+            let matrix = load_matrix(&checkpoint, &ops, &options, &module, &expected.shape).unwrap();
+            let values = match &matrix.storage {
+                Storage::Dense(_) if dtype != Dtype::F32 => continue,
+                _ if form == Form::Tuned => embedded(&ops, &matrix),
+                Storage::BlockScaled(_) if dtype != Dtype::F32 => continue,
+                Storage::BlockScaled(_) => embedded(&ops, &matrix),
+                storage => values(storage),
+            };
+            // Adding zero turns -0 into 0.
+            let bytes: Vec<u8> = values.into_iter().flat_map(|it| (it + 0.0).to_le_bytes()).collect();
+            let hex: String = digest(&SHA256, &bytes).as_ref().iter().map(|byte| format!("{byte:02x}")).collect();
+            assert_eq!(hex, expected.sha256, "{module} in {dtype}, {form:?}, widened: {widens_blocks}");
         }
     }
+}
+
+/// Every row, as the ops read it.
+fn embedded(ops: &Ops, matrix: &Matrix) -> Vec<f32> {
+    let mut cache = KvCache::new(ops, &[], KvFormat::Float, Default::default());
+    let tokens = (0..matrix.rows() as u32).map(Token::Id).collect();
+    floats(
+        &ops.embed(matrix, 1.0, &Batch { tokens, positions: vec![[0; 3]; matrix.rows()], ..Batch::new(&mut cache) })
+            .to_array(),
+    )
 }
 
 fn floats(array: &Array) -> Vec<f32> {
@@ -97,6 +117,7 @@ fn values(storage: &Storage) -> Vec<f32> {
     let matrix = match storage {
         Storage::Dense(array) => return floats(array),
         Storage::Quantized(matrix) => matrix,
+        Storage::BlockScaled(_) => panic!("only the ops read blocks"),
     };
     let words = matrix.words.to_vec::<u32>();
     let [scales, biases] = [&matrix.scales, &matrix.biases].map(floats);
@@ -108,12 +129,12 @@ fn values(storage: &Storage) -> Vec<f32> {
 
 #[test]
 fn every_format_gives_its_own_tools_weights() {
-    each_folder(&folder(""), 6, |folder| check_weights(folder, &folder.join("reference.json")));
+    each_folder(&folder(""), 9, |folder| check_weights(folder, &folder.join("reference.json")));
 }
 
 #[test]
 fn every_format_runs_as_transformers_runs_those_weights() {
-    each_folder(&folder(""), 6, |folder| check_logprobs(folder, &folder.join("reference.json"), 0.001));
+    each_folder(&folder(""), 9, |folder| check_logprobs(folder, &folder.join("reference.json"), 0.001));
 }
 
 #[test]
@@ -122,6 +143,39 @@ fn scales_are_widened_only_where_16_bits_would_round_them() {
         |name, dtype| plan(&folder(name), &Settings { dtype, ..portable() }).footprint.has_fine_scales;
     assert!(!has_fine_scales("gptq-symmetric", None));
     assert!(has_fine_scales("gptq-symmetric", Some(Dtype::Bf16)) && has_fine_scales("awq", None));
+}
+
+#[test]
+fn fp8_and_fp4_stay_as_small_as_they_are_stored() {
+    let on_cpu = Settings { device: Device::Cpu, dtype: None, ..settings() };
+    // The matrices have 30,720 weights in 448 rows. The embeddings and the norms take 4,864 bytes.
+    let weights = |name| plan(&folder(name), &on_cpu).footprint.resident - 4864;
+    // An f32 for each row of q, k, gate and up, for each 32 weights of v and o, and for three in each row of down.
+    assert_eq!(weights("compressed-tensors-fp8"), 30_720 + 4 * (288 + 192 + 192));
+    // NVFP4 in q, k, up and down: 18,432 weights in 256 rows. The rest is MXFP4.
+    assert_eq!(weights("fp4"), 30_720 / 2 + 18_432 / 16 + 4 * 256 + 12_288 / 32);
+}
+
+#[test]
+fn a_nan_among_fp8_weights_is_refused() {
+    let name = "model.layers.0.mlp.up_proj.weight";
+    let copy = with_first_byte("compressed-tensors-fp8", name, 0xff);
+    let ops = Ops::new(Device::Cpu, Form::Tuned, Dtype::Bf16, 1);
+    let error = load(&Checkpoint::open(copy.path()).unwrap(), &ops, &LoadOptions::default()).err().unwrap();
+    assert!(format!("{error:#}").contains(&format!("{name} holds NaN")), "{error:#}");
+}
+
+/// A copy of a fixture, with one byte of a tensor changed.
+fn with_first_byte(fixture: &str, tensor: &str, byte: u8) -> TempDir {
+    let copy = edited(&folder(fixture), |_| {});
+    let mut start = 0;
+    edit_header(copy.path(), |header| start = header[tensor]["data_offsets"][0].as_u64().unwrap() as usize);
+    let file = copy.path().join("model.safetensors");
+    let mut bytes = fs::read(&file).unwrap();
+    let data = 8 + usize::from_le_bytes(bytes[..8].try_into().unwrap());
+    bytes[data + start] = byte;
+    fs::write(&file, bytes).unwrap();
+    copy
 }
 
 #[test]
@@ -153,16 +207,8 @@ fn tensors_that_contradict_their_config_are_named() {
     let copy = edited(&folder("awq"), |config| config["intermediate_size"] = json!(128));
     assert_refused(copy.path(), &["gate_proj.qweight", "[64, 12]", "[64, 16]"]);
 
-    let copy = edited(&folder("gptq"), |_| {});
-    let mut start = 0;
     let name = "model.layers.0.mlp.up_proj.g_idx";
-    edit_header(copy.path(), |header| start = header[name]["data_offsets"][0].as_u64().unwrap() as usize);
-    let file = copy.path().join("model.safetensors");
-    let mut bytes = fs::read(&file).unwrap();
-    let data = 8 + usize::from_le_bytes(bytes[..8].try_into().unwrap());
-    bytes[data + start] = 1;
-    fs::write(&file, bytes).unwrap();
-    assert_refused(copy.path(), &[name, "act-order"]);
+    assert_refused(with_first_byte("gptq", name, 1).path(), &[name, "act-order"]);
 }
 
 #[test]

@@ -55,6 +55,7 @@ impl ModelArgs {
             threads,
             load: LoadOptions {
                 quantize: self.quantize,
+                widens_blocks: false,
                 text_only: self.text_only,
                 expert_slots,
                 longest_sequence: self.max_model_len,

@@ -18,7 +18,7 @@ pub(crate) const GRAIN: usize = 8192;
 pub struct Cpu {
     pub(crate) pool: Arc<Pool>,
     pub(crate) isa: Isa,
-    /// Whether a matmul may round its activations to integers even where the weights have f32 scales.
+    /// Whether a matmul with quantised weights may round its activations to integers.
     pub(crate) always_rounds: bool,
     is_batch_invariant: AtomicBool,
 }
@@ -38,7 +38,7 @@ impl Cpu {
         Self { pool: Pool::shared(threads), isa, always_rounds: false, is_batch_invariant: AtomicBool::new(false) }
     }
 
-    /// For a 16-bit model, whose f32 scales are there to hold its weights exactly, and do not ask for f32 arithmetic.
+    /// For a 16-bit model, which does not ask for f32 arithmetic.
     pub fn rounding_activations(self) -> Self {
         Self { always_rounds: true, ..self }
     }

@@ -1,20 +1,19 @@
 //! Weight matrices, read in place in MLX's row-major layouts.
 
-use std::{borrow::Cow, ops::Range, sync::LazyLock};
+use std::ops::Range;
 
 use crate::{
-    Cpu, Floats,
-    simd::{Integers, LANES, Unpacker, Vector, math, vectorised},
+    CodeKind, Cpu, Floats, Quantized,
+    simd::{Vector, math, vectorised},
 };
-
-/// The values in a block of quantised activations. A group of weights is whole blocks, or half of one.
-pub(crate) const BLOCK: usize = 32;
 
 #[derive(Debug, Clone, Copy)]
 pub struct Matrix<'a> {
     pub(crate) rows: usize,
     pub(crate) cols: usize,
     pub(crate) values: Values<'a>,
+    /// Whether its whole tiles are. See `interleave.rs`.
+    pub(crate) is_interleaved: bool,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -23,23 +22,14 @@ pub(crate) enum Values<'a> {
     Quantized(Quantized<'a>),
 }
 
-/// Affine quantisation: a weight is `scale * code + bias`, with a scale and a bias for each `group` along a row.
-#[derive(Debug, Clone, Copy)]
-pub struct Quantized<'a> {
-    /// A little-endian stream of codes of `bits` each.
-    pub codes: &'a [u8],
-    pub scales: Floats<'a>,
-    pub biases: Floats<'a>,
-    pub bits: usize,
-    pub group: usize,
-}
-
 impl Cpu {
     /// Writes the given rows of `table`, times `scale`.
     pub fn embed(&self, table: &Matrix, rows: &[usize], scale: f32, out: &mut [f32]) {
         self.for_rows(out, table.cols, &|token, out| {
             assert!(rows[token] < table.rows, "token {} is outside a vocabulary of {}", rows[token], table.rows);
-            vectorised!(self.isa, V => table.widen::<V>(rows[token]..rows[token] + 1, 0..table.cols, out, table.cols));
+            vectorised!(self.isa, V => table.as_rows::<V>(rows[token]..rows[token] + 1, #[inline(always)] |table, row| {
+                table.widen::<V>(row, 0..table.cols, out, table.cols);
+            }));
             math::scale(out, scale);
         });
     }
@@ -48,22 +38,11 @@ impl Cpu {
 impl<'a> Matrix<'a> {
     pub fn dense(values: Floats<'a>, cols: usize) -> Self {
         assert!(cols > 0 && values.len().is_multiple_of(cols), "the weights are not whole rows of {cols}");
-        Self { rows: values.len() / cols, cols, values: Values::Dense(values) }
+        Self { rows: values.len() / cols, cols, values: Values::Dense(values), is_interleaved: false }
     }
 
     pub fn quantized(values: Quantized<'a>, cols: usize) -> Self {
-        let Quantized { codes, scales, biases, bits, group } = values;
-        assert!((1..=8).contains(&bits), "{bits}-bit weights are not supported");
-        assert!(matches!(group, 16 | 32 | 64 | 128), "groups of {group} weights are not supported");
-        assert!(cols > 0 && cols.is_multiple_of(group.max(BLOCK)), "rows of {cols} do not suit groups of {group}");
-        let rows = scales.len() * group / cols;
-        assert!(
-            codes.len() * 8 == rows * cols * bits
-                && scales.len() * group == rows * cols
-                && biases.len() == scales.len(),
-            "the codes, scales and biases disagree in size"
-        );
-        Self { rows, cols, values: Values::Quantized(values) }
+        Self { rows: values.check(cols), cols, values: Values::Quantized(values), is_interleaved: false }
     }
 
     /// One of `count` matrices whose rows follow one another.
@@ -73,14 +52,9 @@ impl<'a> Matrix<'a> {
         let end = rows.end * self.cols;
         let values = match self.values {
             Values::Dense(values) => Values::Dense(values.slice(start..end)),
-            Values::Quantized(q) => Values::Quantized(Quantized {
-                codes: &q.codes[start * q.bits / 8..end * q.bits / 8],
-                scales: q.scales.slice(start / q.group..end / q.group),
-                biases: q.biases.slice(start / q.group..end / q.group),
-                ..q
-            }),
+            Values::Quantized(q) => Values::Quantized(q.slice(start..end)),
         };
-        Self { rows: rows.len(), cols: self.cols, values }
+        Self { rows: rows.len(), values, ..*self }
     }
 
     /// How many bits a value or a code takes.
@@ -93,12 +67,19 @@ impl<'a> Matrix<'a> {
         }
     }
 
-    /// The bits and the group size, if it is quantised.
-    pub(crate) fn quantization(&self) -> Option<(usize, usize)> {
+    /// The kind of code, the bits and the group size, if it is quantised.
+    #[inline(always)]
+    pub(crate) fn quantization(&self) -> Option<(CodeKind, usize, usize)> {
         match self.values {
             Values::Dense(_) => None,
-            Values::Quantized(q) => Some((q.bits, q.group)),
+            Values::Quantized(q) => Some((q.kind, q.bits, q.group)),
         }
+    }
+
+    /// How many scales a row has.
+    #[inline(always)]
+    pub(crate) fn groups(&self) -> usize {
+        self.quantization().map_or(0, |(.., group)| self.cols / group)
     }
 
     /// The values or codes of some rows.
@@ -111,9 +92,10 @@ impl<'a> Matrix<'a> {
         &all[rows.start * self.cols * self.bits() / 8..rows.end * self.cols * self.bits() / 8]
     }
 
-    /// Writes part of each of `rows` as f32, `stride` apart. In a quantised matrix the part must be whole groups.
+    /// Writes part of each of `rows` as f32, `stride` apart. A quantised row is cut only at multiples of 256.
     #[inline(always)]
     pub(crate) fn widen<V: Vector>(&self, rows: Range<usize>, cols: Range<usize>, out: &mut [f32], stride: usize) {
+        assert!(!self.is_interleaved);
         V::enter(
             #[inline(always)]
             || {
@@ -127,61 +109,5 @@ impl<'a> Matrix<'a> {
                 }
             },
         );
-    }
-}
-
-impl Quantized<'_> {
-    /// The codes of a stretch of weights, which must be whole groups.
-    #[inline(always)]
-    pub(crate) fn reader(&self, weights: Range<usize>) -> CodeReader<'_> {
-        static BY_WIDTH: LazyLock<[Unpacker; 8]> = LazyLock::new(|| std::array::from_fn(|at| Unpacker::new(at + 1)));
-        let start = weights.start * self.bits / 8;
-        let end = weights.end * self.bits / 8;
-        let step = 2 * self.bits;
-        let bytes = match self.codes.get(start..end + 16 - step) {
-            Some(bytes) => Cow::Borrowed(bytes),
-            None => Cow::Owned([&self.codes[start..end], &[0; 16]].concat()),
-        };
-        CodeReader { bytes, step, unpacker: BY_WIDTH[self.bits - 1] }
-    }
-
-    #[inline(always)]
-    fn widen<V: Vector>(&self, start: usize, out: &mut [f32]) {
-        let reader = self.reader(start..start + out.len());
-        let mut index = 0;
-        let mut scales = [0.0; LANES];
-        let mut biases = [0.0; LANES];
-        for (stretch, out) in out.chunks_mut(LANES * self.group).enumerate() {
-            let first = start / self.group + stretch * LANES;
-            let groups = out.len() / self.group;
-            self.scales.widen::<V>(first, &mut scales[..groups]);
-            self.biases.widen::<V>(first, &mut biases[..groups]);
-            for ((out, scale), bias) in out.chunks_mut(self.group).zip(scales).zip(biases) {
-                for out in out.as_chunks_mut::<16>().0 {
-                    let codes: [i16; 16] = bytemuck::cast(reader.read::<V>(index));
-                    for (weight, code) in out.iter_mut().zip(codes) {
-                        *weight = scale * f32::from(code) + bias;
-                    }
-                    index += 1;
-                }
-            }
-        }
-    }
-}
-
-/// Codes of any width, 16 at a time.
-pub(crate) struct CodeReader<'a> {
-    /// Every read takes 16 bytes, however narrow the codes, so the end of a matrix is copied and padded.
-    pub bytes: Cow<'a, [u8]>,
-    /// The bytes in 16 codes.
-    pub step: usize,
-    pub unpacker: Unpacker,
-}
-
-impl CodeReader<'_> {
-    /// The codes from `16 * index` on, as i16.
-    #[inline(always)]
-    pub fn read<V: Vector>(&self, index: usize) -> V::Int {
-        V::Int::unpack(*self.bytes[index * self.step..].first_chunk().expect("the bytes are padded"), &self.unpacker)
     }
 }

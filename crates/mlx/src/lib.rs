@@ -12,6 +12,7 @@ mod error;
 mod fusion;
 mod graph;
 mod host;
+mod microscaled;
 mod ops;
 
 pub use array::Array;
@@ -20,4 +21,5 @@ pub use error::{Error, catch, raise};
 pub use fusion::{fused, fusing};
 pub use graph::{Node, evaluate, pending_nodes, start};
 pub use host::write_regions;
+pub use microscaled::Microscaled;
 pub use ops::{Mask, Quantized};

@@ -33,7 +33,7 @@ pub fn load(checkpoint: &Checkpoint, ops: &Ops, options: &LoadOptions) -> Result
 /// Plans a copy with 4 or 8 bits for each weight, from the headers alone.
 pub fn export(checkpoint: &Checkpoint, ops: &Ops, bits: usize) -> Result<Export> {
     let plan = |mtp_head| {
-        let options = LoadOptions { quantize: Some(bits), mtp_head, ..LoadOptions::default() };
+        let options = LoadOptions { quantize: Some(bits), widens_blocks: true, mtp_head, ..LoadOptions::default() };
         let loader = Loader::new(checkpoint, ops, &options, true);
         let build = || families::build(&checkpoint.config, &Weights::root(&loader));
         loader.export(bits, || tailrace_mlx::catch(build)?.map(drop))

@@ -26,6 +26,15 @@ pub(crate) trait Backend: Store {
         0
     }
 
+    /// Moves the weights of some members of a matrix to where its kernels read them fastest, and says whether it did.
+    ///
+    /// # Safety
+    /// As for [`crate::Ops::arrange`].
+    #[allow(unsafe_code)]
+    unsafe fn arrange(&self, _matrix: &Matrix, _members: &[usize]) -> bool {
+        false
+    }
+
     /// Runs `forward`, which calls ops with this batch, and starts the work. Steps do not nest. The result of a
     /// step that allows a CUDA graph is valid until the next one.
     fn step(&self, batch: &mut Batch<'_>, forward: &mut dyn FnMut(&mut Batch<'_>) -> HiddenStates) -> HiddenStates;

@@ -5,6 +5,7 @@
 
 mod backend;
 mod batch;
+mod block_scaled;
 mod cache;
 mod checked;
 mod cpu;
@@ -28,6 +29,7 @@ mod uncommitted;
 mod weights;
 
 pub use batch::{Batch, Token};
+pub use block_scaled::{BlockFormat, BlockScaled};
 pub use cache::{Exported, KvCache, KvFormat, LayerCacheSpec};
 pub use cuda::driver::{NoGpu, gpu_is_integrated};
 pub use experts::{Experts, Groups, Router, Routing, Scoring, Waves};

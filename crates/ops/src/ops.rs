@@ -13,7 +13,7 @@ use tailrace_mlx::{
 use tailrace_types::{KvCacheSpec, PoolSize};
 
 use crate::{
-    Download, Extension, HostTimes, KvCache, KvFormat, LayerCacheSpec, Rope, RouterTap, backend::Backend,
+    Download, Extension, HostTimes, KvCache, KvFormat, LayerCacheSpec, Matrix, Rope, RouterTap, backend::Backend,
     portable::Portable, trace::Trace,
 };
 
@@ -104,6 +104,17 @@ impl Ops {
         assert!(regions.iter().all(|(array, range)| range.start <= range.end && range.end <= array.bytes()));
         // SAFETY: the contract is the same.
         unsafe { self.backend.overwrite(regions, &mut fill) };
+    }
+
+    /// Lets this form move the weights within members of a matrix that have just been written, to read them faster.
+    /// Once one member has been through this, every member must go through it once after each time that it is written.
+    ///
+    /// # Safety
+    /// No host slice of its arrays may be alive.
+    #[allow(unsafe_code)]
+    pub unsafe fn arrange(&self, matrix: &Matrix, members: &[usize]) {
+        // SAFETY: the contract is the same.
+        matrix.is_arranged.set(unsafe { self.backend.arrange(matrix, members) });
     }
 
     #[allow(unsafe_code)]

@@ -1,14 +1,14 @@
 //! The parameters of the dense ops.
 //!
-//! Matrices are in the model's precision. So are the scales of quantised ones, or else in f32 where that would round
+//! Matrices are in the model's precision. So are the scales of affine ones, or else in f32 where that would round
 //! them. Vectors (norm weights, biases) are in the back end's `vector_dtype`. Every array is evaluated, row-major and in
 //! the back end's own memory.
 
-use std::cell::OnceCell;
+use std::cell::{Cell, OnceCell};
 
 use tailrace_mlx::{Array, Quantized};
 
-use crate::{Extension, HiddenStates, Lora};
+use crate::{BlockScaled, Extension, HiddenStates, Lora};
 
 /// `[rows, columns]` with one row for each output, or a stack `[count, rows, columns]` of those.
 #[derive(Debug, Clone)]
@@ -16,12 +16,16 @@ pub struct Matrix {
     pub storage: Storage,
     /// The view that stock matmuls need, made once rather than in every step.
     pub(crate) transposed: OnceCell<Array>,
+    /// Whether its members have been through [`crate::Ops::arrange`]. Then only the ops can read its arrays.
+    pub(crate) is_arranged: Cell<bool>,
 }
 
 #[derive(Debug, Clone)]
 pub enum Storage {
     Dense(Array),
     Quantized(Quantized),
+    /// For weights only, and only in a format that [`crate::Ops::reads`].
+    BlockScaled(BlockScaled),
 }
 
 impl Storage {
@@ -29,6 +33,7 @@ impl Storage {
         match self {
             Self::Dense(array) => vec![array],
             Self::Quantized(quantized) => quantized.arrays().into(),
+            Self::BlockScaled(blocks) => blocks.arrays.iter().collect(),
         }
     }
 
@@ -36,6 +41,7 @@ impl Storage {
         match self {
             Self::Dense(array) => vec![array],
             Self::Quantized(Quantized { words, scales, biases, .. }) => vec![words, scales, biases],
+            Self::BlockScaled(blocks) => blocks.arrays.iter_mut().collect(),
         }
     }
 
@@ -44,13 +50,14 @@ impl Storage {
         match self {
             Self::Dense(array) => Self::Dense(transform(array)),
             Self::Quantized(quantized) => Self::Quantized(quantized.map(transform)),
+            Self::BlockScaled(blocks) => Self::BlockScaled(blocks.map(transform)),
         }
     }
 }
 
 impl Matrix {
     pub fn new(storage: Storage) -> Self {
-        Self { storage, transposed: OnceCell::new() }
+        Self { storage, transposed: OnceCell::new(), is_arranged: Cell::new(false) }
     }
 
     pub fn rows(&self) -> usize {
@@ -61,6 +68,7 @@ impl Matrix {
         match &self.storage {
             Storage::Dense(array) => array.dim(-1),
             Storage::Quantized(quantized) => quantized.scales.dim(-1) * quantized.group,
+            Storage::BlockScaled(blocks) => blocks.columns(),
         }
     }
 

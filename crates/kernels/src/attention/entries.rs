@@ -47,10 +47,7 @@ impl Entries<'_> {
             Self::Quantized { codes, scales, biases, group } => {
                 let scales = scales.as_floats();
                 let biases = biases.as_floats();
-                Matrix::quantized(
-                    Quantized { codes, scales, biases, bits: 8, group: *group },
-                    dim.next_multiple_of(*group),
-                )
+                Matrix::quantized(Quantized::affine(codes, scales, biases, 8, *group), dim.next_multiple_of(*group))
             }
         }
     }
@@ -92,7 +89,7 @@ fn store<V: Vector>(floats: &mut FloatsMut, index: usize, value: f32) -> f32 {
 /// Writes the first `dim` values of each of `rows` as f32, `stride` apart.
 #[inline(always)]
 pub(super) fn widen<V: Vector>(matrix: &Matrix, rows: Range<usize>, dim: usize, out: &mut [f32], stride: usize) {
-    let Values::Quantized(Quantized { codes, scales, biases, group, .. }) = matrix.values else {
+    let Values::Quantized(Quantized { codes, scales, biases: Some(biases), group, .. }) = matrix.values else {
         return matrix.widen::<V>(rows, 0..dim, out, stride);
     };
     let groups = matrix.cols / group;

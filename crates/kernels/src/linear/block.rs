@@ -3,12 +3,7 @@
 use std::ops::Range;
 
 use super::encode::Layout;
-use crate::{
-    Matrix, Quantized,
-    panel::PANEL,
-    scratch::Scratch,
-    simd::{Ahead, LANES, Vector},
-};
+use crate::{Matrix, panel::PANEL, simd::Ahead};
 
 /// Output columns in one task of the panel form: a multiple of every register tile's height.
 pub(super) const BLOCK_ROWS: usize = 48;
@@ -22,23 +17,6 @@ pub(super) struct Block<'a> {
     pub layout: &'a Layout,
     pub encoded: &'a [f32],
     pub sums_stride: usize,
-}
-
-impl Block<'_> {
-    /// The rows' scales, and then their biases, as f32. Each half has zeros after it, to fill a tile and a vector more.
-    #[inline(always)]
-    pub fn scales_and_biases<V: Vector>(&self, weights: &Quantized) -> Scratch {
-        let groups = self.layout.groups;
-        let start = self.rows.start * groups;
-        let len = self.rows.len() * groups;
-        let half = self.rows.len().next_multiple_of(INTEGER_TILE_ROWS) * groups + LANES;
-        let mut both = Scratch::new(2 * half);
-        for (values, out) in [weights.scales, weights.biases].into_iter().zip(both.chunks_mut(half)) {
-            values.widen::<V>(start, &mut out[..len]);
-            out[len..].fill(0.0);
-        }
-        both
-    }
 }
 
 /// Fetches the next block, which this thread will most likely take, over the time that this one takes.

@@ -1,20 +1,21 @@
-//! Few tokens: dot products along the rows, which stream each weight from memory once and never store it.
+//! Few tokens and float weights: dot products along the rows, which stream each weight from memory once and never store it.
 //!
 //! A block is read as four distant streams, a row of each at a time. The processor then keeps more requests in flight
 //! than it does for one stream, and reads up to half as fast again.
 
 use super::{
     block::Block,
-    encode::Encoding,
-    formats::{AnyWidth, Codes, Dense, Nibbles, Row, Weights},
+    formats::{Dense, Fp8, Row, Weights},
+    tiles::STRIP_ROWS,
 };
 use crate::{
-    Floats, Matrix,
+    CodeKind, Floats, Matrix,
     floats::with_slice,
-    matrix::{BLOCK, CodeReader, Values},
+    matrix::Values,
+    quantized::BLOCK,
     rows::pieces,
     scratch::Scratch,
-    simd::{LANES, LINE, Lanes, Vector, prefetch},
+    simd::{LANES, Lanes, Vector, prefetch},
 };
 
 const STREAMS: usize = 4;
@@ -27,21 +28,10 @@ const LEAD: usize = 512;
 /// About how many scales of a stream are widened at a time.
 const RUN_GROUPS: usize = 128;
 
-#[inline(always)]
-fn run_rows(groups: usize) -> usize {
-    RUN_GROUPS.div_ceil(groups.max(1))
-}
-
-/// The room for a run's scales and then its biases, each with a vector of padding.
-#[inline(always)]
-fn run_words(groups: usize) -> usize {
-    2 * ((run_rows(groups) * groups).next_multiple_of(LANES) + LANES)
-}
-
 /// How many of `width` outputs one task computes, so that tasks divide evenly among `threads`.
 pub(super) fn block_rows(matrix: &Matrix, width: usize, threads: usize) -> usize {
     let wanted = (BLOCK_BYTES * 8 / (matrix.cols * matrix.bits())).clamp(32, 512);
-    width.div_ceil(width.div_ceil(wanted).next_multiple_of(threads)).next_multiple_of(LINE / size_of::<f32>())
+    width.div_ceil(width.div_ceil(wanted).next_multiple_of(threads)).next_multiple_of(STRIP_ROWS)
 }
 
 #[inline(always)]
@@ -49,8 +39,8 @@ pub(super) fn multiply<V: Vector>(block: &Block, tokens: usize, sums: &mut [f32]
     let layout = block.layout;
     let rows = block.rows.clone();
     let span = rows.start * layout.cols..rows.end * layout.cols;
-    match (&block.matrix.values, layout.encoding) {
-        (Values::Dense(values), _) if layout.cols.is_multiple_of(LANES) => {
+    match &block.matrix.values {
+        Values::Dense(values) if layout.cols.is_multiple_of(LANES) => {
             with_slice!(Floats, values.slice(span), values => {
                 let weights = Dense { values, cols: layout.cols };
                 if V::Widest::COUNT > LANES && layout.cols.is_multiple_of(V::Widest::COUNT) {
@@ -60,35 +50,12 @@ pub(super) fn multiply<V: Vector>(block: &Block, tokens: usize, sums: &mut [f32]
                 }
             });
         }
-        (Values::Quantized(weights), Encoding::I8 | Encoding::I16) => {
-            let onwards = rows.start * layout.groups..weights.scales.len();
-            let codes = Codes {
-                bytes: block.matrix.bytes(rows),
-                row_bytes: layout.cols * weights.bits / 8,
-                scales: weights.scales.slice(onwards.clone()),
-                biases: weights.biases.slice(onwards),
-                factor_bytes: if matches!(weights.scales, Floats::F32(_)) { 4 } else { 2 },
-                groups: layout.groups,
-                biases_offset: run_words(layout.groups) / 2,
-                group_shift: layout.blocks_per_group().ilog2(),
-                token_scales: layout.scales,
-                token_sums: layout.sums,
-            };
-            match layout.encoding {
-                Encoding::I8 if weights.group == BLOCK => {
-                    strips::<V, V, _>(Nibbles::<true>(codes), block, tokens, sums)
-                }
-                Encoding::I8 => strips::<V, V, _>(Nibbles::<false>(codes), block, tokens, sums),
-                _ => {
-                    let reader = weights.reader(span);
-                    let codes = Codes { bytes: &reader.bytes, ..codes };
-                    let CodeReader { step, unpacker, .. } = reader;
-                    match layout.splits_blocks() {
-                        true => strips::<V, V, _>(AnyWidth::<true> { codes, step, unpacker }, block, tokens, sums),
-                        false => strips::<V, V, _>(AnyWidth::<false> { codes, step, unpacker }, block, tokens, sums),
-                    }
-                }
-            }
+        Values::Quantized(weights) if weights.kind == CodeKind::E4m3 => {
+            // A group that is no power of two is the whole row.
+            let group_shift = (weights.group / BLOCK).next_power_of_two().ilog2();
+            let weights = &weights.slice(span.start..weights.codes.len());
+            let weights = Fp8 { weights, cols: layout.cols, groups: block.matrix.groups(), group_shift };
+            strips::<V, V, _>(weights, block, tokens, sums);
         }
         _ => {
             let mut values = Scratch::zeroed(rows.len() * layout.words);
@@ -106,9 +73,10 @@ fn strips<V: Vector, L: Lanes, W: Weights<L>>(weights: W, block: &Block, tokens:
     assert!(encoded.len() >= tokens * words);
     let steps = block.layout.cols.div_ceil(W::STEP_VALUES);
     let length = count.div_ceil(STREAMS);
-    let run_rows = run_rows(block.layout.groups);
-    let run_words = run_words(block.layout.groups);
-    let factors = &mut *Scratch::zeroed(STREAMS * run_words);
+    let groups = block.matrix.groups().max(1);
+    let run_rows = RUN_GROUPS.div_ceil(groups);
+    let run_words = run_rows * groups;
+    let factors = &mut *Scratch::new(STREAMS * run_words);
     V::enter(
         #[inline(always)]
         move || {
@@ -125,16 +93,11 @@ fn strips<V: Vector, L: Lanes, W: Weights<L>>(weights: W, block: &Block, tokens:
                         let sums = &mut sums[token * sums_stride..];
                         // SAFETY: the rows are below `count`, and no tile takes more tokens than are left.
                         unsafe {
-                            match (tokens - token, W::SUMS) {
-                                (1, _) => strip.multiply::<L, 4, 1>(first, sums),
-                                (2, 8..) => strip.multiply::<L, 4, 2>(first, sums),
-                                (2, _) => strip.multiply::<L, 2, 2>(first, sums),
-                                (3, 16) => strip.multiply::<L, 4, 3>(first, sums),
-                                (3, 8) => strip.multiply::<L, 2, 3>(first, sums),
-                                (3, _) => strip.multiply::<L, 1, 3>(first, sums),
-                                (_, 16) => strip.multiply::<L, 4, 4>(first, sums),
-                                (_, 8) => strip.multiply::<L, 2, 4>(first, sums),
-                                _ => strip.multiply::<L, 1, 4>(first, sums),
+                            match tokens - token {
+                                1 => strip.multiply::<L, 1>(first, sums),
+                                2 => strip.multiply::<L, 2>(first, sums),
+                                3 => strip.multiply::<L, 3>(first, sums),
+                                _ => strip.multiply::<L, 4>(first, sums),
                             }
                         }
                     }
@@ -161,9 +124,28 @@ struct Strip<W> {
 
 impl<W> Strip<W> {
     /// # Safety
-    /// As for [`Weights::start`], with `TOKENS` tokens from `first`.
+    /// As for [`Weights::add`], with `TOKENS` tokens from `first`.
     #[inline(always)]
-    unsafe fn multiply<V: Lanes, const ROWS: usize, const TOKENS: usize>(&self, first: *const f32, out: &mut [f32])
+    unsafe fn multiply<V: Lanes, const TOKENS: usize>(&self, first: *const f32, out: &mut [f32])
+    where
+        W: Weights<V>,
+    {
+        // SAFETY: the contract is the same.
+        unsafe {
+            if const { 4 * TOKENS <= W::SUMS } {
+                self.in_tiles::<V, 4, TOKENS>(first, out);
+            } else if const { 2 * TOKENS <= W::SUMS } {
+                self.in_tiles::<V, 2, TOKENS>(first, out);
+            } else {
+                self.in_tiles::<V, 1, TOKENS>(first, out);
+            }
+        }
+    }
+
+    /// # Safety
+    /// As for [`Self::multiply`].
+    #[inline(always)]
+    unsafe fn in_tiles<V: Lanes, const ROWS: usize, const TOKENS: usize>(&self, first: *const f32, out: &mut [f32])
     where
         W: Weights<V>,
     {
@@ -171,10 +153,6 @@ impl<W> Strip<W> {
         let mut all = [[V::zero(); TOKENS]; STREAMS];
         for (rows, all) in self.rows.as_chunks::<ROWS>().0.iter().zip(all.as_chunks_mut::<ROWS>().0) {
             let mut sums = [[V::zero(); TOKENS]; ROWS];
-            for (sums, &row) in sums.iter_mut().zip(rows) {
-                // SAFETY: the caller's promise.
-                *sums = unsafe { self.weights.start(row, &tokens) };
-            }
             for step in 0..self.steps {
                 for (sums, &row) in sums.iter_mut().zip(rows) {
                     prefetch(self.weights.address(row, step).wrapping_add(LEAD));

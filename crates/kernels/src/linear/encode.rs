@@ -9,16 +9,18 @@ use bytemuck::{cast, cast_slice_mut};
 
 use super::spec::Matmul;
 use crate::{
-    Floats, Matrix,
-    matrix::{BLOCK, Values},
+    CodeKind, Matrix,
     panel::{self, PANEL},
+    quantized::BLOCK,
     scratch::Scratch,
     simd::{IntLanes, Integers, Isa, LANES, Vector, math},
 };
 
 /// With more tokens than these, panels are faster.
 const MOST_FLOAT_DOT_TOKENS: usize = 12;
-const MOST_INTEGER_DOT_TOKENS: usize = 4;
+const MOST_INTEGER_DOT_TOKENS: usize = 24;
+/// Without integer dot instructions, panels in f32 are faster with more tokens than these.
+const MOST_EMULATED_DOT_TOKENS: usize = 4;
 /// With fewer tokens, converting the weights to fixed point costs more than it saves.
 const FEWEST_FIXED_TOKENS: usize = 33;
 /// Values that share a scale in fixed point.
@@ -28,13 +30,13 @@ const LENGTH: f32 = 32_700.0;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Encoding {
-    /// For dense weights, and for quantised ones with f32 scales, which ask for full precision.
+    /// For dense and FP8 weights, and for all weights of an f32 model.
     F32,
-    /// For 16-bit weights and enough tokens to repay converting those too. See `fixed.rs`.
+    /// For 16-bit or FP8 weights and enough tokens to repay converting those too. See `fixed.rs`.
     Fixed,
-    /// For 4-bit weights. Of each 64 values the even ones come first, as the low nibbles of 32 bytes do.
+    /// For 4-bit weights. In each block the even values come first, as the low nibbles of 16 bytes do.
     I8,
-    /// For other widths, where products of bytes would overflow or the codes straddle bytes.
+    /// For other widths, where products of bytes would overflow.
     I16,
 }
 
@@ -55,25 +57,19 @@ pub(super) struct Layout {
 impl Layout {
     pub fn new(weights: &[Matrix], tokens: usize, isa: Isa, always_rounds: bool) -> Self {
         let cols = weights[0].cols;
-        let format = |matrix: &Matrix| match matrix.values {
-            Values::Quantized(q) if always_rounds || !matches!(q.scales, Floats::F32(_)) => Some((q.bits, q.group)),
-            _ => None,
-        };
-        let shared_group = format(&weights[0])
-            .map(|(_, group)| group)
-            .filter(|&group| weights.iter().all(|matrix| format(matrix).is_some_and(|(_, own)| own == group)));
-        let nibbles = cols.is_multiple_of(2 * BLOCK) && weights.iter().all(|matrix| matrix.bits() == 4);
-        let halves = cols.is_multiple_of(2 * LANES) && weights.iter().all(|matrix| matrix.bits() == 16);
+        let formats = || weights.iter().map(|matrix| matrix.quantization().filter(|_| always_rounds));
+        let shared_group = formats().map(|format| Some(format?.2)).reduce(|a, b| a.filter(|_| a == b)).flatten();
+        let nibbles = formats().all(|format| matches!(format, Some((_, 4, _))));
+        let integers = formats().all(|format| matches!(format, Some((CodeKind::Integer, bits, _)) if bits != 4));
+        let halves = cols.is_multiple_of(2 * LANES)
+            && (weights.iter().zip(formats()))
+                .all(|(matrix, format)| matrix.bits() == 16 || matches!(format, Some((CodeKind::E4m3, ..))));
         let encoding = match shared_group {
-            // Without integer dot instructions, panels are fastest in f32.
-            Some(BLOCK..) if nibbles && isa.has_byte_dots() => Encoding::I8,
-            _ if !isa.has_i16_dots() && tokens > MOST_INTEGER_DOT_TOKENS => Encoding::F32,
-            None if halves && tokens >= FEWEST_FIXED_TOKENS => Encoding::Fixed,
-            None => Encoding::F32,
-            // Only the dot form can scale the halves of a block apart.
-            Some(..BLOCK) if tokens > MOST_INTEGER_DOT_TOKENS => Encoding::F32,
-            Some(BLOCK..) if nibbles => Encoding::I8,
-            Some(_) => Encoding::I16,
+            Some(_) if nibbles && (isa.has_byte_dots() || tokens <= MOST_EMULATED_DOT_TOKENS) => Encoding::I8,
+            _ if !isa.has_i16_dots() && tokens > MOST_EMULATED_DOT_TOKENS => Encoding::F32,
+            Some(_) if integers => Encoding::I16,
+            _ if halves && tokens >= FEWEST_FIXED_TOKENS => Encoding::Fixed,
+            _ => Encoding::F32,
         };
         let (panels, groups) = match (encoding, shared_group) {
             (Encoding::I8 | Encoding::I16, Some(group)) => (tokens > MOST_INTEGER_DOT_TOKENS, cols / group),
@@ -85,7 +81,7 @@ impl Layout {
             Encoding::Fixed => cols.div_ceil(STRETCH),
             Encoding::I8 | Encoding::I16 => cols / BLOCK,
         };
-        let sums = scales + (blocks * encoding.scale_copies(panels)).next_multiple_of(LANES);
+        let sums = scales + blocks.next_multiple_of(LANES);
         Self { encoding, panels, cols, groups, scales, sums, words: sums + groups.next_multiple_of(LANES) }
     }
 
@@ -139,7 +135,6 @@ impl Layout {
         rest.fill(0.0);
         let (scales, sums) = rest.split_at_mut(self.sums - self.scales);
         let limit = if self.encoding == Encoding::I8 { f32::from(i8::MAX) } else { f32::from(i16::MAX) };
-        let copies = self.encoding.scale_copies(self.panels);
         let group_shift = self.blocks_per_group().ilog2();
         for (block, values) in values.as_chunks::<BLOCK>().0.iter().enumerate() {
             let [a, b, c, d]: [V; 4] = cast(*values);
@@ -157,13 +152,10 @@ impl Layout {
                 let total = values.mul_add(V::zero(), V::from_i32(totals[0].add_i32(totals[1]))).sum();
                 sums[block >> group_shift] += total * (peak / limit);
             }
-            scales[block * copies..][..copies].fill(peak / limit);
+            scales[block] = peak / limit;
             let halves = [rounded[0].narrow_i32(rounded[1]), rounded[2].narrow_i32(rounded[3])];
             if self.encoding == Encoding::I8 {
-                let [even, odd]: [[f32; 4]; 2] = cast(halves[0].narrow_i16_even_odd(halves[1]));
-                let start = nibble_block_start(block);
-                codes[start..][..4].copy_from_slice(&even);
-                codes[start + LANES..][..4].copy_from_slice(&odd);
+                cast_slice_mut::<_, [f32; 8]>(codes)[block] = cast(halves[0].narrow_i16_even_odd(halves[1]));
             } else {
                 cast_slice_mut::<_, [f32; 16]>(codes)[block] = cast(halves);
             }
@@ -182,12 +174,6 @@ impl Layout {
     }
 }
 
-/// In [`Encoding::I8`], the first of the four words with a block's even values. The odd ones are eight words on.
-#[inline(always)]
-pub(super) fn nibble_block_start(block: usize) -> usize {
-    block / 2 * 16 + block % 2 * 4
-}
-
 impl Encoding {
     #[inline(always)]
     pub fn values_per_word(self) -> usize {
@@ -196,12 +182,6 @@ impl Encoding {
             Self::I8 => 4,
             Self::Fixed | Self::I16 => 2,
         }
-    }
-
-    /// A vector of bytes spans two blocks, so the dot form keeps a scale for each of its lanes.
-    #[inline(always)]
-    fn scale_copies(self, panels: bool) -> usize {
-        if self == Self::I8 && !panels { LANES / 2 } else { 1 }
     }
 }
 

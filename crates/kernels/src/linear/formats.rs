@@ -1,19 +1,20 @@
 //! One step along a row of weights in each format, for the dot form.
 
 use crate::{
-    Floats,
+    Quantized,
+    factors::e4m3,
     floats::Element,
-    matrix::BLOCK,
-    simd::{IntLanes, Integers, LANES, LINE, Lanes, Unpacker, Vector, prefetch},
+    quantized::BLOCK,
+    simd::{LANES, LINE, Lanes, Vector, prefetch},
 };
 
-/// Where a row's weights lie and, if they are quantised, their scales and biases as f32.
+/// Where a row's weights lie and, if they are quantised, their scales as f32.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Row {
     weights: *const u8,
     scales: *const f32,
-    /// The stored scales and biases that lie as far into the next run.
-    next_run: [*const u8; 2],
+    /// The stored scales that lie as far into the next run.
+    next_run: *const u8,
 }
 
 /// A block's weights, in one format, summed in vectors of `V`.
@@ -31,19 +32,10 @@ pub(super) trait Weights<V: Lanes>: Copy {
     /// Where a step's weights lie.
     fn address(self, row: Row, step: usize) -> *const u8;
 
-    /// What the sums of a row start from.
-    ///
-    /// # Safety
-    /// The row must be in the block, and each token must point to one that was encoded for it.
-    #[inline(always)]
-    unsafe fn start<const TOKENS: usize>(self, _row: Row, _tokens: &[*const f32; TOKENS]) -> [V; TOKENS] {
-        [V::zero(); TOKENS]
-    }
-
     /// Adds one step along a row to vectors whose lanes will add up to its product with each token.
     ///
     /// # Safety
-    /// As for `start`, and the step must be inside the row.
+    /// The row must be in the block and the step in the row, and each token must point to one that was encoded for it.
     unsafe fn add<const TOKENS: usize>(
         self,
         row: Row,
@@ -97,100 +89,43 @@ impl<V: Lanes, E: Element> Weights<V> for Dense<'_, E> {
     }
 }
 
-/// What the quantised formats share.
+/// E4M3 codes, one block at a step.
 #[derive(Clone, Copy)]
-pub(super) struct Codes<'a> {
-    pub bytes: &'a [u8],
-    pub row_bytes: usize,
+pub(super) struct Fp8<'a> {
     /// From the block's first row to the end of the matrix.
-    pub scales: Floats<'a>,
-    pub biases: Floats<'a>,
-    /// The size of one stored scale or bias.
-    pub factor_bytes: usize,
+    pub weights: &'a Quantized<'a>,
+    pub cols: usize,
+    /// In a row.
     pub groups: usize,
-    /// From a widened scale to its bias.
-    pub biases_offset: usize,
     /// Takes a block's index to its group's.
     pub group_shift: u32,
-    /// Where a token's scales and sums start.
-    pub token_scales: usize,
-    pub token_sums: usize,
 }
 
-impl Codes<'_> {
+impl<V: Vector> Weights<V> for Fp8<'_> {
+    const SUMS: usize = 4;
+    const STEP_VALUES: usize = BLOCK;
+
     /// Scales are widened a run at a time: doing a whole block's first would stall on memory with nothing to compute.
     #[inline(always)]
-    fn run<V: Vector>(self, first: usize, factors: &mut [f32]) -> Row {
+    fn run(self, first: usize, scales: &mut [f32]) -> Row {
         let start = first * self.groups;
-        let half = self.biases_offset;
-        for (values, out) in [self.scales, self.biases].into_iter().zip(factors.chunks_mut(half)) {
-            let end = values.len().min(start + half);
-            values.widen::<V>(start, &mut out[..end - start]);
-        }
-        let next_run = [self.scales, self.biases]
-            .map(|values| values.bytes().as_ptr().wrapping_add((start + half) * self.factor_bytes));
-        Row { weights: self.bytes.as_ptr().wrapping_add(first * self.row_bytes), scales: factors.as_ptr(), next_run }
+        let count = scales.len().min(self.weights.codes.len() / self.weights.group - start);
+        self.weights.widen_scales::<V>(start, &mut scales[..count]);
+        let next_run = self.weights.scales.bytes().as_ptr().wrapping_add(self.weights.scales.size_of(start + count));
+        Row { weights: self.weights.codes.as_ptr().wrapping_add(first * self.cols), scales: scales.as_ptr(), next_run }
     }
 
     #[inline(always)]
     fn next(self, row: Row) -> Row {
-        let stored_bytes = self.groups * self.factor_bytes;
+        let stored_bytes = self.weights.scales.size_of(self.groups);
         for line in 0..stored_bytes.div_ceil(LINE) {
-            for stored in row.next_run {
-                prefetch(stored.wrapping_add(line * LINE));
-            }
+            prefetch(row.next_run.wrapping_add(line * LINE));
         }
         Row {
-            weights: row.weights.wrapping_add(self.row_bytes),
+            weights: row.weights.wrapping_add(self.cols),
             scales: row.scales.wrapping_add(self.groups),
-            next_run: row.next_run.map(|at| at.wrapping_add(stored_bytes)),
+            next_run: row.next_run.wrapping_add(stored_bytes),
         }
-    }
-
-    /// The biases' share. The tokens' sums end in zeros, which cancel what is read past the end of the row.
-    ///
-    /// # Safety
-    /// As for [`Weights::start`].
-    #[inline(always)]
-    unsafe fn bias_terms<V: Vector, const TOKENS: usize>(self, row: Row, tokens: &[*const f32; TOKENS]) -> [V; TOKENS] {
-        let mut sums = [V::zero(); TOKENS];
-        for group in (0..self.groups).step_by(LANES) {
-            // SAFETY: the biases have a vector of padding, and the sums are whole vectors.
-            unsafe {
-                let biases = V::load(row.scales.add(self.biases_offset + group));
-                for (sum, token) in sums.iter_mut().zip(tokens) {
-                    *sum = biases.mul_add(V::load(token.add(self.token_sums + group)), *sum);
-                }
-            }
-        }
-        sums
-    }
-
-    /// # Safety
-    /// The row and the block must exist.
-    #[inline(always)]
-    unsafe fn scale<V: Vector>(self, row: Row, block: usize) -> V {
-        // SAFETY: the caller's promise.
-        V::splat(unsafe { *row.scales.add(block >> self.group_shift) })
-    }
-}
-
-/// 4-bit codes, two blocks at a step. `SPLIT` says that these are two groups.
-#[derive(Clone, Copy)]
-pub(super) struct Nibbles<'a, const SPLIT: bool>(pub Codes<'a>);
-
-impl<V: Vector, const SPLIT: bool> Weights<V> for Nibbles<'_, SPLIT> {
-    const SUMS: usize = 4;
-    const STEP_VALUES: usize = 2 * BLOCK;
-
-    #[inline(always)]
-    fn run(self, first: usize, factors: &mut [f32]) -> Row {
-        self.0.run::<V>(first, factors)
-    }
-
-    #[inline(always)]
-    fn next(self, row: Row) -> Row {
-        self.0.next(row)
     }
 
     #[inline(always)]
@@ -199,12 +134,6 @@ impl<V: Vector, const SPLIT: bool> Weights<V> for Nibbles<'_, SPLIT> {
     }
 
     #[inline(always)]
-    unsafe fn start<const TOKENS: usize>(self, row: Row, tokens: &[*const f32; TOKENS]) -> [V; TOKENS] {
-        // SAFETY: the caller's promise.
-        unsafe { self.0.bias_terms(row, tokens) }
-    }
-
-    #[inline(always)]
     unsafe fn add<const TOKENS: usize>(
         self,
         row: Row,
@@ -212,90 +141,19 @@ impl<V: Vector, const SPLIT: bool> Weights<V> for Nibbles<'_, SPLIT> {
         tokens: &[*const f32; TOKENS],
         sums: &mut [V; TOKENS],
     ) {
-        let codes = self.0;
-        // SAFETY: for every step a row has 32 bytes, and a token has 16 words of values and 8 of scales.
+        // SAFETY: for every step a row has 32 bytes and a scale, and a token as many values.
         unsafe {
-            let [even, odd] = V::load(Weights::<V>::address(self, row, step).cast()).bits().nibbles();
-            let mut scale = codes.scale::<V>(row, 2 * step);
-            if SPLIT {
-                scale = scale.join_halves(codes.scale(row, 2 * step + 1));
-            }
+            let [first, second] = *Weights::<V>::address(self, row, step).cast::<[[i8; 16]; 2]>();
+            let [a, b] = e4m3::<V>(first);
+            let [c, d] = e4m3::<V>(second);
+            let scale = V::splat(*row.scales.add(step >> self.group_shift));
             for (sum, token) in sums.iter_mut().zip(tokens) {
-                let values = token.add(2 * step * LANES);
-                let pairs = V::add_dot_bytes(V::Int::splat(0), even, V::load(values).bits());
-                let pairs = V::add_dot_bytes(pairs, odd, V::load(values.add(LANES)).bits());
-                let scale = scale * V::load(token.add(codes.token_scales + step * LANES));
-                *sum = V::byte_sums(pairs).mul_add(scale, *sum);
-            }
-        }
-    }
-}
-
-/// Codes of any width, one block at a step. The bytes are those of a [`crate::matrix::CodeReader`].
-/// `SPLIT` says that a block is two groups.
-#[derive(Clone, Copy)]
-pub(super) struct AnyWidth<'a, const SPLIT: bool> {
-    pub codes: Codes<'a>,
-    /// The bytes in half a block.
-    pub step: usize,
-    pub unpacker: Unpacker,
-}
-
-impl<V: Vector, const SPLIT: bool> Weights<V> for AnyWidth<'_, SPLIT> {
-    const SUMS: usize = 4;
-    const STEP_VALUES: usize = BLOCK;
-
-    #[inline(always)]
-    fn run(self, first: usize, factors: &mut [f32]) -> Row {
-        self.codes.run::<V>(first, factors)
-    }
-
-    #[inline(always)]
-    fn next(self, row: Row) -> Row {
-        self.codes.next(row)
-    }
-
-    #[inline(always)]
-    fn address(self, row: Row, step: usize) -> *const u8 {
-        row.weights.wrapping_add(2 * step * self.step)
-    }
-
-    #[inline(always)]
-    unsafe fn start<const TOKENS: usize>(self, row: Row, tokens: &[*const f32; TOKENS]) -> [V; TOKENS] {
-        // SAFETY: the caller's promise.
-        unsafe { self.codes.bias_terms(row, tokens) }
-    }
-
-    #[inline(always)]
-    unsafe fn add<const TOKENS: usize>(
-        self,
-        row: Row,
-        step: usize,
-        tokens: &[*const f32; TOKENS],
-        sums: &mut [V; TOKENS],
-    ) {
-        let codes = self.codes;
-        // SAFETY: the bytes are padded for these reads, and for every step a token has 16 words and a scale.
-        unsafe {
-            let bytes = Weights::<V>::address(self, row, step);
-            let first = V::Int::unpack(*bytes.cast(), &self.unpacker);
-            let second = V::Int::unpack(*bytes.add(self.step).cast(), &self.unpacker);
-            if SPLIT {
-                let scales = [codes.scale::<V>(row, 2 * step), codes.scale::<V>(row, 2 * step + 1)];
-                for (sum, token) in sums.iter_mut().zip(tokens) {
-                    let values = token.add(2 * step * LANES);
-                    let low = V::from_i32(first.dot_i16(V::load(values).bits())) * scales[0];
-                    let both = V::from_i32(second.dot_i16(V::load(values.add(LANES)).bits())).mul_add(scales[1], low);
-                    *sum = both.mul_add(V::splat(*token.add(codes.token_scales + step)), *sum);
+                let values = token.add(step * BLOCK);
+                let mut block = a * V::load(values);
+                for (vector, weights) in [(1, b), (2, c), (3, d)] {
+                    block = weights.mul_add(V::load(values.add(vector * LANES)), block);
                 }
-                return;
-            }
-            let scale = codes.scale::<V>(row, step);
-            for (sum, token) in sums.iter_mut().zip(tokens) {
-                let values = token.add(2 * step * LANES);
-                let pairs = first.dot_i16(V::load(values).bits());
-                let pairs = pairs.add_i32(second.dot_i16(V::load(values.add(LANES)).bits()));
-                *sum = V::from_i32(pairs).mul_add(scale * V::splat(*token.add(codes.token_scales + step)), *sum);
+                *sum = block.mul_add(scale, *sum);
             }
         }
     }

@@ -1,27 +1,32 @@
 //! Matmuls of activations with weight matrices, with what comes before and after fused in.
 //!
 //! Each takes two parallel regions: one normalises and encodes the tokens, and one multiplies blocks of weight rows
-//! by them. Few tokens are bound by memory and take the [`dot`] form; many are bound by arithmetic and take [`panels`].
+//! by them. Few tokens are bound by memory and take the [`dot`] form, or [`tiles`] with integer codes;
+//! many are bound by arithmetic and take [`panels`].
 
 mod block;
 mod dot;
 mod encode;
 mod fixed;
 mod formats;
+mod integer_panels;
 mod paired;
 mod panels;
 mod spec;
+mod tiles;
+mod unpack;
 
 use std::ops::Range;
 
 use block::{BLOCK_ROWS, Block};
-use encode::Layout;
+use encode::{Encoding, Layout};
 pub(crate) use spec::Matmul;
 pub use spec::{Activation, Linear};
 
 use crate::{
     Cpu, Matrix, Rows,
     cpu::GRAIN,
+    matrix::Values,
     panel::PANEL,
     rows::{RowsMut, piece, pieces},
     scratch::Scratch,
@@ -223,10 +228,7 @@ impl Batch<'_> {
                         let block = Block { matrix, rows: own, layout: &self.layout, encoded, sums_stride };
                         let tokens = self.tokens.len();
                         let sums = &mut sums[start - rows.start..];
-                        match self.layout.panels {
-                            true => panels::multiply::<V>(&block, tokens, sums),
-                            false => dot::multiply::<V>(&block, tokens, sums),
-                        }
+                        multiply_block::<V>(&block, tokens, sums);
                     }
                     first += matrix.rows;
                 }
@@ -238,6 +240,31 @@ impl Batch<'_> {
                 self.matmul.linear.deltas.apply(self.tokens.clone(), rows, sums, self.sums_stride());
             },
         );
+    }
+}
+
+#[inline(always)]
+fn multiply_block<V: Vector>(block: &Block, tokens: usize, sums: &mut [f32]) {
+    let Layout { encoding, panels, .. } = *block.layout;
+    match (&block.matrix.values, encoding) {
+        (Values::Quantized(weights), Encoding::I8 | Encoding::I16) if panels => {
+            integer_panels::multiply::<V>(block, weights, tokens, sums);
+        }
+        (Values::Quantized(weights), Encoding::I8 | Encoding::I16) => {
+            tiles::multiply::<V>(block, weights, tokens, sums)
+        }
+        _ => block.matrix.as_rows::<V>(
+            block.rows.clone(),
+            #[inline(always)]
+            |matrix, rows| {
+                let block = Block { matrix, rows, ..*block };
+                if panels {
+                    panels::multiply::<V>(&block, tokens, sums)
+                } else {
+                    dot::multiply::<V>(&block, tokens, sums)
+                }
+            },
+        ),
     }
 }
 

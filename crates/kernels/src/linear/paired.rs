@@ -8,7 +8,7 @@ use crate::{
     simd::{IntLanes, LANES, Lanes, Vector},
 };
 
-/// Rearranges each two steps of a panel for [`block_sums`].
+/// Rearranges each two steps of a panel for [`part_sums`].
 #[inline(always)]
 pub(super) fn pair_steps<V: Vector>(panel: &mut [f32]) {
     for [first, second] in cast_slice_mut::<_, [[[f32; LANES]; PANEL / LANES]; 2]>(panel) {
@@ -18,20 +18,22 @@ pub(super) fn pair_steps<V: Vector>(panel: &mut [f32]) {
     }
 }
 
-/// The products of a block of 32 codes in each row with each token's values.
+/// The products of one of the `PARTS` of a block in each row with each token's values.
 ///
 /// # Safety
 /// The pointers must be to the start of a block, in a slab with [`ROWS`] rows `stride` apart and in a panel.
 #[inline(always)]
-pub(super) unsafe fn block_sums<V: Lanes, const VECTORS: usize>(
+pub(super) unsafe fn part_sums<V: Lanes, const PARTS: usize, const VECTORS: usize>(
     codes: *const f32,
     stride: usize,
     values: *const f32,
+    part: usize,
 ) -> [[V::Int; VECTORS]; ROWS] {
     let zero = V::Int::splat(0);
     let mut paired = [[[zero; 2]; VECTORS]; ROWS / 2];
-    // The even values are in four words, and the odd ones eight words on.
-    for word in [0, 2, LANES, LANES + 2] {
+    // The even values are in four words, and the odd ones in the next four.
+    for step in 0..4 / PARTS {
+        let word = step % 2 * 4 + (step / 2 + part) * 2;
         for (pair, sums) in paired.iter_mut().enumerate() {
             for (vector, sums) in sums.iter_mut().enumerate() {
                 // SAFETY: the caller's promise.

@@ -80,8 +80,6 @@ where
     Self: Target,
 {
     intrinsics! {
-        fn join_halves(self, high: Self) -> Self { Self(_mm256_blend_ps::<0xf0>(self.0, high.0)) }
-
         fn if_below(self, bound: Self, then: Self, otherwise: Self) -> Self {
             Self(_mm256_blendv_ps(otherwise.0, then.0, _mm256_cmp_ps::<_CMP_LT_OQ>(self.0, bound.0)))
         }
@@ -149,6 +147,12 @@ impl Integers for Avx2Int {
             let sorted = _mm256_shuffle_epi8(_mm256_packs_epi16(self.0, next.0), order);
             Self(_mm256_permutevar8x32_epi32(sorted, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)))
         }
+
+        fn from_i8(bytes: [i8; LANES]) -> Self { Self(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(cast(bytes)))) }
+        fn i16_from_i8(bytes: [i8; 16]) -> Self { Self(_mm256_cvtepi8_epi16(cast(bytes))) }
+        fn shift_right_u16_by(self, bits: usize) -> Self { Self(_mm256_srl_epi16(self.0, _mm_cvtsi32_si128(bits as i32))) }
+        fn shift_left_u16_by(self, bits: usize) -> Self { Self(_mm256_sll_epi16(self.0, _mm_cvtsi32_si128(bits as i32))) }
+        fn look_up(self, table: [u8; 16]) -> Self { Self(_mm256_shuffle_epi8(cast([table; 2]), self.0)) }
 
         fn unpack(stream: [u8; 16], codes: &Unpacker) -> Self {
             let pairs = _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(cast(stream)), cast(codes.bytes));

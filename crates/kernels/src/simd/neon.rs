@@ -160,11 +160,6 @@ fn transpose_block([a, b, c, d]: [float32x4_t; 4]) -> [float32x4_t; 4] {
 }
 
 impl<const DOTPROD: bool, const I8MM: bool> Vector for Arm<DOTPROD, I8MM> {
-    #[inline(always)]
-    fn join_halves(self, high: Self) -> Self {
-        Self([self.0[0], high.0[1]])
-    }
-
     intrinsics! {
         fn sum(self) -> f32 { vaddvq_f32(vaddq_f32(self.0[0], self.0[1])) }
         fn largest(self) -> f32 { vmaxnmvq_f32(vmaxnmq_f32(self.0[0], self.0[1])) }

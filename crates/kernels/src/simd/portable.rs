@@ -91,7 +91,6 @@ impl Lanes for Portable {
 
 impl Vector for Portable {
     lanewise! { i:
-        fn join_halves(self, high: Self) -> Self, [f32; 8] { if i < LANES / 2 { self.0[i] } else { high.0[i] } }
         fn if_below(self, bound: Self, then: Self, otherwise: Self) -> Self, [f32; 8] {
             if self.0[i] < bound.0[i] { then.0[i] } else { otherwise.0[i] }
         }

@@ -19,8 +19,6 @@ pub(crate) trait Target {
 pub(crate) trait Vector: Target + Lanes<Int: Integers> + Div<Output = Self> {
     /// `then` where `self < bound`, and `otherwise` elsewhere.
     fn if_below(self, bound: Self, then: Self, otherwise: Self) -> Self;
-    /// The low four lanes of `self` and the high four of `high`.
-    fn join_halves(self, high: Self) -> Self;
     fn sum(self) -> f32;
     fn largest(self) -> f32;
     fn transpose(rows: [Self; LANES]) -> [Self; LANES];
@@ -66,6 +64,34 @@ pub(crate) trait Integers: IntLanes {
     fn narrow_i16_even_odd(self, next: Self) -> Self;
     /// The first 16 codes of a bit stream, as i16.
     fn unpack(stream: [u8; 16], codes: &Unpacker) -> Self;
+
+    /// As i32.
+    #[inline(always)]
+    fn from_i8(bytes: [i8; LANES]) -> Self {
+        bytemuck::cast(bytes.map(i32::from))
+    }
+
+    #[inline(always)]
+    fn i16_from_i8(bytes: [i8; 16]) -> Self {
+        bytemuck::cast(bytes.map(i16::from))
+    }
+
+    /// For a shift that is constant once loops are unrolled, like the next.
+    #[inline(always)]
+    fn shift_right_u16_by(self, bits: usize) -> Self {
+        bytemuck::cast(bytemuck::cast::<_, [u16; 16]>(self).map(|lane| lane >> bits))
+    }
+
+    #[inline(always)]
+    fn shift_left_u16_by(self, bits: usize) -> Self {
+        bytemuck::cast(bytemuck::cast::<_, [u16; 16]>(self).map(|lane| lane << bits))
+    }
+
+    /// Replaces each byte, which must be below 16, with that entry of `table`.
+    #[inline(always)]
+    fn look_up(self, table: [u8; 16]) -> Self {
+        bytemuck::cast(bytemuck::cast::<_, [u8; 32]>(self).map(|index| table[usize::from(index) % 16]))
+    }
 
     /// The low and the high four bits of each byte.
     #[inline(always)]

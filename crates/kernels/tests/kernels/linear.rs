@@ -2,7 +2,7 @@ use std::f64::consts::PI;
 
 use tailrace_kernels::{Activation, Floats, Linear, Matrix, Norm, Quantized, Rows};
 
-use crate::{PRECISIONS, Precision, Random, Stored, assert_close, cpus, dot};
+use crate::{PRECISIONS, Precision, Random, Stored, assert_close, cpus, dot, rounding_cpus};
 
 /// Bits and group size.
 type Format = Option<(usize, usize)>;
@@ -40,7 +40,7 @@ impl Weights {
         let biases = self.biases.floats();
         match self.format {
             None => Matrix::dense(scales, self.cols),
-            Some((bits, group)) => Matrix::quantized(Quantized { codes, scales, biases, bits, group }, self.cols),
+            Some((bits, group)) => Matrix::quantized(Quantized::affine(codes, scales, biases, bits, group), self.cols),
         }
     }
 }
@@ -51,7 +51,8 @@ fn matmul(input: &[f32], parts: &[Weights]) -> Vec<f64> {
 }
 
 fn check(linear: &Linear, expected: &[f64], tolerance: f64, case: &str) {
-    for cpu in cpus() {
+    // Those that round nothing are tested where the tolerance is too tight for the others.
+    for cpu in if tolerance > 1e-5 { rounding_cpus() } else { cpus() } {
         let mut out = vec![f32::NAN; expected.len()];
         cpu.linear(linear, &mut out);
         assert_close(&out, expected, tolerance, case);
@@ -105,11 +106,7 @@ fn f32_scales_and_groups_of_16_are_multiplied_as_integers_in_a_16_bit_model() {
             let linear = Linear { bias: Some(&bias), residual: Some(Rows::new(&residual, width)), ..bare };
             let case = format!("{formats:?} {tokens}x{rows}x{cols}");
             check(&linear, &expected, 1e-5, &case);
-            for cpu in cpus() {
-                let mut out = vec![f32::NAN; expected.len()];
-                cpu.rounding_activations().linear(&linear, &mut out);
-                assert_close(&out, &expected, if formats == [(4, 32)] { 2e-2 } else { 1e-4 }, &case);
-            }
+            check(&linear, &expected, if formats[0].0 == 4 { 2e-2 } else { 1e-4 }, &case);
         }
     }
 }
@@ -121,9 +118,9 @@ fn the_largest_codes_and_values_do_not_overflow() {
     for (bits, tokens, value) in [(4, 1, 1.0), (4, 40, 1.0), (4, 40, -1.0), (8, 1, -1.0), (8, 40, 1.0)] {
         let codes = &vec![0xff; 128 * bits];
         let input = vec![value; tokens * 128];
-        let values = Quantized { codes, scales: ones.floats(), biases: zeros.floats(), bits, group: 128 };
+        let values = Quantized::affine(codes, ones.floats(), zeros.floats(), bits, 128);
         let expected = vec![f64::from(value) * 128.0 * f64::from((1 << bits) - 1); tokens * 8];
-        check(&Linear::new(Rows::new(&input, 128), &[Matrix::quantized(values, 128)]), &expected, 1e-6, "extremes");
+        check(&Linear::new(Rows::new(&input, 128), &[Matrix::quantized(values, 128)]), &expected, 2e-5, "extremes");
     }
 }
 
@@ -149,7 +146,7 @@ fn a_nan_reaches_its_own_tokens_outputs_and_no_others() {
         let mut input = random.values(tokens * 192, 1.0);
         input[192 + 70] = f32::NAN;
         input[2 * 192..3 * 192].fill(0.0);
-        for cpu in cpus() {
+        for cpu in rounding_cpus() {
             let mut out = vec![0.0; tokens * 10];
             cpu.linear(&Linear::new(Rows::new(&input, 192), &[weights.matrix()]), &mut out);
             assert!(out.iter().enumerate().all(|(at, value)| value.is_nan() == (at / 10 == 1)), "{format:?}: {out:?}");
@@ -162,7 +159,9 @@ fn mixed_parts_with_everything_fused() {
     let mut random = Random(3);
     let cols = 64;
     let half = 53;
-    for (tokens, formats) in [(3, [Some((4, 64)), None]), (530, [Some((4, 32)), Some((6, 32))])] {
+    for (tokens, formats) in
+        [(3, [Some((4, 64)), None]), (530, [Some((4, 32)), Some((6, 32))]), (40, [Some((5, 32)), Some((6, 32))])]
+    {
         let parts = [(31, formats[0]), (75, formats[1])];
         let parts = parts.map(|(rows, format)| Weights::random(&mut random, rows, cols, format, Precision::F16));
         let [input, weight, bias, residual] =

@@ -4,12 +4,17 @@
 
 mod attention;
 mod linear;
+mod tiles;
 
 use half::{bf16, f16};
 use tailrace_kernels::{Cpu, Floats, FloatsMut};
 
 fn cpus() -> Vec<Cpu> {
     Cpu::of_each_kind(3).into_iter().chain([Cpu::new(1)]).collect()
+}
+
+fn rounding_cpus() -> Vec<Cpu> {
+    cpus().into_iter().map(Cpu::rounding_activations).collect()
 }
 
 struct Random(u64);

@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use rayon::prelude::*;
 use tailrace_mlx::{Array, Dtype, Quantized};
-use tailrace_ops::{Matrix, Ops, Storage};
+use tailrace_ops::{BlockScaled, Matrix, Ops, Storage};
 
 use super::{Rows, beside::beside, scheme::QuantScheme};
 
@@ -67,6 +67,7 @@ impl Layout {
                 let [words, scales, biases] = [0, 1, 2].map(|index| arrays[index].clone());
                 Storage::Quantized(Quantized { words, scales, biases, bits, group })
             }
+            QuantScheme::BlockScaled(format) => Storage::BlockScaled(BlockScaled { format, arrays }),
         })
     }
 
@@ -111,7 +112,9 @@ impl Layout {
         // `meanwhile` cannot reach a model that is still being made.
         #[allow(unsafe_code)]
         unsafe {
-            ops.overwrite(&regions, read_all)
+            ops.overwrite(&regions, read_all);
+            let slots: Vec<usize> = placements.iter().map(|&(_, slot)| slot).collect();
+            targets.iter().for_each(|(_, matrix)| ops.arrange(matrix, &slots));
         };
         outcome
     }

@@ -8,7 +8,7 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use tailrace_mlx::{Array, Dtype, device::Device};
-use tailrace_ops::{Extension, Form, Matrix, Ops};
+use tailrace_ops::{BlockFormat, Extension, Form, Matrix, Ops};
 use tailrace_types::AdapterId;
 
 use super::{
@@ -18,9 +18,11 @@ use super::{
 
 /// Endings of tensors that no family needs: rotary tables, stored shapes, and the scales for quantising activations
 /// or the KV cache.
-const NEVER_NEEDED: [&str; 12] = [
+const NEVER_NEEDED: [&str; 14] = [
     "rotary_emb.inv_freq",
     "rope_freqs.weight",
+    "rope_factors_long.weight",
+    "rope_factors_short.weight",
     "position_ids",
     "weight_shape",
     "activation_scale",
@@ -126,6 +128,10 @@ impl<'a> Loader<'a> {
             (Some((_, group)), Precision::AtLeast8Bits) => QuantScheme::Affine { bits: 8, group, scales },
             _ => QuantScheme::Dense,
         }
+    }
+
+    pub(super) fn reads(&self, format: BlockFormat, columns: usize) -> bool {
+        !self.options.widens_blocks && self.ops.reads(format, columns)
     }
 
     pub fn vector(&self, values: &[f32], shape: &[usize], dtype: Dtype) -> Array {

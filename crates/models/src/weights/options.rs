@@ -4,6 +4,8 @@
 pub struct LoadOptions {
     /// Quantises float matrices to 4 or 8 bits.
     pub quantize: Option<usize>,
+    /// Holds every matrix as dense or affine, even where the ops could read its smaller format.
+    pub widens_blocks: bool,
     /// Leaves the vision tower out.
     pub text_only: bool,
     /// Loads the checkpoint's multi-token prediction head, if it has one.

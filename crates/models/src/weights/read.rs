@@ -7,7 +7,7 @@ use std::{
 
 use anyhow::{Result, ensure};
 use tailrace_mlx::Array;
-use tailrace_ops::{Linear, Matrix};
+use tailrace_ops::{BlockFormat, Linear, Matrix};
 
 use super::{
     Precision, Rows, Weights,
@@ -88,11 +88,17 @@ impl Weights<'_> {
     fn rows_from(&self, source: Source, shape: &[usize]) -> Rows {
         let (&columns, leading) = shape.split_last().expect("a matrix has columns");
         let dtype = self.loader.ops.dtype();
-        let scheme = match &source {
+        let widened = match &source {
             Source::Affine(stored) => QuantScheme::Affine { bits: stored.bits, group: stored.group, scales: dtype },
             Source::Repacked(stored) => stored.grid().scheme(dtype),
             _ => self.loader.float_scheme(columns, self.precision),
         };
+        // `--quantize 4` makes FP8 smaller still.
+        let is_shrunk =
+            |format: BlockFormat| format.bits() == 8 && matches!(widened, QuantScheme::Affine { bits: 4, .. });
+        let scheme = (source.block_format())
+            .filter(|&format| self.loader.reads(format, columns) && !is_shrunk(format))
+            .map_or(widened, QuantScheme::BlockScaled);
         Rows {
             source: Arc::new(source),
             name: self.path.as_str().into(),

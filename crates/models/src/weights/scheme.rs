@@ -1,6 +1,7 @@
 //! How a matrix is held in memory. File formats are sources that yield these schemes, and kernels know nothing else.
 
 use tailrace_mlx::Dtype;
+use tailrace_ops::BlockFormat;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum QuantScheme {
@@ -11,6 +12,8 @@ pub enum QuantScheme {
         group: usize,
         scales: Dtype,
     },
+    /// FP8, MXFP4, NVFP4, or integers with their scales stored compactly.
+    BlockScaled(BlockFormat),
 }
 
 impl QuantScheme {
@@ -21,6 +24,7 @@ impl QuantScheme {
             Self::Affine { bits, group, scales } => {
                 vec![(columns * bits / 32, Dtype::U32), (columns / group, scales), (columns / group, scales)]
             }
+            Self::BlockScaled(format) => format.arrays(columns),
         }
     }
 
@@ -29,6 +33,7 @@ impl QuantScheme {
         match self {
             Self::Dense => true,
             Self::Affine { group, scales, .. } => group >= 32 && scales == dtype,
+            Self::BlockScaled(_) => false,
         }
     }
 }

@@ -4,6 +4,7 @@ use std::{ops::Range, sync::Arc};
 
 use anyhow::Result;
 use tailrace_mlx::Dtype;
+use tailrace_ops::BlockFormat;
 
 use super::{
     formats::{
@@ -49,6 +50,17 @@ pub struct Rows {
     pub(super) scheme: QuantScheme,
 }
 
+impl Source {
+    /// The format that holds it as small as it is stored, if the affine scheme does not.
+    pub(super) fn block_format(&self) -> Option<BlockFormat> {
+        match self {
+            Self::Fp8(stored) => stored.block_format(),
+            Self::Repacked(stored) => stored.block_format(),
+            _ => None,
+        }
+    }
+}
+
 impl Rows {
     pub fn count(&self) -> usize {
         self.range.len()
@@ -91,8 +103,11 @@ impl Rows {
     pub(super) fn read_into(&self, dtype: Dtype, arrays: &mut [&mut [u8]]) -> Result<()> {
         let first = self.range.start * self.columns;
         let QuantScheme::Affine { bits, group, scales: scale_dtype } = self.scheme else {
+            let keeps_blocks = self.scheme != QuantScheme::Dense;
             return match &*self.source {
                 Source::Float(tensor) => tensor.read_as(first, dtype, arrays[0]),
+                Source::Fp8(stored) if keeps_blocks => stored.read_blocks(self.range.clone(), arrays),
+                Source::Repacked(stored) if keeps_blocks => stored.read_blocks(self.range.clone(), arrays),
                 _ => self.read_floats().map(|floats| write_floats(&floats, dtype, arrays[0])),
             };
         };

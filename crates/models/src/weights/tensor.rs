@@ -92,6 +92,14 @@ impl Tensor {
         Ok(())
     }
 
+    /// As [`Self::read_bytes`], for E4M3 that kernels will read: they would take a NaN for a number.
+    pub fn read_e4m3(&self, offset: usize, into: &mut [u8]) -> Result<()> {
+        self.read_bytes(offset, into)?;
+        let largest = into.iter().fold(0, |largest, &bits| largest.max(bits & 0x7f));
+        ensure!(largest < 0x7f, "the tensor {} holds NaN, so the checkpoint is damaged", self.name);
+        Ok(())
+    }
+
     pub fn read_range(&self, bytes: Range<usize>) -> Result<Vec<u8>> {
         self.read_elements(bytes)
     }

@@ -86,6 +86,7 @@ impl Store for Cpu {
         let shape = match &keys {
             Storage::Dense(array) => [array.dim(1), array.dim(3)],
             Storage::Quantized(quantized) => [quantized.words.dim(1), quantized.scales.dim(3) * quantized.group],
+            Storage::BlockScaled(_) => unreachable!("a KV cache is dense or affine"),
         };
         self.kernels.shift_keys(views::entries(&mut keys), shape, &views::rope(rope), shift);
         keys
@@ -99,6 +100,18 @@ impl Backend for Cpu {
 
     fn implements(&self, _extension: Extension) -> bool {
         true
+    }
+
+    unsafe fn arrange(&self, matrix: &Matrix, members: &[usize]) -> bool {
+        let pieces = if self.kernels.prefers_tiles() { views::matrix(matrix).pieces() } else { Vec::new() };
+        for (array, &pieces) in matrix.arrays().into_iter().zip(&pieces) {
+            let size = array.bytes() / matrix.count();
+            let regions: Vec<_> = members.iter().map(|&member| (array, member * size..(member + 1) * size)).collect();
+            let interleave = |members: Vec<&mut [u8]>| self.kernels.interleave(members, size / matrix.rows(), pieces);
+            // SAFETY: these ops queue nothing, and the caller rules out any other use.
+            unsafe { tailrace_mlx::write_regions(&regions, interleave) };
+        }
+        !pieces.is_empty()
     }
 
     fn step(&self, batch: &mut Batch<'_>, forward: &mut dyn FnMut(&mut Batch<'_>) -> HiddenStates) -> HiddenStates {

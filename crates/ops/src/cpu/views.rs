@@ -2,13 +2,13 @@
 
 use std::ops::Range;
 
-use tailrace_kernels::{self as kernels, Floats, FloatsMut, Rows};
+use tailrace_kernels::{self as kernels, CodeKind, Factors, Floats, FloatsMut, Rows};
 use tailrace_mlx::{Array, Dtype, Quantized};
 use tailrace_types::LayerGroup;
 
 use crate::{
-    Activation, Attention, BatchSequence, HiddenStates, ImageMask, Matrix, Norm, Rope, Router, SamplingParams, Scoring,
-    Storage,
+    Activation, Attention, BatchSequence, BlockFormat, BlockScaled, HiddenStates, ImageMask, Matrix, Norm, Rope,
+    Router, SamplingParams, Scoring, Storage,
     cache::{KvLayer, States},
 };
 
@@ -67,16 +67,37 @@ fn floats_mut(array: &mut Array) -> FloatsMut<'_> {
 
 /// A stack becomes one matrix, with its members' rows one after another.
 pub fn matrix(matrix: &Matrix) -> kernels::Matrix<'_> {
-    match &matrix.storage {
+    let view = match &matrix.storage {
         Storage::Dense(array) => kernels::Matrix::dense(floats(array), matrix.columns()),
         Storage::Quantized(quantized) => {
             let codes = quantized.words.as_bytes();
             let scales = floats(&quantized.scales);
             let biases = floats(&quantized.biases);
-            let values = kernels::Quantized { codes, scales, biases, bits: quantized.bits, group: quantized.group };
+            let values = kernels::Quantized::affine(codes, scales, biases, quantized.bits, quantized.group);
             kernels::Matrix::quantized(values, matrix.columns())
         }
-    }
+        Storage::BlockScaled(blocks) => kernels::Matrix::quantized(block_scaled(blocks), matrix.columns()),
+    };
+    if matrix.is_arranged.get() { view.interleaved() } else { view }
+}
+
+fn block_scaled(matrix: &BlockScaled) -> kernels::Quantized<'_> {
+    let BlockScaled { format, arrays } = matrix;
+    let group = format.group();
+    let stored = &arrays[1];
+    let multiples =
+        |array| Factors::Multiples { records: Array::as_bytes(array), span: BlockFormat::SUPERBLOCK / group };
+    let (kind, scales, biases) = match format {
+        BlockFormat::Fp8 { .. } => (CodeKind::E4m3, Factors::Floats(floats(stored)), None),
+        BlockFormat::Mxfp4 => (CodeKind::E2m1, Factors::Exponents(stored.as_bytes()), None),
+        BlockFormat::Nvfp4 => {
+            let scales = Factors::E4m3 { values: stored.as_bytes(), rows: arrays[2].as_slice(), span: stored.dim(-1) };
+            (CodeKind::E2m1, scales, None)
+        }
+        BlockFormat::Symmetric { .. } => (CodeKind::Integer, Factors::Floats(floats(stored)), None),
+        BlockFormat::Superblocks { .. } => (CodeKind::Integer, multiples(stored), arrays.get(2).map(multiples)),
+    };
+    kernels::Quantized { codes: arrays[0].as_bytes(), kind, bits: format.bits(), group, scales, biases }
 }
 
 pub fn matrices(parts: &[Matrix]) -> Vec<kernels::Matrix<'_>> {
@@ -139,6 +160,7 @@ pub fn entries(storage: &mut Storage) -> kernels::Entries<'_> {
             biases: floats_mut(biases),
             group: *group,
         },
+        Storage::BlockScaled(_) => unreachable!("a KV cache is dense or affine"),
     }
 }
 

@@ -102,6 +102,7 @@ impl Cuda {
         module = match &keys {
             Storage::Dense(array) => module.with("WIDTH", array.dim(3)).with("GROUP", 32),
             Storage::Quantized(it) => module.with("WIDTH", it.scales.dim(3) * it.group).with("GROUP", it.group),
+            Storage::BlockScaled(_) => unreachable!("a KV cache is dense or affine"),
         };
         let launch = self.kernels.get(&module, c"shift_keys").over([rows.div_ceil(4), 1, 1], 128);
         let launch = launch.with(layout::entries(&keys)).with_int(rows).with(layout::Rope::of(rope)).with(shift);

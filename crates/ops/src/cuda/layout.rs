@@ -60,6 +60,7 @@ pub fn entries(storage: &Storage) -> Entries {
     match storage {
         Storage::Dense(array) => [address(array), 0, 0],
         Storage::Quantized(quantized) => quantized.arrays().map(address),
+        Storage::BlockScaled(blocks) => panic!("the CUDA kernels cannot read {:?}", blocks.format),
     }
 }
 

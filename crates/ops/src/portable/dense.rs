@@ -5,7 +5,7 @@ use tailrace_mlx::{Array, Dtype, device::Device};
 use super::{
     activations::{activate, activate_gated, sigmoid_gated, silu_gated, soft_cap},
     arrays::{index, indices},
-    lora,
+    block_scaled, lora,
     quantized::{dequantize, multiply},
 };
 use crate::{AroundNorm, Batch, Fused, HiddenStates, Linear, Lora, Matrix, Norm, Pointwise, Storage, Token};
@@ -23,6 +23,7 @@ pub fn embed(table: &Matrix, batch: &Batch<'_>) -> Array {
     match &table.storage {
         Storage::Dense(array) => array.take(&ids, 0),
         Storage::Quantized(quantized) => dequantize(&quantized.map(|array| array.take(&ids, 0))),
+        Storage::BlockScaled(blocks) => block_scaled::dequantize(&blocks.map(|array| array.take(&ids, 0))),
     }
 }
 
@@ -112,6 +113,7 @@ pub fn matmul(x: &Array, matrix: &Matrix) -> Array {
             x.matmul(&swap_last_axes(&dequantize(quantized).cast(x.dtype())))
         }
         Storage::Quantized(quantized) => multiply(x, quantized, Array::quantized_matmul),
+        Storage::BlockScaled(blocks) => block_scaled::multiply(x, blocks, None),
     }
 }
 

@@ -82,6 +82,7 @@ pub fn decoded(storage: &Storage) -> Array {
     match storage {
         Storage::Dense(array) => array.clone(),
         Storage::Quantized(quantized) => quantized.dequantize(),
+        Storage::BlockScaled(_) => unreachable!("a KV cache is dense or affine"),
     }
 }
 

@@ -5,6 +5,7 @@ use tailrace_mlx::{Array, Dtype, Quantized, device::Device};
 use super::{
     activations::{activate, activate_gated},
     arrays::{index, indices},
+    block_scaled,
     dense::{on_cuda, swap_last_axes, transposed},
     lora::adapt_gathered,
     quantized::{dequantize, multiply},
@@ -137,6 +138,7 @@ fn gathered(x: &Array, stack: &Matrix, assignments: &Array, sorted: bool) -> Arr
         Storage::Quantized(quantized) => {
             multiply(x, quantized, |x, stack| x.gather_quantized_matmul(stack, assignments, sorted))
         }
+        Storage::BlockScaled(blocks) => block_scaled::multiply(x, blocks, Some((assignments, sorted))),
     }
 }
 

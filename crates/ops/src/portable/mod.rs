@@ -3,6 +3,7 @@
 mod activations;
 mod arrays;
 mod attention;
+mod block_scaled;
 mod cacheless;
 mod dense;
 mod entries;

@@ -161,7 +161,16 @@ impl Maker {
         let step = 2.0 * spread / ((1 << bits) - 1) as f32;
         let scales = self.array(&groups, step, step / 4.0, dtype);
         let biases = self.array(&groups, -spread, spread / 4.0, dtype);
-        Matrix::new(Storage::Quantized(Quantized { words, scales, biases, bits, group }))
+        self.arranged(Storage::Quantized(Quantized { words, scales, biases, bits, group }))
+    }
+
+    /// As loading leaves it.
+    #[allow(unsafe_code)]
+    pub fn arranged(&self, storage: Storage) -> Matrix {
+        let matrix = Matrix::new(storage);
+        // SAFETY: its arrays are new.
+        unsafe { self.ops.arrange(&matrix, &(0..matrix.count()).collect::<Vec<_>>()) };
+        matrix
     }
 
     /// Runs `op` as one step.

@@ -3,6 +3,7 @@
 //! The tests at real models' shapes are slow on stock MLX's CPU, so they run only with `--include-ignored`.
 
 mod attention;
+mod block_scaled;
 mod cache;
 mod cacheless;
 mod dense;

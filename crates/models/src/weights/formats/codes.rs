@@ -4,6 +4,7 @@ use std::{fmt::Debug, iter::repeat_n, ops::Range};
 
 use anyhow::Result;
 use tailrace_mlx::Dtype;
+use tailrace_ops::BlockFormat;
 
 use crate::weights::scheme::QuantScheme;
 
@@ -16,6 +17,16 @@ pub trait Repack: Debug + Send + Sync {
     /// The fewest rows that are worth reading together.
     fn rows_per_read(&self) -> usize {
         1
+    }
+
+    /// A format that holds it in less memory, for the forms of the ops that can read it.
+    fn block_format(&self) -> Option<BlockFormat> {
+        None
+    }
+
+    /// Fills these rows' share of each array of that format.
+    fn read_blocks(&self, _rows: Range<usize>, _arrays: &mut [&mut [u8]]) -> Result<()> {
+        unreachable!("{self:?} has no block format")
     }
 }
 

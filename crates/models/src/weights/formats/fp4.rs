@@ -1,16 +1,18 @@
-//! MXFP4 and NVFP4. Twice an E2M1 value is a whole number within 12 of zero, so five affine bits hold it exactly.
+//! MXFP4 and NVFP4. Where the ops cannot read them they are widened: twice an E2M1 value is a whole number within 12
+//! of zero, so five affine bits hold it exactly.
 
 use std::{iter::repeat, ops::Range};
 
 use anyhow::{Result, ensure};
 use safetensors::Dtype::{F8_E4M3, F8_E8M0, U8};
 use tailrace_mlx::Dtype;
+use tailrace_ops::BlockFormat;
 
 use super::{
     codes::{Codes, Grid, Repack},
     module::Module,
 };
-use crate::weights::tensor::{Tensor, from_e4m3, from_e8m0};
+use crate::weights::tensor::{Tensor, from_e4m3, from_e8m0, write_floats};
 
 pub const MXFP4: Grid = Grid { bits: 5, group: 32, exact_in: Dtype::Bf16 };
 const NVFP4: Grid = Grid { bits: 5, group: 16, exact_in: Dtype::F32 };
@@ -62,6 +64,17 @@ impl Fp4 {
         }
         Ok(Self { nibbles, scales, global, rows, columns, grid })
     }
+
+    /// Brings the global scale of each row's matrix into that row's `scales`.
+    fn apply_global<'a>(&self, rows: Range<usize>, scales: impl Iterator<Item = &'a mut [f32]>) -> Result<()> {
+        let Some((global, divides)) = &self.global else { return Ok(()) };
+        let globals = global.read_floats(0..global.size())?;
+        for (row, scales) in rows.zip(scales) {
+            let global = globals[row / self.rows % globals.len()];
+            scales.iter_mut().for_each(|scale| *scale = if *divides { *scale / global } else { *scale * global });
+        }
+        Ok(())
+    }
 }
 
 impl Repack for Fp4 {
@@ -77,13 +90,27 @@ impl Repack for Fp4 {
         let halves: [f32; 256] = std::array::from_fn(|bits| decode(bits as u8) / 2.0);
         let stored = self.scales.read_range(rows.start * groups..rows.end * groups)?;
         let mut scales: Vec<f32> = stored.into_iter().map(|bits| halves[usize::from(bits)]).collect();
-        if let Some((global, divides)) = &self.global {
-            let globals = global.read_floats(0..global.size())?;
-            for (row, scales) in rows.zip(scales.chunks_mut(groups)) {
-                let global = globals[row / self.rows % globals.len()];
-                scales.iter_mut().for_each(|scale| *scale = if *divides { *scale / global } else { *scale * global });
-            }
-        }
+        self.apply_global(rows, scales.chunks_mut(groups))?;
         Ok(Codes::with_zeros(codes.collect(), scales, repeat(ZERO)))
+    }
+
+    fn block_format(&self) -> Option<BlockFormat> {
+        if self.grid.group == NVFP4.group {
+            return Some(BlockFormat::Nvfp4);
+        }
+        self.global.is_none().then_some(BlockFormat::Mxfp4)
+    }
+
+    fn read_blocks(&self, rows: Range<usize>, arrays: &mut [&mut [u8]]) -> Result<()> {
+        let first = rows.start * self.columns;
+        self.nibbles.read_bytes(first / 2, arrays[0])?;
+        if self.grid.group == MXFP4.group {
+            return self.scales.read_bytes(first / MXFP4.group, arrays[1]);
+        }
+        self.scales.read_e4m3(first / NVFP4.group, arrays[1])?;
+        let mut globals = vec![1.0; rows.len()];
+        self.apply_global(rows, globals.chunks_mut(1))?;
+        write_floats(&globals, Dtype::F32, arrays[2]);
+        Ok(())
     }
 }

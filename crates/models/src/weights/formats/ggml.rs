@@ -6,9 +6,10 @@ use anyhow::{Result, ensure};
 use half::f16;
 use tailrace_gguf::BlockType;
 use tailrace_mlx::Dtype;
+use tailrace_ops::BlockFormat;
 
 use super::{
-    codes::{Codes, Grid, Repack},
+    codes::{Codes, Grid, Repack, pack},
     fp4,
     module::Module,
 };
@@ -32,6 +33,21 @@ impl GgmlBlocks {
         );
         Ok(blocks)
     }
+
+    fn read_stored(&self, rows: Range<usize>) -> Result<Vec<u8>> {
+        let (block_weights, block_bytes) = self.kind.block();
+        let row_bytes = self.columns / block_weights * block_bytes;
+        self.data.read_range(rows.start * row_bytes..rows.end * row_bytes)
+    }
+
+    fn decode_all(&self, bytes: &[u8]) -> Codes {
+        let (block_weights, block_bytes) = self.kind.block();
+        let weights = bytes.len() / block_bytes * block_weights;
+        let [scales, biases] = [(); 2].map(|()| Vec::with_capacity(weights / self.grid().group));
+        let mut out = Codes { codes: Vec::with_capacity(weights), scales, biases };
+        bytes.chunks_exact(block_bytes).for_each(|block| decode(self.kind, block, &mut out));
+        out
+    }
 }
 
 impl Repack for GgmlBlocks {
@@ -50,17 +66,58 @@ impl Repack for GgmlBlocks {
     }
 
     fn read(&self, rows: Range<usize>) -> Result<Codes> {
-        let (block_weights, block_bytes) = self.kind.block();
-        let row_bytes = self.columns / block_weights * block_bytes;
-        let bytes = self.data.read_range(rows.start * row_bytes..rows.end * row_bytes)?;
-        let weights = rows.len() * self.columns;
+        let out = self.decode_all(&self.read_stored(rows)?);
         let group = self.grid().group;
-        let [scales, biases] = [(); 2].map(|()| Vec::with_capacity(weights / group));
-        let mut out = Codes { codes: Vec::with_capacity(weights), scales, biases };
-        bytes.chunks_exact(block_bytes).for_each(|block| decode(self.kind, block, &mut out));
         let Some(order) = self.data.rewrite.columns else { return Ok(out) };
         let [scales, biases] = [out.scales, out.biases].map(|factors| order.apply(&factors, self.columns, group));
         Ok(Codes { codes: order.apply(&out.codes, self.columns, 1), scales, biases })
+    }
+
+    fn block_format(&self) -> Option<BlockFormat> {
+        let Grid { bits, group, .. } = self.grid();
+        match self.kind {
+            // Its groups are reordered, and no longer lie in their blocks.
+            _ if self.data.rewrite.columns.is_some() => None,
+            BlockType::Q4_1 | BlockType::Q5_1 => None,
+            BlockType::Q4_0 | BlockType::Q5_0 | BlockType::Q8_0 => Some(BlockFormat::Symmetric { bits }),
+            BlockType::Q4_K | BlockType::Q5_K => Some(BlockFormat::Superblocks { bits, group, has_biases: true }),
+            BlockType::Q6_K => Some(BlockFormat::Superblocks { bits, group, has_biases: false }),
+            BlockType::MXFP4 => Some(BlockFormat::Mxfp4),
+        }
+    }
+
+    fn read_blocks(&self, rows: Range<usize>, arrays: &mut [&mut [u8]]) -> Result<()> {
+        let bytes = self.read_stored(rows)?;
+        let blocks = bytes.chunks_exact(self.kind.block().1);
+        match self.kind {
+            BlockType::MXFP4 => {
+                pack(&blocks.clone().flat_map(|it| nibbles(&it[1..])).collect::<Vec<_>>(), 4, arrays[0])
+            }
+            _ => pack(&self.decode_all(&bytes).codes, self.grid().bits, arrays[0]),
+        }
+        for (which, array) in arrays[1..].iter_mut().enumerate() {
+            let records = array.chunks_mut(array.len() / blocks.len());
+            blocks.clone().zip(records).for_each(|(block, record)| copy_factors(self.kind, block, which, record));
+        }
+        Ok(())
+    }
+}
+
+/// Writes a block's scales, or if `which` is 1 its biases, as its [`BlockFormat`] has them.
+fn copy_factors(kind: BlockType, block: &[u8], which: usize, record: &mut [u8]) {
+    match kind {
+        BlockType::Q4_K | BlockType::Q5_K => {
+            record[..2].copy_from_slice(&block[2 * which..][..2]);
+            for (group, byte) in record[2..].iter_mut().enumerate() {
+                let [times, minimum_times] = multipliers(&block[4..16], group);
+                *byte = if which == 0 { times } else { minimum_times.wrapping_neg() };
+            }
+        }
+        BlockType::Q6_K => {
+            record[..2].copy_from_slice(&block[208..]);
+            record[2..].copy_from_slice(&block[192..208]);
+        }
+        _ => record.copy_from_slice(&block[..record.len()]),
     }
 }
 
