@@ -53,7 +53,7 @@ fn every_block_type_gives_the_gguf_packages_weights() {
 
 #[test]
 fn every_architecture_runs_as_in_llama_cpp() {
-    each_folder(&path("models"), 14, |it| check_logprobs(&file_in(it), &it.join("reference.json"), TOLERANCE));
+    each_folder(&path("models"), 25, |it| check_logprobs(&file_in(it), &it.join("reference.json"), TOLERANCE));
 }
 
 #[test]

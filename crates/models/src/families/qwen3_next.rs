@@ -39,7 +39,14 @@ fn delta_input(weights: &Weights, shape: DeltaShape, hidden: usize) -> Result<Li
         };
         anyhow::Ok((0..widths.len()).map(gather).collect::<Vec<_>>())
     };
-    let mut pieces = regrouped("in_proj_qkvz", &[key_dim, key_dim, group * value_dim, group * value_dim])?;
+    // llama.cpp's converter has regrouped these already.
+    let mut pieces = if weights.at("in_proj_qkv").exists() {
+        let values = value_heads * value_dim;
+        let inputs = weights.at("in_proj_qkv").rows(&[2 * key_heads * key_dim + values, hidden])?;
+        vec![vec![inputs, weights.at("in_proj_z").rows(&[values, hidden])?]]
+    } else {
+        regrouped("in_proj_qkvz", &[key_dim, key_dim, group * value_dim, group * value_dim])?
+    };
     pieces.extend(regrouped("in_proj_ba", &[group, group])?.into_iter().rev());
     weights.assemble(pieces.concat(), None)
 }

@@ -3,28 +3,17 @@
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Value, json};
 
-use super::architecture::{Lineage, Model};
+use super::{
+    architecture::{Lineage, Model},
+    lineages,
+};
 use crate::Config;
-
-/// The one Gemma 3 whose scores are not scaled by the size of its heads.
-const GEMMA3_27B_LAYERS: usize = 62;
 
 pub fn translate(model: &Model) -> Result<Config> {
     let draft_layers: usize = model.or("nextn_predict_layers", 0)?;
     let layers = model.size("block_count")?.saturating_sub(draft_layers);
     ensure!(layers <= model.tensors.len(), "it has too few tensors for {layers} layers");
-    let own = match model.lineage {
-        Lineage::Gemma3 => gemma3(model, layers)?,
-        Lineage::Granite => granite(model, layers)?,
-        Lineage::Llama if model.width("ffn_down_exps.weight").is_some() => {
-            json!({ "model_type": "mixtral", "sliding_window": null })
-        }
-        Lineage::Llama => json!({}),
-        Lineage::Qwen => {
-            json!({ "norm_topk_prob": model.model_type == "qwen3_moe", "qkv_bias": model.width("attn_q.bias").is_some() })
-        }
-        Lineage::Qwen35 => qwen35(model, layers)?,
-    };
+    let own = lineages::settings(model, layers)?;
     let heads = model.size("attention.head_count")?;
     // A hybrid lists them by layer, with zero where there is no attention.
     let kv_heads = match model.or("attention.head_count_kv", json!(heads))? {
@@ -62,17 +51,29 @@ pub fn translate(model: &Model) -> Result<Config> {
 
 fn rope(model: &Model) -> Result<Value> {
     let factor: f64 = model.or("rope.scaling.factor", model.or("rope.scale_linear", 0.0)?)?;
-    let mut rope = match (
-        model.or("rope.scaling.type", "linear".to_string())?.as_str(),
-        model.tensors.get("rope_freqs.weight"),
-    ) {
-        // Llama 3's scaling arrives as a divisor for each frequency. With only the header here, any divisors will do.
+    let head_dim = model.head_dim()?;
+    let rotated = model.or("rope.dimension_count", head_dim)?;
+    match model.lineage {
+        // One has a RoPE for each kind of layer, and the other has none.
+        Lineage::Gemma4 | Lineage::Nemotron => return Ok(Value::Null),
+        Lineage::Glm4 | Lineage::Phi3 | Lineage::Qwen3Next | Lineage::Qwen35 => {}
+        _ => {
+            ensure!(rotated == head_dim, "it rotates {rotated} of a head's {head_dim} dimensions, which cannot be read")
+        }
+    }
+    let divisors = |name| model.divisors(name, rotated / 2);
+    let kind = model.or("rope.scaling.type", "linear".to_string())?;
+    let mut rope = match (kind.as_str(), divisors("rope_freqs.weight")?) {
+        // Llama 3's scaling arrives as a divisor for each frequency.
         (_, Some(divisors)) => {
-            let pairs = divisors.size();
-            ensure!(2 * pairs == model.head_dim()?, divisors.wrong_shape(&[model.head_dim()? / 2]));
-            let divisors = if divisors.shard.is_open() { divisors.read_floats(0..pairs)? } else { vec![1.0; pairs] };
             json!({ "rope_type": "longrope", "short_factor": divisors, "long_factor": divisors, "attention_factor": 1 })
         }
+        _ if model.tensors.contains_key("rope_factors_long.weight") => json!({
+            "rope_type": "longrope",
+            "short_factor": divisors("rope_factors_short.weight")?,
+            "long_factor": divisors("rope_factors_long.weight")?,
+            "attention_factor": model.or("rope.scaling.attn_factor", 1.0)?,
+        }),
         (kind, _) if kind == "none" || factor == 0.0 => json!({}),
         ("linear", _) => json!({ "rope_type": "linear", "factor": factor }),
         ("yarn", _) => json!({
@@ -82,84 +83,17 @@ fn rope(model: &Model) -> Result<Value> {
             "beta_fast": model.optional::<f64>("rope.scaling.yarn_beta_fast")?,
             "beta_slow": model.optional::<f64>("rope.scaling.yarn_beta_slow")?,
             "attention_factor": model.optional::<f64>("rope.scaling.yarn_attn_factor")?,
+            // llama.cpp always rounds the ends of the ramp, but gpt-oss's own config says not to.
+            "truncate": model.lineage != Lineage::GptOss,
             "mscale": 1,
             "mscale_all_dim": model.optional::<f64>("rope.scaling.yarn_log_multiplier")?,
             "llama_4_scaling_beta": model.optional::<f64>("attention.temperature_scale")?,
         }),
         (other, _) => bail!("its RoPE scaling {other:?} cannot be read; supported: linear and yarn"),
     };
-    let head_dim = model.head_dim()?;
-    let rotated = model.or("rope.dimension_count", head_dim)?;
-    ensure!(
-        rotated == head_dim || model.lineage == Lineage::Qwen35,
-        "it rotates {rotated} of a head's {head_dim} dimensions, which cannot be read"
-    );
     rope["partial_rotary_factor"] = json!(rotated as f64 / head_dim as f64);
     if let Some([time, height, width, _]) = model.optional::<[usize; 4]>("rope.dimension_sections")? {
         rope["mrope_section"] = json!([time, height, width]);
     }
     Ok(rope)
-}
-
-/// Recurrent layers are known by their tensors.
-fn layer_types(model: &Model, layers: usize) -> Vec<&'static str> {
-    (0..layers)
-        .map(|layer| if model.layer_has(layer, "ssm_a") { "linear_attention" } else { "full_attention" })
-        .collect()
-}
-
-fn gemma3(model: &Model, layers: usize) -> Result<Value> {
-    let query_scalar = match layers {
-        GEMMA3_27B_LAYERS => model.size("embedding_length")? / model.size("attention.head_count")?,
-        _ => model.head_dim()?,
-    };
-    Ok(json!({
-        // Its activations overflow f16.
-        "dtype": "bfloat16",
-        "query_pre_attn_scalar": query_scalar,
-        "sliding_window": model.optional::<usize>("attention.sliding_window")?.filter(|&window| window > 0),
-        "sliding_window_pattern": model.or("attention.sliding_window_pattern", 6)?,
-        "rope_local_base_freq": model.or("rope.freq_base_swa", 10_000.0)?,
-        "final_logit_softcapping": model.optional::<f64>("final_logit_softcapping")?.filter(|&cap| cap != 0.0),
-    }))
-}
-
-fn granite(model: &Model, layers: usize) -> Result<Value> {
-    let multiplier = |key, default| anyhow::Ok(model.optional::<f64>(key)?.filter(|&it| it != 0.0).unwrap_or(default));
-    let has_rope = model.or("rope.scaling.finetuned", true)?;
-    let shared_width = model.width("ffn_down_shexp.weight");
-    let mut config = json!({
-        "attention_multiplier": multiplier("attention.scale", (model.head_dim()? as f64).sqrt().recip())?,
-        "embedding_multiplier": multiplier("embedding_scale", 1.0)?,
-        "residual_multiplier": multiplier("residual_scale", 1.0)?,
-        "logits_scaling": multiplier("logit_scale", 1.0)?,
-        "layer_types": layer_types(model, layers),
-        "position_embedding_type": if has_rope { "rope" } else { "nope" },
-        "shared_intermediate_size": shared_width.or(model.width("ffn_down.weight")),
-    });
-    // Granite 4 without Mamba layers is filed under the older architectures, which have neither of these.
-    if shared_width.is_some() || !has_rope {
-        config["model_type"] = json!("granitemoehybrid");
-    }
-    if model.width("ssm_a").is_some() {
-        config["mamba_n_heads"] = json!(model.size("ssm.time_step_rank")?);
-        config["mamba_n_groups"] = json!(model.size("ssm.group_count")?);
-        config["mamba_d_state"] = json!(model.size("ssm.state_size")?);
-        config["mamba_d_conv"] = json!(model.size("ssm.conv_kernel")?);
-        config["mamba_expand"] = json!(model.size("ssm.inner_size")? / model.size("embedding_length")?);
-        config["mamba_conv_bias"] = json!(model.width("ssm_conv1d.bias").is_some());
-    }
-    Ok(config)
-}
-
-fn qwen35(model: &Model, layers: usize) -> Result<Value> {
-    let value_heads = model.size("ssm.time_step_rank")?;
-    Ok(json!({
-        "layer_types": layer_types(model, layers),
-        "linear_conv_kernel_dim": model.size("ssm.conv_kernel")?,
-        "linear_num_key_heads": model.size("ssm.group_count")?,
-        "linear_key_head_dim": model.size("ssm.state_size")?,
-        "linear_num_value_heads": value_heads,
-        "linear_value_head_dim": model.size("ssm.inner_size")? / value_heads,
-    }))
 }

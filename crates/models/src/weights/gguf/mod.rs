@@ -2,6 +2,7 @@
 
 mod architecture;
 mod config;
+mod lineages;
 mod names;
 
 use std::{
