@@ -2,8 +2,9 @@
 """Time tailrace on the CPU beside llama.cpp and transformers. Prints Markdown tables and writes the figures as JSON.
 
 Needs Linux, a C compiler with OpenMP, and `pip install torch torchvision transformers pillow num2words`. Build
-llama.cpp with GGML_NATIVE=ON. The GGUF folder holds NAME-bf16.gguf and NAME-q4_0.gguf (`llama-quantize --pure`) for
-the names smollm2-360m and granite-1b-a400m. Every time is the best of its repeats; nothing else should be running.
+llama.cpp with GGML_NATIVE=ON. The GGUF folder holds NAME-bf16.gguf, NAME-q4_0.gguf (`llama-quantize --pure`) and
+NAME-q4_k_m.gguf for the names smollm2-360m and granite-1b-a400m. Both servers are timed over HTTP. Every time is the
+best of its repeats; nothing else should be running.
 """
 
 import argparse
@@ -20,7 +21,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from cpu_engines import Transformers, Work, llama_seconds, serve_on_cpu
+from cpu_engines import Transformers, Work, serve_llama_cpp, serve_on_cpu
 from huggingface_hub import snapshot_download
 from PIL import Image
 from server import RELEASE_BINARY
@@ -32,10 +33,9 @@ MODELS = {
     "granite-1b-a400m": "ibm-granite/granite-3.1-1b-a400m-instruct",
 }
 VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
-PREFILL, DECODE, STREAMS = Work("prefill 512", 1, 512, 0), Work("decode 128", 1, 0, 128), Work("8 streams", 8, 4, 48)
+PREFILL, DECODE, STREAMS = Work("prefill 512", 1, 512, 0), Work("decode 96", 1, 2, 96), Work("8 streams", 8, 4, 48)
+WORKS = {"prefill": PREFILL, "decode": DECODE, "streams": STREAMS}
 PARTS = ["speed", "scaling", "vision"]
-# llama.cpp starts afresh for each turn, and its first run pays for mapping the weights.
-RUNS_IN_A_TURN = 2
 
 
 @dataclass(frozen=True)
@@ -43,11 +43,19 @@ class Format:
     name: str
     gguf: str
     bits: int | None
-    bytes_per_weight: float
+    # None if tailrace reads the GGUF file too, whose size then tells.
+    bytes_per_weight: float | None
 
 
 # Both 4-bit formats take 4.5 bits a weight: a scale for 32 in Q4_0, a scale and a bias for 64 here.
-FORMATS = [Format("bf16", "bf16", None, 2), Format("4-bit", "q4_0", 4, 4.5 / 8)]
+FORMATS = {
+    form.name: form
+    for form in [
+        Format("bf16", "bf16", None, 2),
+        Format("4-bit", "q4_0", 4, 4.5 / 8),
+        Format("Q4_K_M", "q4_k_m", None, None),
+    ]
+}
 
 
 @dataclass(frozen=True)
@@ -91,14 +99,18 @@ def compare(
     """Rates for each kind of work, and the server's memory. The engines take turns, so that both meet the same noise."""
     model, gguf, rows = checkpoint(MODELS[name]), args.gguf / f"{name}-{form.gguf}.gguf", []
     label, weights = {"model": name, "format": form.name}, Weights.of(model)
-    with serve_on_cpu(args.tailrace, model, threads, form.bits) as tailrace:
-        size = (weights.output + weights.layers) * form.bytes_per_weight / 1e6
+    count = weights.output + weights.layers
+    size = (count * form.bytes_per_weight if form.bytes_per_weight else gguf.stat().st_size) / 1e6
+    with (
+        serve_on_cpu(args.tailrace, model if form.bytes_per_weight else gguf, threads, form.bits) as tailrace,
+        serve_llama_cpp(args.llama, gguf, threads, max(work.streams for work in works)) as peer,
+    ):
         resident = tailrace.server.resident_bytes() / 1e6
         for work in works:
             ours = theirs = math.inf
             for _ in range(args.repeats):
-                ours = min(ours, *(tailrace.seconds(work) for _ in range(RUNS_IN_A_TURN)))
-                theirs = min(theirs, llama_seconds(args.llama, gguf, threads, work, RUNS_IN_A_TURN))
+                ours = min(ours, tailrace.seconds(work))
+                theirs = min(theirs, peer.seconds(work))
             tokens = work.streams * (work.prompt + work.generated)
             rates = {"tailrace tokens/s": tokens / ours, "llama.cpp tokens/s": tokens / theirs, "ratio": theirs / ours}
             rows.append(label | {"work": work.name} | rates)
@@ -107,11 +119,12 @@ def compare(
         return rows, label | memory | {"idle CPU %": 100 * tailrace.idle_cpu_share()}
 
 
-def shares(row: Row, form: Format, machine: Row) -> Row:
+def shares(row: Row, memory: Row, machine: Row) -> Row:
     """Counts the weights alone. Integer products can pass the f32 peak."""
     weights, rate = Weights.of(checkpoint(MODELS[row["model"]])), row["tailrace tokens/s"]
     per_token = weights.layers_per_token + (0 if row["work"] == PREFILL.name else weights.output)
-    bandwidth = 100 * rate * per_token * form.bytes_per_weight / 1e9 / machine["read GB/s"]
+    bytes_per_weight = 1e6 * memory["weights MB"] / (weights.output + weights.layers)
+    bandwidth = 100 * rate * per_token * bytes_per_weight / 1e9 / machine["read GB/s"]
     return {
         "% of bandwidth": bandwidth if row["work"] == DECODE.name else None,
         "% of f32 peak": 100 * rate * 2 * per_token / 1e9 / machine["f32 GFLOP/s"],
@@ -119,7 +132,7 @@ def shares(row: Row, form: Format, machine: Row) -> Row:
 
 
 def scaling(args: argparse.Namespace) -> list[Row]:
-    name, form = "smollm2-360m", FORMATS[1]
+    name, form = "smollm2-360m", FORMATS["4-bit"]
     one, two = (compare(args, name, form, threads, [PREFILL, DECODE])[0] for threads in (1, 2))
     return [
         {"model": name, "format": form.name, "work": slow["work"], "engine": key.split()[0]}
@@ -164,12 +177,14 @@ def markdown(rows: list[Row]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--llama", type=Path, required=True, help="folder of llama-bench and llama-batched-bench")
+    parser.add_argument("--llama", type=Path, required=True, help="folder of llama-server")
     parser.add_argument("--gguf", type=Path, required=True, help="folder of the GGUF files")
     parser.add_argument("--json", type=Path, required=True, help="where to write the figures")
     parser.add_argument("--tailrace", type=Path, default=RELEASE_BINARY)
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
-    parser.add_argument("--repeats", type=int, default=2)
+    parser.add_argument("--repeats", type=int, default=4)
+    parser.add_argument("--formats", nargs="+", choices=FORMATS, default=list(FORMATS))
+    parser.add_argument("--works", nargs="+", choices=WORKS, default=list(WORKS))
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--torch-dtype", default="float32", help="bfloat16 is faster only with bf16 instructions")
@@ -177,15 +192,15 @@ def main() -> None:
 
     machine = machine_limits(args.threads)
     tables: dict[str, list[Row]] = {"machine": [machine]}
-    measured: list[tuple[Row, Format]] = []
+    measured: list[tuple[Row, Row]] = []
     try:
         for name in args.models if "speed" in args.parts else []:
-            for form in FORMATS:
-                rows, memory = compare(args, name, form, args.threads, [PREFILL, DECODE, STREAMS])
-                measured += [(row, form) for row in rows]
+            for form in args.formats:
+                rows, memory = compare(args, name, FORMATS[form], args.threads, [WORKS[it] for it in args.works])
+                measured += [(row, memory) for row in rows]
                 # A shared machine's limits vary, so they too are the best seen.
                 machine |= {key: max(value, machine[key]) for key, value in machine_limits(args.threads).items()}
-                tables["speed"] = [row | shares(row, its_form, machine) for row, its_form in measured]
+                tables["speed"] = [row | shares(row, its_memory, machine) for row, its_memory in measured]
                 tables.setdefault("memory", []).append(memory)
         for part, measure in [("scaling", scaling), ("vision", vision)]:
             if part in args.parts:

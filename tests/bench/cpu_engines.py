@@ -2,7 +2,6 @@
 
 import base64
 import io
-import json
 import random
 import subprocess
 import time
@@ -14,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from PIL import Image
-from server import CHAT, COMPLETIONS, Json, Server, serve
+from server import CHAT, COMPLETIONS, Json, Server, free_port, running, serve
 
 QUESTION = "Describe this image."
 
@@ -36,7 +35,7 @@ def timed(action: Callable[[], object]) -> float:
 
 
 @dataclass(frozen=True)
-class Tailrace:
+class Engine:
     """A running server. Times are a client's, so they include HTTP, sampling and detokenising."""
 
     server: Server
@@ -47,9 +46,8 @@ class Tailrace:
 
     def seconds(self, work: Work) -> float:
         def complete(stream: int) -> None:
-            prompt = random.Random(stream).choices(range(100, 40_000), k=max(work.prompt, 1))
-            # The last token is drawn but never read, so one more makes up the peer's steps.
-            tokens = work.generated + (1 if work.prompt else 0)
+            prompt = random.Random(stream).choices(range(100, 40_000), k=work.prompt)
+            tokens = max(work.generated, 1)
             usage = self.post(COMPLETIONS, {"prompt": prompt, "max_tokens": tokens, "ignore_eos": True})
             assert (usage["prompt_tokens"], usage["completion_tokens"]) == (len(prompt), tokens), usage
 
@@ -72,24 +70,28 @@ class Tailrace:
 
 
 @contextmanager
-def serve_on_cpu(binary: Path, model: Path, threads: int, bits: int | None = None) -> Iterator[Tailrace]:
+def serve_on_cpu(binary: Path, model: Path, threads: int, bits: int | None = None) -> Iterator[Engine]:
     quantize = f"--quantize {bits}" if bits else ""
     with serve(binary, model, f"--device cpu --threads {threads} --prefix-cache-size 0 {quantize}") as server:
-        yield Tailrace(server)
+        yield Engine(server)
 
 
-def llama_seconds(binaries: Path, gguf: Path, threads: int, work: Work, repeats: int) -> float:
-    """The best of llama.cpp's own timings, with its default settings."""
-    if work.streams == 1:
-        flags = f"-p {work.prompt} -n {work.generated} -r {repeats} --no-warmup -o jsonl"
-    else:
-        streams = ",".join([str(work.streams)] * repeats)
-        flags = f"-c 2048 -npp {work.prompt} -ntg {work.generated} -npl {streams} --output-format jsonl"
-    program = binaries / ("llama-bench" if work.streams == 1 else "llama-batched-bench")
-    command = [str(program), "-m", str(gguf), "-t", str(threads), *flags.split()]
-    output = subprocess.run(command, check=True, capture_output=True, text=True).stdout
-    results = [json.loads(line) for line in output.splitlines() if line.startswith("{")]
-    return float(min(min(result["samples_ns"]) / 1e9 if work.streams == 1 else result["t"] for result in results))
+@contextmanager
+def serve_llama_cpp(binaries: Path, gguf: Path, threads: int, streams: int) -> Iterator[Engine]:
+    """Like tailrace here, it keeps no prompts. Its other settings are its defaults."""
+    port = free_port()
+    flags = f"--port {port} --threads {threads} --parallel {streams} --ctx-size {1024 * streams}"
+    command = [
+        str(binaries / "llama-server"),
+        "--model",
+        str(gguf),
+        *flags.split(),
+        "--no-cache-prompt",
+        "--cache-ram",
+        "0",
+    ]
+    with running(command, port, {}, subprocess.DEVNULL) as server:
+        yield Engine(server)
 
 
 class Transformers:
