@@ -18,8 +18,12 @@ use crate::{
 /// The most tokens and outputs in one task.
 const TASK_TOKENS: usize = 16;
 const TASK_OUTPUTS: usize = 1024;
-/// Rows of an up projection that are read side by side.
+/// Rows of a down projection that the dot form reads side by side.
 const STREAMS: usize = 4;
+/// Tokens that share one widening of an up projection.
+const TILE_TOKENS: usize = 4;
+/// How many bytes ahead each of its rows is prefetched.
+const LEAD: usize = 192;
 
 /// One adapter's change to a matmul: its sums become `scale * sums + up(down(input)) + bias`.
 #[derive(Debug, Clone)]
@@ -63,13 +67,18 @@ struct Tile<'a> {
 }
 
 impl Cpu {
-    /// `room` has a row of every output, before gating, for each token that has an adapter.
-    pub fn linear_with_lora(&self, linear: &Linear, loras: &[Lora], room: &mut [f32], out: &mut [f32]) {
-        let by_token = self.deltas(linear, None, loras, room);
+    pub fn linear_with_lora(&self, linear: &Linear, loras: &[Lora], out: &mut [f32]) {
+        if loras.is_empty() {
+            return self.linear(linear, out);
+        }
+        let tokens: usize = loras.iter().map(|lora| lora.tokens.len()).sum();
+        let mut room = Scratch::new(tokens * linear.weights.iter().map(|matrix| matrix.rows).sum::<usize>());
+        let by_token = self.deltas(linear, None, loras, &mut room);
         self.linear(&Linear { deltas: Deltas::new(&by_token), ..*linear }, out);
     }
 
     /// One for each token, or for each of the `picks` of the input's rows, which the adapters' tokens then index.
+    /// `room` has a row of every output for each that has an adapter.
     pub(crate) fn deltas<'a>(
         &self,
         linear: &Linear,
@@ -141,59 +150,77 @@ impl Cpu {
             }
         }
         self.for_each(&mut tasks, 1, &|(tile, span, outputs)| {
+            let bias = tile.lora.bias.map(|bias| &bias[outputs.clone()]);
             let stride = span.outputs.len();
+            let ranks = span.first_rank..span.first_rank + span.up.len() / stride;
             let first = outputs.start - span.outputs.start;
-            vectorised!(self.isa, V => {
-                for row in tile.first_row..tile.first_row + tile.tokens.len() {
-                    // SAFETY: no other task has both this row and these outputs.
-                    let delta = unsafe { deltas.part(row, outputs.clone()) };
-                    match tile.lora.bias {
-                        Some(bias) => delta.copy_from_slice(&bias[outputs.clone()]),
-                        None => delta.fill(0.0),
+            // SAFETY: no other task has both this row and these outputs, and each is taken once.
+            let token = |row: usize| (&low.row(row)[ranks.clone()], unsafe { deltas.part(row, outputs.clone()) });
+            vectorised!(self.isa, V => with_slice!(Floats, span.up, up => {
+                let up = Up { values: up, first, stride, bias };
+                for rows in pieces(tile.first_row..tile.first_row + tile.tokens.len(), TILE_TOKENS) {
+                    match rows.len() {
+                        TILE_TOKENS => up.expand::<V, TILE_TOKENS, 2>(std::array::from_fn(|at| token(rows.start + at))),
+                        _ => for row in rows {
+                            up.expand::<V, 1, 4>([token(row)]);
+                        },
                     }
-                    let factors = &low.row(row)[span.first_rank..][..span.up.len() / stride];
-                    with_slice!(Floats, span.up, up => add_rows::<V, _>(delta, factors, up, first, stride));
                 }
-            });
+            }));
         });
     }
 }
 
-/// Adds each row of `up`, from its column `first` on, times its factor.
-#[inline(always)]
-fn add_rows<V: Vector, E: Element>(sums: &mut [f32], factors: &[f32], up: &[E], first: usize, stride: usize) {
-    let (groups, rest) = factors.as_chunks::<STREAMS>();
-    for (group, &factors) in groups.iter().enumerate() {
-        add_streams::<V, E, STREAMS>(sums, factors, &up[group * STREAMS * stride + first..], stride);
-    }
-    for (rank, &factor) in (groups.len() * STREAMS..).zip(rest) {
-        add_streams::<V, E, 1>(sums, [factor], &up[rank * stride + first..], stride);
-    }
+/// An up projection, from its column `first` on.
+struct Up<'a, E> {
+    values: &'a [E],
+    first: usize,
+    stride: usize,
+    bias: Option<&'a [f32]>,
 }
 
-#[inline(always)]
-fn add_streams<V: Vector, E: Element, const N: usize>(sums: &mut [f32], factors: [f32; N], up: &[E], stride: usize) {
-    let lanes = V::Widest::COUNT;
-    assert!(up.len() >= (N - 1) * stride + sums.len());
-    let (whole, tail) = sums.split_at_mut(sums.len() / lanes * lanes);
-    for (index, sums) in whole.chunks_exact_mut(lanes).enumerate() {
-        let mut total = V::Widest::read(sums);
-        for (stream, &factor) in factors.iter().enumerate() {
-            let weights = up.as_ptr().wrapping_add(stream * stride + index * lanes);
-            // The rows are too short for the hardware prefetcher, so ask for the next ones.
-            prefetch(weights.wrapping_add(N * stride).cast());
-            // SAFETY: the assertion covers every row.
-            total = unsafe { E::load::<V::Widest>(weights) }.mul_add(V::Widest::splat(factor), total);
+impl<E: Element> Up<'_, E> {
+    /// From each token's ranks to its deltas, `WIDTH` vectors at a time. Every tile shape gives the same bits.
+    #[inline(always)]
+    fn expand<V: Vector, const TOKENS: usize, const WIDTH: usize>(&self, mut tokens: [(&[f32], &mut [f32]); TOKENS]) {
+        let lanes = V::Widest::COUNT;
+        let ranks = tokens[0].0.len();
+        let outputs = tokens[0].1.len();
+        assert!(self.first + outputs <= self.stride && self.values.len() == ranks * self.stride);
+        let tiled = outputs / (4 * lanes) * (4 * lanes);
+        for start in (0..tiled).step_by(WIDTH * lanes) {
+            let mut sums = [[V::Widest::zero(); WIDTH]; TOKENS];
+            for rank in 0..ranks {
+                let row = self.values.as_ptr().wrapping_add(rank * self.stride + self.first + start);
+                // There are too many rows for the hardware prefetcher.
+                prefetch(row.cast::<u8>().wrapping_add(LEAD));
+                for vector in 0..WIDTH {
+                    // SAFETY: the assertion covers every row.
+                    let weights = unsafe { E::load::<V::Widest>(row.add(vector * lanes)) };
+                    for (sums, (low, _)) in sums.iter_mut().zip(&tokens) {
+                        sums[vector] = weights.mul_add(V::Widest::splat(low[rank]), sums[vector]);
+                    }
+                }
+            }
+            for (sums, (_, deltas)) in sums.iter().zip(&mut tokens) {
+                for (vector, sum) in sums.iter().enumerate() {
+                    sum.write(&mut deltas[start + vector * lanes..]);
+                }
+            }
         }
-        total.write(sums);
-    }
-    if tail.is_empty() {
-        return;
-    }
-    for (stream, &factor) in factors.iter().enumerate() {
-        let mut weights = [0.0; 2 * LANES];
-        E::floats(up).widen::<V>(stream * stride + whole.len(), &mut weights[..tail.len()]);
-        math::add_scaled(tail, factor, &weights);
+        for (low, deltas) in tokens {
+            let tail = &mut deltas[tiled..];
+            if !tail.is_empty() {
+                let mut weights = [0.0; 8 * LANES];
+                tail.fill(0.0);
+                for (rank, &factor) in low.iter().enumerate() {
+                    let start = rank * self.stride + self.first + tiled;
+                    E::floats(self.values).widen::<V>(start, &mut weights[..tail.len()]);
+                    math::add_scaled(tail, factor, &weights);
+                }
+            }
+            math::add_scaled(deltas, 1.0, self.bias.unwrap_or_default());
+        }
     }
 }
 

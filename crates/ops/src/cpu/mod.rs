@@ -172,10 +172,10 @@ impl Backend for Cpu {
             gate,
             residual,
         };
-        let adapters = Lora::used(&linear.lora, x);
+        let adapters = lora::views(&Lora::used(&linear.lora, x));
         // SAFETY: the kernel writes every element, and reads only what it has written.
         unsafe {
-            output(x.count(), fused.output_width(linear), |out| lora::linear(&self.kernels, &spec, &adapters, out))
+            output(x.count(), fused.output_width(linear), |out| self.kernels.linear_with_lora(&spec, &adapters, out))
         }
     }
 
