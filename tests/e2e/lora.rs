@@ -82,5 +82,6 @@ fn a_wrong_adapter_or_name_stops_the_start() {
     fails_saying(&mut serve("llama", &["--lora", "=x"]), &["NAME=DIR"]);
     fails_saying(&mut serve("llama", &["--lora", &lora, "--lora", &lora]), &["named a"]);
     fails_saying(&mut serve("llama", &["--lora", &lora, "--served-model-name", "a"]), &["named a"]);
+    fails_saying(&mut serve("qwen3", &["--lora", &lora, "--task", "embed"]), &["--lora", "embedders"]);
     fails_saying(&mut serve("phi3", &["--lora", &lora]), &["another model"]);
 }

@@ -1,6 +1,6 @@
 //! What each of several models needs and gets, from its headers alone.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use bytesize::ByteSize;
 use tailrace_models::Checkpoint;
 use tailrace_runner::{EncoderPlan, MemoryPlan, Need, Settings, SharedLimit};
@@ -24,6 +24,10 @@ impl Allotment {
     pub fn alone(model: &ModelArgs, checkpoint: &Checkpoint) -> Result<Self> {
         let settings = model.runner_settings()?;
         let task = model.encoder_task(checkpoint)?;
+        ensure!(
+            task.is_none() || model.lora.is_empty(),
+            "--lora is for models that generate, not embedders or rerankers"
+        );
         let precision = match settings.load.quantize {
             _ if checkpoint.is_quantized() => "quantized".into(),
             Some(bits) => format!("{bits}-bit"),
