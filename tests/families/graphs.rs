@@ -11,8 +11,10 @@ use tailrace_runner::{ModelRunner, Settings, SingleSequence};
 use tailrace_types::{Input, Plan};
 
 use crate::{
-    harness::{Fixture, each_fixture, fixture, fixtures_folder, portable, read_json, settings},
-    plans::{chunk, force, load, prefill},
+    harness::{
+        Fixture, TOLERANCE, assert_close, each_fixture, fixture, fixtures_folder, portable, read_json, settings,
+    },
+    plans::{chunk, force, load, logprobs, prefill},
 };
 
 /// From `tests/bench/mlx_lm_nodes.py`.
@@ -122,6 +124,19 @@ fn a_whole_portable_step_is_no_larger_than_mlx_lms() {
         }
     }
     assert_eq!(larger, 0);
+}
+
+#[test]
+fn fused_layers_match_the_reference() {
+    // Each new kernel takes a run of the C++ compiler, so these few stand for all.
+    for fixture in ["qwen3_5-mlx", "granitemoehybrid", "gemma4"].map(fixture) {
+        let mut runner = load(&fixture, &portable());
+        let first = prefill(&runner, &fixture, &[3, 9]);
+        let decode = |(index, start)| chunk(&runner, index, start, Input::LastSampled, Vec::new());
+        let second = Plan { actions: Vec::new(), chunks: [(0, 3), (1, 9)].map(decode).into() };
+        let actual = [first, second].map(|plan| logprobs(&fusing(|| force(&mut runner, &fixture, &plan)))).concat();
+        assert_close(&actual, &[2, 8, 3, 9].map(|at| fixture.reference.logprobs[at]), TOLERANCE, &fixture.name);
+    }
 }
 
 /// The forward pass. The ops' tests count the nodes of sampling.
