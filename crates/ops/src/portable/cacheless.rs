@@ -4,6 +4,7 @@ use tailrace_mlx::{Array, Mask};
 
 use super::{
     arrays::indices,
+    attention::attend_in_blocks,
     dense::{flat, heads_first},
 };
 use crate::{BatchSequence, CachelessAttention, HiddenStates};
@@ -16,7 +17,7 @@ pub fn attend(inputs: [&HiddenStates; 3], spec: &CachelessAttention, sequences: 
         let in_heads = |x: &Array| heads_first(&x.slice(0, sequence.rows.clone()), [1, spec.heads, length, dim]);
         let [queries, keys, values] = inputs.each_ref().map(in_heads);
         let Some(bias) = &spec.relative_bias else {
-            return flat(&queries.attention(&keys, &values, spec.scale, &Mask::None, None));
+            return flat(&attend_in_blocks(&queries, &keys, &values, spec.scale, &Mask::None, None));
         };
         let scores = queries.scaled(spec.scale).matmul(&keys.transpose(&[0, 1, 3, 2]));
         flat(&(by_query_and_key(bias, length).cast(scores.dtype()) + scores).softmax(3).matmul(&values))
