@@ -77,6 +77,7 @@ impl Scheduler {
             *budget = budget.saturating_sub(cost);
             self.cache.encodings.encode(tile, &mut self.cache.allocator.actions);
             builder.record.involved.insert(id);
+            builder.record.encoded.extend(tile.slots.first().map(|slot| (id, slot.start)));
         }
         true
     }

@@ -11,6 +11,12 @@ impl Scheduler {
         let mut sampled = output.sampled.into_iter();
         let mut prompt_logprobs = output.prompt_logprobs.into_iter();
         let mut events = Vec::new();
+        // A chunk waits for all of its tiles, which on a CPU can take most of the prefill's time.
+        for (id, position) in record.encoded {
+            if let Some(sequence) = self.sequences.get_mut(&id).filter(|sequence| !sequence.ended) {
+                report_progress(sequence, position, &mut |event| events.push((id, event)));
+            }
+        }
         for chunk in record.chunks {
             let rows = sampled.by_ref().take(chunk.sampled_rows).collect();
             let logprobs = chunk.has_prompt_logprobs.then(|| prompt_logprobs.next()).flatten();
@@ -90,10 +96,17 @@ fn report_prompt(
             emit(Event::PromptLogprobs(known[sequence.reported..].to_vec()));
         }
         sequence.reported = computed;
-        emit(Event::Progress { computed, total });
+        report_progress(sequence, computed, emit);
     }
     if sequence.reply_limit == 0 && computed == total {
         finish(sequence, FinishReason::Length, emit);
+    }
+}
+
+fn report_progress(sequence: &mut Sequence, computed: usize, emit: &mut impl FnMut(Event)) {
+    if computed > sequence.progress {
+        sequence.progress = computed;
+        emit(Event::Progress { computed, total: sequence.prompt().tokens.len() });
     }
 }
 

@@ -34,8 +34,10 @@ pub(crate) struct Sequence {
     pub on_disk: OnDisk,
     /// Tokens that planned steps will sample.
     pub samples_in_flight: usize,
-    /// Prompt tokens whose progress has been reported. Computing them again reports nothing.
+    /// Prompt tokens that have been computed and reported. Computing them again reports nothing.
     pub reported: usize,
+    /// The progress that the client was last told of. Encoded tiles take it ahead of `reported`.
+    pub progress: usize,
     /// Those of the reported prompt tokens after the first, if it asked for them.
     pub reported_logprobs: Vec<Logprobs>,
     /// It was in a step that failed. It runs only with the suspects of the same number, until it has sampled a token.
@@ -105,6 +107,7 @@ impl Sequence {
             on_disk: OnDisk::Nothing,
             samples_in_flight: 0,
             reported: 0,
+            progress: 0,
             reported_logprobs: Vec::new(),
             suspect: None,
             cached_tokens: None,

@@ -43,6 +43,8 @@ pub(crate) struct PlanBuilder {
 #[derive(Debug, Default)]
 pub(crate) struct StepRecord {
     pub chunks: Vec<ScheduledChunk>,
+    /// For each tile that is encoded, its sequence and the position of its first token.
+    pub encoded: Vec<(SequenceId, usize)>,
     pub only_decodes: bool,
     /// Blocks were set aside for drafts, though none may have come of it.
     pub tried_drafts: bool,

@@ -91,10 +91,12 @@ export class ReplyView {
   }
 }
 
-function progress({ started, last, progress }) {
+function progress({ started, last, progress, hasSlowImages }) {
   const seconds = Math.floor((performance.now() - (last ?? started)) / 1000);
   if (last) return seconds >= SILENT_SECONDS && `No token for ${seconds} s`;
-  return `${progress ? `Reading the prompt: ${Math.round(progress * 100)}%` : "Waiting for the first token"} · ${seconds} s`;
+  const stage = progress ? `Reading the prompt: ${Math.round(progress * 100)}%` : "Waiting for the first token";
+  const advice = hasSlowImages && seconds >= SILENT_SECONDS ? " · Images are read faster at low detail, under Settings" : "";
+  return `${stage} · ${seconds} s${advice}`;
 }
 
 const count = (number, noun) => number && `${number} ${noun}${number === 1 ? "" : "s"}`;

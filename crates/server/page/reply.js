@@ -13,6 +13,7 @@ export async function receiveReply(chat, question, model, changed) {
   const thread = chat.thread(question.id);
   const reply = chat.add({ parent: question.id, role: "assistant", model, text: "", reasoning: "", ending: null, figures: {} });
   const run = { controller: new AbortController(), reply, started: performance.now(), first: null, last: null, pieces: 0, progress: 0 };
+  run.hasSlowImages = question.images.length > 0 && setting("detail") === "high";
   const save = () => chat.save(reply);
   const timer = setInterval(save, SAVE_INTERVAL_MS);
   addEventListener("pagehide", save);

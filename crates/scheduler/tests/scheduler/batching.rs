@@ -22,6 +22,17 @@ fn a_stream_gets_a_token_every_step_while_a_long_prompt_with_images_is_prefilled
 }
 
 #[test]
+fn progress_is_reported_while_a_chunk_waits_for_its_tiles() {
+    let mut world = World::new(config(), ModelInfo { tokens_per_feature: 1000, ..model() });
+    let tiles = (0..4).map(|index| tile(index as u8, Some(index * 10..index * 10 + 9))).collect();
+    let id = world.add(request(Prompt { tiles, ..text(1, 50).into() }, 1));
+    world.steps(3);
+    assert_eq!((world.tokens_computed(), world.clients[id].progress), (0, 10));
+    world.finish();
+    assert_eq!(world.clients[id].progress, 50);
+}
+
+#[test]
 fn a_short_prompt_overtakes_a_long_one() {
     let mut world = World::new(config(), model());
     world.add(request(text(1, 4000), 1));

@@ -86,7 +86,7 @@ pub struct Client {
     pub usage: Usage,
     pub failed: bool,
     pub cancelled: bool,
-    progress: usize,
+    pub progress: usize,
     wrong_drafts: Option<IsWrong>,
 }
 
