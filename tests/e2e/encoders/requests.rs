@@ -151,3 +151,19 @@ fn each_route_finds_a_model_of_its_kind() {
     };
     assert_eq!([completion("any"), completion(&first)], [200, 400]);
 }
+
+#[test]
+fn ollamas_routes_cut_long_texts_and_only_the_newer_one_normalises() {
+    let server = start("mpnet");
+    let flour = &reference("mpnet")["embeddings"][1];
+    assert_close(&server.post("/api/embeddings", &json!({"prompt": "Flour"}))["embedding"], flour, 0.001, "as given");
+    for (dimensions, kept) in [(0, numbers(flour)), (4, numbers(flour)[..4].to_vec())] {
+        let length = kept.iter().map(|value| value * value).sum::<f64>().sqrt();
+        let reply = server.post("/api/embed", &json!({"input": ["Flour", "a ".repeat(999)], "dimensions": dimensions}));
+        assert_close(&reply["embeddings"][0], &kept.iter().map(|value| value / length).collect(), 0.001, "unit");
+    }
+    assert_eq!(server.post("/api/embed", &json!({"input": ""}))["embeddings"], json!([]));
+    let (status, refusal) =
+        server.call("POST", "/api/embed", &json!({"input": "a ".repeat(999), "truncate": false}).to_string());
+    assert!(status == 400 && refusal.starts_with(r#"{"error":""#), "{refusal}");
+}

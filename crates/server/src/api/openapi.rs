@@ -23,6 +23,7 @@ use super::{
     messages::{MessageOptions, TokenCount, reply::MessageObject, request::MessageFields},
     ollama::{
         chat::OllamaChatFields,
+        embed::{OllamaEmbedFields, OllamaEmbedding, OllamaEmbeddings},
         generate::GenerateFields,
         models::{NamedModel, OllamaModels, OllamaVersion, Pulled, ShownModel},
         options::OllamaFields,
@@ -134,10 +135,13 @@ fn build() -> Value {
         path["post"]["responses"]["200"]["content"]["application/x-ndjson"] = json!({"schema": {"type": "string"}});
         path
     };
+    let prompt = json!({"type": "object", "properties": {"prompt": {"type": "string"}}});
     let ollama_error = json!({"type": "object", "properties": {"error": {"type": "string"}}, "required": ["error"]});
     for (path, mut item) in [
         ("/api/chat", lines("Ollama's API: reply to a chat", of!(OllamaChatFields), of!(OllamaReply))),
         ("/api/generate", lines("Ollama's API: reply to a prompt", of!(GenerateFields), of!(OllamaReply))),
+        ("/api/embed", post("Ollama's API: embed texts", of!(OllamaEmbedFields).into(), of!(OllamaEmbeddings))),
+        ("/api/embeddings", post("Ollama's API: embed one text", prompt, of!(OllamaEmbedding))),
         ("/api/tags", get("Ollama's API: list the models", of!(OllamaModels))),
         ("/api/ps", get("Ollama's API: list the loaded models", of!(OllamaModels))),
         ("/api/show", post("Ollama's API: describe a model", of!(NamedModel).into(), of!(ShownModel))),

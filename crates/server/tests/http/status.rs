@@ -68,7 +68,7 @@ async fn the_openapi_document_lists_real_routes_and_resolves() {
         assert!(document.pointer(reference.split('"').next().unwrap()).is_some(), "{reference:.60}");
     }
     let paths = document["paths"].as_object().unwrap();
-    assert_eq!(paths.len(), 24);
+    assert_eq!(paths.len(), 30);
     let stored = server.post("/v1/responses", json!({"input": "a"})).await.json();
     for (path, item) in paths {
         let path = &path.replace("{id}", stored["id"].as_str().unwrap());
@@ -76,6 +76,8 @@ async fn the_openapi_document_lists_real_routes_and_resolves() {
         let body = hi(
             json!({"model": "tiny/bytes", "input": "a", "prompt": (path == "/v1/completions").then_some("a"), "tokens": [1], "input_prefix": "a"}),
         );
-        assert_eq!(Reply::to(server.request(method, path).body(body.to_string())).await.status, 200, "{path}");
+        // This server has no encoder.
+        let status = if path.contains("embed") || path.contains("rerank") { 400 } else { 200 };
+        assert_eq!(Reply::to(server.request(method, path).body(body.to_string())).await.status, status, "{path}");
     }
 }

@@ -2,6 +2,7 @@
 
 pub(super) mod chat;
 mod context;
+pub(super) mod embed;
 pub(super) mod generate;
 pub(super) mod models;
 pub(super) mod options;
@@ -25,6 +26,8 @@ pub(super) fn routes() -> Router<Arc<App>> {
         .fold(Router::new(), |router, path| router.route(path, any(refuse)))
         .route("/api/chat", post(chat::create))
         .route("/api/generate", post(generate::create))
+        .route("/api/embed", post(embed::embed))
+        .route("/api/embeddings", post(embed::embed_one))
         .route("/api/tags", get(models::tags))
         .route("/api/ps", get(models::loaded))
         .route("/api/show", post(models::show))
