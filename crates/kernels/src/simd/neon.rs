@@ -214,6 +214,17 @@ impl Integers for NeonInt {
     intrinsics! {
         fn and(self, other: Self) -> Self { by_halves!(a = self, b = other => vandq_s32(a, b)) }
         fn shift_right_u16<const BITS: i32>(self) -> Self { by_halves!(a = self => vshrq_n_u16::<BITS>(a)) }
+        fn look_up(self, table: [u8; 16]) -> Self { by_halves!(a = self => vqtbl1q_u8(cast(table), a)) }
+        fn i16_from_i8(bytes: [i8; 16]) -> Self { by_halves!(a = bytes => vmovl_s8(a)) }
+        fn from_i8(bytes: [i8; LANES]) -> Self { by_halves!(a = vmovl_s8(cast(bytes)) => vmovl_s16(a)) }
+
+        fn shift_right_u16_by(self, bits: usize) -> Self {
+            by_halves!(a = self => vshlq_u16(a, vdupq_n_s16(-(bits as i16))))
+        }
+
+        fn shift_left_u16_by(self, bits: usize) -> Self {
+            by_halves!(a = self => vshlq_u16(a, vdupq_n_s16(bits as i16)))
+        }
 
         fn nibbles(self) -> [Self; 2] {
             [self.and(Self::splat(0x0f0f_0f0f)), by_halves!(a = self => vshrq_n_u8::<4>(a))]
