@@ -130,7 +130,7 @@ def step(args: argparse.Namespace) -> Iterator[Json]:
 
     def rate(*more: str) -> float:
         command = [args.tailrace, "bench", "--random-weights", "--json", "--model", args.model, "--device", args.device]
-        command += ["--prompt-tokens", "128", "--generate-tokens", str(args.tokens), "--runs", "1"]
+        command += ["--prompt-tokens", "128", "--generate-tokens", str(args.tokens), "--runs", str(args.rounds)]
         return float(json.loads(subprocess.check_output([*command, *args.flags.split(), *more]))["decode_tokens_per_s"])
 
     plain = rate()
@@ -148,7 +148,7 @@ def main() -> None:
     parser.add_argument("--flags", default="", help="for tailrace, as in --flags='--quantize 4'")
     parser.add_argument("--kinds", nargs="+", choices=PROMPTS)
     parser.add_argument("--tokens", type=int, default=128, help="the most in a reply")
-    parser.add_argument("--rounds", type=int, default=2, help="of which each server's best counts")
+    parser.add_argument("--rounds", type=int, default=2, help="each server's best counts")
     parser.add_argument("--temperature", type=float, default=0)
     parser.add_argument("--llama-server", help="the program; it needs the next two")
     parser.add_argument("--gguf")
