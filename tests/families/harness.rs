@@ -77,6 +77,16 @@ pub fn each_fixture(check: impl Fn(&Fixture)) {
     assert!(failures.is_empty(), "{} fixtures fail:\n{}", failures.len(), failures.join("\n"));
 }
 
+/// For checks of the KV cache, which is the same whatever layout the weights were stored in.
+pub fn each_architecture(check: impl Fn(&Fixture)) {
+    each_fixture(|fixture| {
+        let twin = |suffix| fixture.name.strip_suffix(suffix).map(|name| fixture.folder.with_file_name(name));
+        if !["-mlx", "-fp8"].into_iter().filter_map(twin).any(|folder| folder.exists()) {
+            check(fixture);
+        }
+    });
+}
+
 pub fn settings() -> Settings {
     Settings {
         device: Device::best(),

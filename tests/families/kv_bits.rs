@@ -10,7 +10,8 @@ use tailrace_runner::{MemoryPlan, Settings};
 use tailrace_types::Prompt;
 
 use crate::harness::{
-    Fixture, Running, assert_close, assert_top, config, each_fixture, fixture, portable, request, settings,
+    Fixture, Running, assert_close, assert_top, config, each_architecture, each_fixture, fixture, portable, request,
+    settings,
 };
 
 /// In log-probability, for every token.
@@ -52,7 +53,7 @@ fn eight_bits_stay_near_the_reference() {
 
 #[test]
 fn eight_bits_work_in_batches_trimmed_and_cached() {
-    each_fixture(|fixture| {
+    each_architecture(|fixture| {
         if fixture.is_very_sparse() {
             return;
         }

@@ -7,8 +7,8 @@ use tailrace_types::{BLOCK_SIZE, Prompt, Request, Sampling};
 use tempfile::TempDir;
 
 use crate::harness::{
-    Fixture, Reply, Running, TOLERANCE, assert_close, assert_top, chunked, config, each_fixture, fixture, plan,
-    portable, request, settings,
+    Fixture, Reply, Running, TOLERANCE, assert_close, assert_top, chunked, config, each_architecture, each_fixture,
+    fixture, plan, portable, request, settings,
 };
 
 /// Around 64, where the experts and the kernels change their paths.
@@ -58,7 +58,7 @@ fn chunked_and_batched_equal_whole() {
 
 #[test]
 fn a_cache_hit_equals_a_cold_run() {
-    each_fixture(|fixture| {
+    each_architecture(|fixture| {
         let cold = Running::new(&fixture.folder, settings());
         let warm = with_config(fixture, settings(), |config| Config { prefix_cache_bytes: Some(1 << 28), ..config });
         for (prompt, _) in cases(fixture) {
@@ -80,7 +80,7 @@ fn a_cache_hit_equals_a_cold_run() {
 
 #[test]
 fn a_prefix_restored_from_disk_matches_the_reference() {
-    each_fixture(|fixture| {
+    each_architecture(|fixture| {
         let disk = TempDir::new().unwrap();
         let mut cases = cases(fixture);
         cases.retain(|(prompt, _)| prompt.tokens.len() > BLOCK_SIZE);
@@ -105,7 +105,7 @@ fn a_prefix_restored_from_disk_matches_the_reference() {
 /// Their tables hold the same blocks, which a step reads once for all of them.
 #[test]
 fn streams_on_a_shared_prefix_each_equal_their_run_alone() {
-    each_fixture(|fixture| {
+    each_architecture(|fixture| {
         let cold = Running::new(&fixture.folder, settings());
         let warm = with_config(fixture, settings(), |config| Config { prefix_cache_bytes: Some(1 << 28), ..config });
         let numbered = |index: u32| {
@@ -123,7 +123,7 @@ fn streams_on_a_shared_prefix_each_equal_their_run_alone() {
 
 #[test]
 fn trimming_is_the_same_in_any_chunks_batch_and_form() {
-    each_fixture(|fixture| {
+    each_architecture(|fixture| {
         let capped = |settings| with_config(fixture, settings, |config| Config { max_kv_size: Some(64), ..config });
         let cases = cases(fixture);
         let requests = |longest: usize| {

@@ -5,7 +5,7 @@ use tailrace_runner::Settings;
 use tailrace_types::{Action, Chunk, Input, LayerGroup, NO_BLOCK, Plan, Unit};
 
 use crate::{
-    harness::{Fixture, TOLERANCE, assert_close, each_fixture, portable, settings},
+    harness::{Fixture, TOLERANCE, assert_close, each_architecture, portable, settings},
     plans::{chunk, force, load, logprobs, prefill},
 };
 
@@ -47,7 +47,7 @@ fn continues_elsewhere(fixture: &Fixture, from: &Settings, to: &Settings, length
 
 #[test]
 fn a_prefix_moves_between_forms() {
-    each_fixture(|fixture| {
+    each_architecture(|fixture| {
         continues_elsewhere(fixture, &settings(), &portable(), 200);
         continues_elsewhere(fixture, &portable(), &settings(), 20);
     });
