@@ -6,7 +6,7 @@ import unittest
 import urllib.request
 from pathlib import Path
 
-from agents import Agent, Codex, Opencode, Turn
+from coding_agents import Agent, Codex, Opencode, Turn
 from manual import URL
 from scripted_model import ANSWER, ANSWER_AFTER_SUMMARY, CONTEXT, LONG_TASK, SECRET, TASK
 

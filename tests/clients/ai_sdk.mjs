@@ -3,6 +3,7 @@
 import assert from "node:assert/strict";
 import { test } from "node:test";
 
+import { createOpenAI } from "@ai-sdk/openai";
 import { createOpenAICompatible } from "@ai-sdk/openai-compatible";
 import { generateText, Output, stepCountIs, streamText, tool } from "ai";
 import { z } from "zod";
@@ -34,6 +35,18 @@ test("a streamed tool round trip", async () => {
   assert.match(text, /^[^<{]*37/);
   assert.deepEqual((await result.steps).map((step) => step.finishReason), ["tool-calls", "stop"]);
   assert.ok((await result.usage).inputTokenDetails.cacheReadTokens > 0);
+});
+
+test("OpenAI's provider refers to an earlier reply by its id", async () => {
+  const sent = [];
+  const spy = (url, request) => sent.push(JSON.parse(request.body).input) && fetch(url, request);
+  const model = createOpenAI({ baseURL: `${process.env.TAILRACE_URL}/v1`, apiKey: process.env.TAILRACE_API_KEY, fetch: spy })("local");
+  const question = { role: "user", content: "Name one animal, in one word." };
+  const first = await generateText({ ...settings, model, messages: [question] });
+  const messages = [question, ...first.response.messages, { role: "user", content: "Repeat your answer." }];
+  const second = streamText({ ...settings, model, messages });
+  assert.match(await second.text, new RegExp(first.text.match(/\w+/g).at(-1), "i"));
+  assert.deepEqual(sent[1].map((item) => item.role ?? item.type), ["user", "item_reference", "user"]);
 });
 
 test("a typed answer", async () => {

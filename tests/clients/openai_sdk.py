@@ -131,7 +131,3 @@ class Responses(unittest.TestCase):
             model=MODEL, input=BIOGRAPHY, text_format=Person, max_output_tokens=MAX_TOKENS
         )
         self.assertEqual(response.output_parsed, ADA)
-
-    def test_state_is_refused(self) -> None:
-        with self.assertRaisesRegex(openai.BadRequestError, "previous_response_id"):
-            client.responses.create(model=MODEL, input="Hello", previous_response_id="resp_1")

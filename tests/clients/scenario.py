@@ -7,6 +7,7 @@ from pydantic import BaseModel, Field
 URL = os.environ["TAILRACE_URL"]
 KEY = os.environ["TAILRACE_API_KEY"]
 MODEL = "local"
+EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 MAX_TOKENS = 80
 
 TOOL = "get_weather"
