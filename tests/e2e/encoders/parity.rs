@@ -62,16 +62,16 @@ fn check_real(model: &str, default_tolerance: f64) {
 
 #[test]
 #[ignore = "downloads models"]
-fn real_embedders() {
+fn real_english_models() {
     check_real("sentence-transformers/all-MiniLM-L6-v2", 0.001);
     check_real("sentence-transformers/all-mpnet-base-v2", 0.001);
     check_real("intfloat/e5-small-v2", 0.001);
-    // Its vectors are not normalised, and are some five times as long.
-    check_real("sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2", 0.005);
+    check_real("cross-encoder/ms-marco-MiniLM-L6-v2", 0.02);
 }
 
 #[test]
 #[ignore = "downloads a model"]
-fn real_reranker() {
-    check_real("cross-encoder/ms-marco-MiniLM-L6-v2", 0.02);
+fn real_multilingual_model() {
+    // Its vectors are not normalised.
+    check_real("sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2", 0.005);
 }

@@ -9,6 +9,7 @@ import cohere
 import openai
 
 URL = os.environ["TAILRACE_URL"]
+KEY = os.environ["TAILRACE_API_KEY"]
 REAL = Path(__file__).parents[1] / "fixtures/real"
 EMBEDDED = json.loads((REAL / "all-MiniLM-L6-v2/reference.json").read_text(encoding="utf-8"))
 RANKED = json.loads((REAL / "ms-marco-MiniLM-L6-v2/reference.json").read_text(encoding="utf-8"))
@@ -16,7 +17,7 @@ RANKED = json.loads((REAL / "ms-marco-MiniLM-L6-v2/reference.json").read_text(en
 
 class OpenAI(unittest.TestCase):
     def create(self, **fields):
-        with openai.OpenAI(base_url=f"{URL}/v1", api_key="none", max_retries=0) as client:
+        with openai.OpenAI(base_url=f"{URL}/v1", api_key=KEY, max_retries=0) as client:
             return client.embeddings.create(model="text-embedding-3-small", input=EMBEDDED["texts"], **fields)
 
     def test_embeddings_match_sentence_transformers(self):
@@ -24,7 +25,8 @@ class OpenAI(unittest.TestCase):
         for fields in ({}, {"encoding_format": "float"}):
             reply = self.create(extra_body={"truncate": True}, **fields)
             for item, expected in zip(reply.data, EMBEDDED["embeddings"], strict=True):
-                self.assertLess(max(abs(a - b) for a, b in zip(item.embedding, expected, strict=True)), 0.001)
+                # The server's weights are in 8 bits.
+                self.assertLess(max(abs(a - b) for a, b in zip(item.embedding, expected, strict=True)), 0.01)
 
     def test_a_long_text_is_refused(self):
         with self.assertRaises(openai.BadRequestError) as caught:
@@ -37,7 +39,7 @@ class Cohere(unittest.TestCase):
         documents = RANKED["documents"][:3]
         expected = sorted(range(3), key=lambda index: -RANKED["logits"][0][index])[:2]
         for client in (cohere.Client, cohere.ClientV2):
-            reply = client(api_key="none", base_url=URL).rerank(
+            reply = client(api_key=KEY, base_url=URL).rerank(
                 model="rerank-v3.5", query=RANKED["queries"][0], documents=documents, top_n=2
             )
             self.assertEqual([result.index for result in reply.results], expected)
