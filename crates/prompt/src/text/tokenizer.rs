@@ -3,7 +3,7 @@
 use std::{path::Path, sync::Arc};
 
 use tailrace_types::TokenId;
-use tokenizers::{DecoderWrapper, Model, OffsetType, PreTokenizer};
+use tokenizers::{DecoderWrapper, Model, ModelWrapper, OffsetType, PreTokenizer};
 
 use super::{
     BREAK, Vocabulary,
@@ -118,9 +118,13 @@ impl Tokenizer {
     }
 }
 
-/// With no padding, truncation or cache.
+/// With no padding or truncation, and no cache that can grow large.
 pub(super) fn without_extras(mut inner: tokenizers::Tokenizer) -> tokenizers::Result<tokenizers::Tokenizer> {
     inner.with_padding(None).with_truncation(None)?;
+    // A Unigram model has one cache of 10,000 words, and a copy of a multilingual one takes nearly 300 MB.
+    if matches!(inner.get_model(), ModelWrapper::Unigram(_)) {
+        return Ok(inner);
+    }
     // The library's cache of words can grow to 60 MB in each thread.
     let mut model = inner.get_model().clone();
     model.resize_cache(0);
