@@ -35,7 +35,8 @@ MODELS = {
 VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 PREFILL, DECODE, STREAMS = Work("prefill 512", 1, 512, 0), Work("decode 96", 1, 2, 96), Work("8 streams", 8, 4, 48)
 WORKS = {"prefill": PREFILL, "decode": DECODE, "streams": STREAMS}
-PARTS = ["speed", "scaling", "vision"]
+LONG = Work("8,000 tokens", 1, 8000, 64)
+PARTS = ["speed", "scaling", "context", "vision"]
 
 
 @dataclass(frozen=True)
@@ -103,7 +104,7 @@ def compare(
     size = (count * form.bytes_per_weight if form.bytes_per_weight else gguf.stat().st_size) / 1e6
     with (
         serve_on_cpu(args.tailrace, model if form.bytes_per_weight else gguf, threads, form.bits) as tailrace,
-        serve_llama_cpp(args.llama, gguf, threads, max(work.streams for work in works)) as peer,
+        serve_llama_cpp(args.llama, gguf, threads, max(work.streams for work in works), 1024) as peer,
     ):
         resident = tailrace.server.resident_bytes() / 1e6
         for work in works:
@@ -139,6 +140,20 @@ def scaling(args: argparse.Namespace) -> list[Row]:
         | {"1 thread": slow[key], "2 threads": fast[key], "gain": fast[key] / slow[key]}
         for slow, fast in zip(one, two, strict=True)
         for key in ("tailrace tokens/s", "llama.cpp tokens/s")
+    ]
+
+
+def context(args: argparse.Namespace) -> list[Row]:
+    """One run of each, since llama.cpp takes minutes over this prompt."""
+    name, form = "smollm2-360m", FORMATS["4-bit"]
+    with serve_on_cpu(args.tailrace, checkpoint(MODELS[name]), args.threads, form.bits) as tailrace:
+        ours = tailrace.prefill_and_decode_rates(LONG)
+    with serve_llama_cpp(args.llama, args.gguf / f"{name}-{form.gguf}.gguf", args.threads, 1, 8192) as peer:
+        theirs = peer.prefill_and_decode_rates(LONG)
+    return [
+        {f"{name} {form.name}, {LONG.name}": phase, "tailrace tokens/s": own, "llama.cpp tokens/s": other}
+        | {"ratio": own / other}
+        for phase, own, other in zip(("prefill", "decode"), ours, theirs, strict=True)
     ]
 
 
@@ -202,7 +217,7 @@ def main() -> None:
                 machine |= {key: max(value, machine[key]) for key, value in machine_limits(args.threads).items()}
                 tables["speed"] = [row | shares(row, its_memory, machine) for row, its_memory in measured]
                 tables.setdefault("memory", []).append(memory)
-        for part, measure in [("scaling", scaling), ("vision", vision)]:
+        for part, measure in [("scaling", scaling), ("context", context), ("vision", vision)]:
             if part in args.parts:
                 tables[part] = measure(args)
     finally:

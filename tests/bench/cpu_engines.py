@@ -54,6 +54,14 @@ class Engine:
         with ThreadPoolExecutor(work.streams) as pool:
             return timed(lambda: list(pool.map(complete, range(work.streams))))
 
+    def prefill_and_decode_rates(self, work: Work) -> tuple[float, float]:
+        """Tokens a second up to a stream's first token, and after it."""
+        prompt = random.Random(0).choices(range(100, 40_000), k=work.prompt)
+        body = {"prompt": prompt, "max_tokens": work.generated, "ignore_eos": True, "temperature": 0}
+        start = time.perf_counter()
+        arrivals = [time.perf_counter() for _ in self.server.stream(COMPLETIONS, body)]
+        return work.prompt / (arrivals[0] - start), (work.generated - 1) / (arrivals[-1] - arrivals[0])
+
     def first_token(self, png: bytes, split: bool) -> tuple[float, int]:
         """Seconds, and the prompt's tokens."""
         image = {"url": "data:image/png;base64," + base64.b64encode(png).decode(), "detail": "high" if split else "low"}
@@ -77,20 +85,12 @@ def serve_on_cpu(binary: Path, model: Path, threads: int, bits: int | None = Non
 
 
 @contextmanager
-def serve_llama_cpp(binaries: Path, gguf: Path, threads: int, streams: int) -> Iterator[Engine]:
+def serve_llama_cpp(binaries: Path, gguf: Path, threads: int, streams: int, context: int) -> Iterator[Engine]:
     """Like tailrace here, it keeps no prompts. Its other settings are its defaults."""
     port = free_port()
-    flags = f"--port {port} --threads {threads} --parallel {streams} --ctx-size {1024 * streams}"
-    command = [
-        str(binaries / "llama-server"),
-        "--model",
-        str(gguf),
-        *flags.split(),
-        "--no-cache-prompt",
-        "--cache-ram",
-        "0",
-    ]
-    with running(command, port, {}, subprocess.DEVNULL) as server:
+    flags = f"--port {port} --threads {threads} --parallel {streams} --ctx-size {context * streams}"
+    command = [str(binaries / "llama-server"), "--model", str(gguf), "--no-cache-prompt", "--cache-ram", "0"]
+    with running(command + flags.split(), port, {}, subprocess.DEVNULL) as server:
         yield Engine(server)
 
 
