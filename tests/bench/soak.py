@@ -110,7 +110,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tailrace", type=Path, default=RELEASE_BINARY)
     parser.add_argument("--model", default="HuggingFaceTB/SmolVLM-256M-Instruct")
-    parser.add_argument("--flags", default="--quantize 4 --memory-limit 700MiB")
+    parser.add_argument("--flags", default="--quantize 4 --memory-limit 700MiB --speculate auto")
     parser.add_argument("--minutes", type=int, default=20)
     parser.add_argument("--clients", type=int, default=32)
     parser.add_argument("--show-log", action="store_true", help="in place of a pipe that nobody reads")

@@ -44,7 +44,7 @@ class Ollama(unittest.TestCase):
         self.assertIn(f"{EMBEDDER}:latest", [model.model for model in client.ps().models])
 
     def test_models(self) -> None:
-        chat, embedder, _reranker = [model.model or "" for model in client.list().models]
+        chat, embedder = [model.model or "" for model in client.list().models]
         self.assertEqual(client.show(embedder).capabilities, ["embedding"])
         self.assertIn("tools", client.show(chat).capabilities or [])
         self.assertEqual([step.status for step in client.pull(chat, stream=True)], ["success"])
