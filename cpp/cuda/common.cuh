@@ -130,3 +130,4 @@ INLINE u32 index_of(u64 rank) { return ~u32(rank); }
 
 INLINE float sigmoid(float x) { return __fdividef(1.0f, 1.0f + __expf(-x)); }
 INLINE float silu(float x) { return x * sigmoid(x); }
+INLINE float softplus(float x) { return fmaxf(x, 0) + log1pf(expf(-fabsf(x))); }

@@ -1,4 +1,7 @@
 // What follows a matmul: residual + scale * sigmoid(gate) * activate(matmul + bias).
+//
+// What few models need is compiled in only for them: SQUARED_RELU and CLAMPED_SWIGLU, which take the place of
+// `activation`, and EXPERT_BIASES.
 #pragma once
 #include "common.cuh"
 
@@ -15,17 +18,34 @@ struct Epilogue {
   Activation activation;
   int gated, f32_output;
   float scale;
+  // With EXPERT_BIASES, `bias` has a row for each expert, and this says which expert each row of the output is from.
+  const u32* experts;
+  // Of CLAMPED_SWIGLU.
+  float alpha, limit;
+
+  // Unlike `fminf`, it keeps a NaN.
+  INLINE float capped(float x) const { return x > limit ? limit : x; }
 
   // Separate from `store`, and not widened, so that a kernel can start the load early without waiting for it.
   INLINE Real residual_at(int token, int column) const { return residual.data ? residual[token][column] : Real{}; }
 
   // `up` is the result `width` columns on, which only a gated activation uses.
   INLINE void store(int token, int column, float y, float up, Real residual_value) const {
-    if (bias) y += widen(bias[column]);
+    const Real* biases = bias;
+    if (EXPERT_BIASES) {
+      if (experts[token] == SKIPPED_EXPERT) return;
+      biases += i64(experts[token]) * (gated ? 2 * width : width);
+    }
+    if (bias) y += widen(biases[column]);
     if (activation == SILU) y = silu(y);
     if (activation == GELU) y *= 0.5f + 0.5f * erff(y * 0.70710678f);
     if (activation == GELU_TANH) y *= sigmoid(1.59576912f * (y + 0.044715f * y * y * y));
-    if (gated) y *= bias ? up + widen(bias[width + column]) : up;
+    if (SQUARED_RELU) y *= fmaxf(y, 0);
+    if (CLAMPED_SWIGLU) y = capped(y) * sigmoid(alpha * capped(y));
+    if (gated) {
+      up = bias ? up + widen(biases[width + column]) : up;
+      y *= CLAMPED_SWIGLU ? 1 - capped(-capped(up)) : up;
+    }
     if (gate) y *= sigmoid(gate[i64(token) * gate_stride]);
     y = y * scale + widen(residual_value);
     i64 at = i64(token) * width + column;

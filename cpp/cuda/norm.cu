@@ -1,9 +1,11 @@
-// residual + silu(gate_after) * norm(x * silu(gate_before)). A block of THREADS holds one SPAN of one token.
+// residual + silu(gate_after) * norm(x * silu(gate_before)), all times `scale` if SCALED. A block of THREADS holds one
+// SPAN of one token.
 #include "norm.cuh"
 
 constexpr int EACH = ceil_div(SPAN, THREADS);
 
-KERNEL(THREADS) norm_spans(Rows x, Norm norm, Rows gate_before, Rows gate_after, Rows residual, Rows out) {
+KERNEL(THREADS)
+norm_spans(Rows x, Norm norm, Rows gate_before, Rows gate_after, Rows residual, Rows out, float scale) {
   int token = blockIdx.x, first = blockIdx.y * SPAN;
   auto inside = [](int i) { return SPAN % THREADS == 0 || i * THREADS + threadIdx.x < SPAN; };
   auto load = [&](float (&values)[EACH], const Real* source) {
@@ -42,6 +44,6 @@ KERNEL(THREADS) norm_spans(Rows x, Norm norm, Rows gate_before, Rows gate_after,
     UNROLL for (int i = 0; i < EACH; i++) values[i] += others[i];
   }
   UNROLL for (int i = 0; i < EACH; i++) {
-    if (inside(i)) out[token][first + i * THREADS + threadIdx.x] = narrow(values[i]);
+    if (inside(i)) out[token][first + i * THREADS + threadIdx.x] = narrow(SCALED ? values[i] * scale : values[i]);
   }
 }

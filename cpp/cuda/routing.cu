@@ -12,6 +12,8 @@ struct Router {
   int normalize;
   float scale, jitter;
   int padding;
+  // Read if EXPERT_SCALES.
+  const float* expert_scales;
 };
 
 // Candidates are ordinals. These two lie below every number, so even NaN logits choose distinct, real experts.
@@ -66,11 +68,13 @@ KERNEL(32) route(const float* logits, i64 stride, Router router, u32* experts, f
   extern __shared__ float scores[];
   float* top_k_weights = scores + router.experts;
   u32* candidates = reinterpret_cast<u32*>(top_k_weights + router.top_k);
-  await_inputs();
-  logits += blockIdx.x * stride;
+  float* expert_scales = reinterpret_cast<float*>(candidates + router.experts + router.groups);
   auto each_expert = [&](auto visit) {
     _Pragma("unroll 8") for (int i = lane_index(); i < router.experts; i += 32) visit(i);
   };
+  if (EXPERT_SCALES) each_expert([&](int i) { expert_scales[i] = router.expert_scales[i]; });
+  await_inputs();
+  logits += blockIdx.x * stride;
 
   float top = -INFINITY, total = 0;
   each_expert([&](int i) { top = fmaxf(top, scores[i] = __ldcg(logits + i)); });
@@ -91,6 +95,7 @@ KERNEL(32) route(const float* logits, i64 stride, Router router, u32* experts, f
     int expert = take_best(candidates, router.experts);
     float weight = mixes ? sparse_mixer_weight(scores, candidates, scores[expert], router) : scores[expert];
     total += weight;
+    if (EXPERT_SCALES) weight *= expert_scales[expert];
     if (lane_index() == 0) experts[blockIdx.x * router.top_k + i] = expert, top_k_weights[i] = weight;
   }
   __syncwarp();

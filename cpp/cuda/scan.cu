@@ -26,8 +26,6 @@ struct alignas(16) Staged {
   float fade, gain;
 };
 
-INLINE float softplus(float x) { return fmaxf(x, 0) + log1pf(expf(-fabsf(x))); }
-
 INLINE float dot(const float (&row)[QUADS][4], const float* vector) {
   float sums[4] = {};
   UNROLL for (int i = 0; i < QUADS; i++) {

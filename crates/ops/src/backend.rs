@@ -50,13 +50,9 @@ pub(crate) trait Backend: Store {
     fn linear(&self, x: &HiddenStates, linear: &Linear, fused: Fused<'_>) -> HiddenStates;
 
     /// The result has the type of `x`.
-    fn pointwise(&self, _x: &HiddenStates, _function: Pointwise<'_>) -> HiddenStates {
-        unreachable!("`Ops` has checked that the form implements it")
-    }
+    fn pointwise(&self, x: &HiddenStates, function: Pointwise<'_>) -> HiddenStates;
 
-    fn streams(&self, _x: &HiddenStates, _function: Streams<'_>) -> HiddenStates {
-        unreachable!("`Ops` has checked that the form implements it")
-    }
+    fn streams(&self, x: &HiddenStates, function: Streams<'_>) -> HiddenStates;
 
     /// `x` has one head for each matrix of the stack. A head's leading columns go through its matrix, and any that are
     /// left follow the matmul unchanged.
@@ -97,6 +93,19 @@ pub(crate) trait Backend: Store {
     /// This and the other recurrent ops leave the state of a sequence that has drafts as it was.
     fn conv(&self, x: &HiddenStates, conv: &Conv, batch: &mut Batch<'_>, layer: usize) -> HiddenStates;
 
+    /// `after * conv(before * x)`, which a form may fuse.
+    fn gated_conv(
+        &self,
+        x: &HiddenStates,
+        [before, after]: [&HiddenStates; 2],
+        conv: &Conv,
+        batch: &mut Batch<'_>,
+        layer: usize,
+    ) -> HiddenStates {
+        let y = self.conv(&self.pointwise(x, Pointwise::Multiply(before)), conv, batch, layer);
+        self.pointwise(&y, Pointwise::Multiply(after))
+    }
+
     fn ssm(
         &self,
         xbc: &HiddenStates,
@@ -109,13 +118,11 @@ pub(crate) trait Backend: Store {
     /// The inputs are `x`, a step for each of its channels, and `[B, C]`.
     fn selective_scan(
         &self,
-        _inputs: [&HiddenStates; 3],
-        _scan: &SelectiveScan,
-        _batch: &mut Batch<'_>,
-        _layer: usize,
-    ) -> HiddenStates {
-        unreachable!("`Ops` has checked that the form implements it")
-    }
+        inputs: [&HiddenStates; 3],
+        scan: &SelectiveScan,
+        batch: &mut Batch<'_>,
+        layer: usize,
+    ) -> HiddenStates;
 
     /// `dt_beta` holds every value head's step, then every value head's beta.
     fn gated_delta(
@@ -138,7 +145,7 @@ pub(crate) trait Backend: Store {
         waves: Waves<'_>,
         experts: &Experts,
         scale: f32,
-        residual: &HiddenStates,
+        residual: Option<&HiddenStates>,
     ) -> HiddenStates;
 
     /// u32 `[rows]` from f32 logits, which it leaves unchanged.

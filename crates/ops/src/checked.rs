@@ -6,9 +6,9 @@ use std::rc::Rc;
 use tailrace_mlx::{Array, Dtype};
 
 use crate::{
-    Activation, AroundNorm, Attention, Batch, CachelessAttention, Conv, Experts, Extension, Form, Fused, GatedDelta,
-    HiddenStates, Linear, Lora, Matrix, Norm, Ops, Pointwise, Projections, Router, Routing, SamplingParams,
-    SelectiveScan, Ssm, Token, Waves, uncommitted::RecurrentOp,
+    AroundNorm, Attention, Batch, CachelessAttention, Conv, Experts, Extension, Form, Fused, GatedDelta, HiddenStates,
+    Linear, Lora, Matrix, Norm, Ops, Pointwise, Projections, Router, Routing, SamplingParams, SelectiveScan, Ssm,
+    Token, Waves, uncommitted::RecurrentOp,
 };
 
 impl Ops {
@@ -72,7 +72,6 @@ impl Ops {
         }
         assert!(linear.bias.as_ref().is_none_or(|bias| bias.size() == linear.outputs()), "linear: wrong bias");
         assert!(!fused.gated || fused.activation.is_some() && linear.outputs().is_multiple_of(2), "linear: no gate");
-        self.require(fused.activation.and_then(Activation::extension));
         self.require((!linear.lora.is_empty()).then_some(Extension::Lora));
         Lora::used(&linear.lora, x).iter().for_each(|(lora, _)| lora.check([1, linear.outputs(), linear.inputs()]));
         if let Some(norm) = fused.norm {
@@ -88,7 +87,6 @@ impl Ops {
     }
 
     pub fn pointwise(&self, x: &HiddenStates, function: Pointwise<'_>) -> HiddenStates {
-        self.require([Extension::Pointwise]);
         assert!([Dtype::F32, self.activation_dtype()].contains(&x.dtype()), "pointwise: cannot take {x:?}");
         let factors = if let Pointwise::Multiply(factors) = function { Some(factors) } else { None };
         if let Some(factors) = factors.filter(|factors| (factors.width(), factors.dtype()) != (1, Dtype::F32)) {
@@ -155,11 +153,16 @@ impl Ops {
     }
 
     pub fn conv(&self, x: &HiddenStates, conv: &Conv, batch: &mut Batch<'_>, layer: usize) -> HiddenStates {
-        self.expect("conv", x, batch.token_count(), conv.channels());
-        self.require((!conv.is_activated).then_some(Extension::LinearConv));
+        self.expect("conv", x, batch.token_count(), conv.channels() * if conv.is_gated { 3 } else { 1 });
         batch.cache.expect_conv(layer, [conv.taps() - 1, conv.channels()]);
         self.defer(batch, layer, &[x], || RecurrentOp::Conv(conv.clone()));
-        self.run("conv", &[Some(x)], || self.backend.conv(x, conv, batch, layer))
+        self.run("conv", &[Some(x)], || {
+            if !conv.is_gated {
+                return self.backend.conv(x, conv, batch, layer);
+            }
+            let [before, after, x] = x.split([conv.channels(); 3]);
+            self.backend.gated_conv(&x, [&before, &after], conv, batch, layer)
+        })
     }
 
     pub fn ssm(
@@ -185,11 +188,11 @@ impl Ops {
         batch: &mut Batch<'_>,
         layer: usize,
     ) -> HiddenStates {
-        self.require([Extension::SelectiveScan]);
         let [_, channels, state_dim] = scan.matrices();
         for (input, width) in inputs.into_iter().zip([channels, channels, 2 * state_dim]) {
             self.expect("selective_scan", input, batch.token_count(), width);
         }
+        assert_eq!(scan.skip.size(), channels, "selective_scan: each channel needs a skip");
         batch.cache.expect_matrices("selective_scan", layer, scan.matrices());
         self.defer(batch, layer, &inputs, || RecurrentOp::SelectiveScan(scan.clone()));
         self.run("selective_scan", &inputs.map(Some), || self.backend.selective_scan(inputs, scan, batch, layer))
@@ -217,7 +220,6 @@ impl Ops {
         let experts = logits.width();
         expect_as("route", logits, logits.count(), router.bias.as_ref().map_or(experts, Array::size), Dtype::F32);
         if let Some(scales) = &router.expert_scales {
-            self.require([Extension::ExpertScales]);
             assert_eq!(scales.size(), experts, "route: each expert needs a scale");
         }
         let eligible = router.groups.map_or(experts, |groups| {
@@ -235,18 +237,21 @@ impl Ops {
         pinned
     }
 
-    pub fn experts(
+    pub fn experts<'a>(
         &self,
         x: &HiddenStates,
         weights: &Array,
         waves: Waves<'_>,
         experts: &Experts,
         scale: f32,
-        residual: &HiddenStates,
+        residual: impl Into<Option<&'a HiddenStates>>,
     ) -> HiddenStates {
         let Experts { gate_up, down, .. } = experts;
         self.expect("experts", x, weights.dim(0), gate_up.inputs());
-        self.expect("experts", residual, x.count(), down.rows());
+        let residual = residual.into();
+        if let Some(residual) = residual {
+            self.expect("experts", residual, x.count(), down.rows());
+        }
         let waves =
             &mut waves.inspect(|wave| assert_eq!(wave.shape(), weights.shape(), "experts: each needs a weight"));
         self.require(experts.extensions());
@@ -256,6 +261,7 @@ impl Ops {
         );
         for (bias, width) in experts.biases.iter().flatten().zip([gate_up.outputs(), down.rows()]) {
             assert_eq!([bias.count(), bias.rows(), bias.columns()], [down.count(), 1, width], "experts: wrong bias");
+            assert_eq!(bias.arrays()[0].dtype(), self.dtype(), "experts: a bias is not in the model's precision");
         }
         assert!(gate_up.parts.iter().all(|part| part.count() == down.count()), "experts: the stacks differ");
         for (all, [outputs, inputs]) in
@@ -266,7 +272,8 @@ impl Ops {
         let mut output =
             self.trace.timed_op("experts", || self.backend.experts(x, weights, waves, experts, scale, residual));
         output.adapters.clone_from(&x.adapters);
-        self.record("experts", &[x.backing().0, weights, residual.backing().0], output.backing().0);
+        let inputs: Vec<_> = [x.backing().0, weights].into_iter().chain(residual.map(|it| it.backing().0)).collect();
+        self.record("experts", &inputs, output.backing().0);
         output
     }
 

@@ -77,10 +77,6 @@ impl Experts {
     }
 
     pub fn extensions(&self) -> impl Iterator<Item = Extension> {
-        let biased = self.biases.is_some().then_some(Extension::ExpertBiases);
-        let adapted = self.lora.iter().any(|lora| !lora.is_empty()).then_some(Extension::Lora);
-        [self.activation.extension(), biased, adapted, (!self.is_gated()).then_some(Extension::UngatedExperts)]
-            .into_iter()
-            .flatten()
+        self.lora.iter().any(|lora| !lora.is_empty()).then_some(Extension::Lora).into_iter()
     }
 }

@@ -4,22 +4,12 @@
 /// portable form, and [`crate::Ops`] refuses the call, so no kernel ever ignores a parameter.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Extension {
-    /// The op `pointwise`.
-    Pointwise,
-    /// The op `selective_scan`.
-    SelectiveScan,
-    /// The op `streams`.
-    Streams,
     /// The op `attend_sparse`.
     SparseAttention,
     /// [`crate::Linear::lora`].
     Lora,
     /// The op `attend_cacheless`.
     CachelessAttention,
-    /// [`crate::Activation::SquaredRelu`].
-    SquaredRelu,
-    /// [`crate::Activation::ClampedSwiglu`].
-    ClampedSwiglu,
     /// [`crate::Attention::sinks`].
     AttentionSinks,
     /// [`crate::Attention::chunked`].
@@ -30,12 +20,4 @@ pub enum Extension {
     QueryScalingOffset,
     /// [`crate::Rope::short_frequencies`].
     LongRope,
-    /// A [`crate::Conv`] with no SiLU.
-    LinearConv,
-    /// [`crate::Router::expert_scales`].
-    ExpertScales,
-    /// [`crate::Experts::biases`].
-    ExpertBiases,
-    /// [`crate::Experts`] with no gate.
-    UngatedExperts,
 }

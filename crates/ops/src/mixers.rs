@@ -148,13 +148,15 @@ pub struct Conv {
     pub bias: Option<Array>,
     /// Whether SiLU follows it.
     pub is_activated: bool,
+    /// The input is then `[before, after, x]`, and the output is `after * conv(before * x)`.
+    pub is_gated: bool,
     /// `[channels, taps, 1]`, which the stock op takes.
     pub(crate) channels_first: OnceCell<Array>,
 }
 
 impl Conv {
     pub fn new(weight: Array, bias: Option<Array>) -> Self {
-        Self { weight, bias, is_activated: true, channels_first: OnceCell::new() }
+        Self { weight, bias, is_activated: true, is_gated: false, channels_first: OnceCell::new() }
     }
 
     pub fn taps(&self) -> usize {

@@ -8,7 +8,7 @@ use std::cell::{Cell, OnceCell};
 
 use tailrace_mlx::{Array, Quantized};
 
-use crate::{BlockScaled, Extension, HiddenStates, Lora};
+use crate::{BlockScaled, HiddenStates, Lora};
 
 /// `[rows, columns]` with one row for each output, or a stack `[count, rows, columns]` of those.
 #[derive(Debug, Clone)]
@@ -133,20 +133,9 @@ pub enum Activation {
     },
 }
 
-impl Activation {
-    pub fn extension(self) -> Option<Extension> {
-        match self {
-            Self::Silu | Self::Gelu | Self::GeluTanh => None,
-            Self::SquaredRelu => Some(Extension::SquaredRelu),
-            Self::ClampedSwiglu { .. } => Some(Extension::ClampedSwiglu),
-        }
-    }
-}
-
 /// What `pointwise` does to each value.
 #[derive(Debug, Clone, Copy)]
 pub enum Pointwise<'a> {
-    Scale(f32),
     /// By a factor for each value, or by an f32 `[tokens, 1]`.
     Multiply(&'a HiddenStates),
     /// `cap * tanh(x / cap)`.
@@ -181,10 +170,11 @@ impl Fused<'_> {
     }
 }
 
-/// What `norm` does around the norm: `residual + silu(gate_after) * norm(x * silu(gate_before))`.
+/// What `norm` does around the norm: `scale * (residual + silu(gate_after) * norm(x * silu(gate_before)))`.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct AroundNorm<'a> {
     pub gate_before: Option<&'a HiddenStates>,
     pub gate_after: Option<&'a HiddenStates>,
     pub residual: Option<&'a HiddenStates>,
+    pub scale: Option<f32>,
 }

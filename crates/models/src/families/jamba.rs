@@ -6,8 +6,7 @@ use anyhow::Result;
 use serde_json::json;
 use tailrace_mlx::Dtype;
 use tailrace_ops::{
-    Activation, AroundNorm, Conv, Extension, Fused, HiddenStates, LayerCacheSpec, Linear, Norm, Pointwise,
-    SelectiveScan,
+    Activation, AroundNorm, Conv, Fused, HiddenStates, LayerCacheSpec, Linear, Norm, Pointwise, SelectiveScan,
 };
 
 use crate::{
@@ -72,7 +71,6 @@ struct Mamba1 {
 
 impl Mamba1 {
     fn load(text: &TextBuilder, layer: &Weights) -> Result<Self> {
-        layer.loader.require([Extension::Pointwise, Extension::SelectiveScan]);
         let config = &text.config;
         let weights = layer.at("mamba");
         let inner = config.size("mamba_expand")? * text.hidden;

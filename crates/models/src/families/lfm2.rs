@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use serde_json::json;
-use tailrace_ops::{Conv, Extension, HiddenStates, LayerCacheSpec, Linear, Norm, Pointwise, Scoring};
+use tailrace_ops::{Conv, HiddenStates, LayerCacheSpec, Linear, Norm, Scoring};
 
 use crate::{
     Config,
@@ -85,10 +85,10 @@ struct ShortConv {
 
 impl ShortConv {
     fn load(text: &TextBuilder, norm: Norm, weights: &Weights) -> Result<Self> {
-        weights.loader.require([Extension::Pointwise, Extension::LinearConv]);
         let biased = text.config.flag("conv_bias")?;
         let mut conv = conv(&weights.at("conv"), text.hidden, text.config.size("conv_L_cache")?, biased)?;
         conv.is_activated = false;
+        conv.is_gated = true;
         let input = weights.at("in_proj").linear(3 * text.hidden, text.hidden, biased)?;
         Ok(Self { norm, input, conv, output: text.output(&weights.at("out_proj"), text.hidden, biased)? })
     }
@@ -102,13 +102,7 @@ impl Mixer for ShortConv {
 
     fn mix(&self, context: &mut ForwardContext, x: &HiddenStates) -> HiddenStates {
         let ops = context.ops;
-        let [before, after, input] = ops.linear(x, &self.input, normed(&self.norm)).split([x.width(); 3]);
-        let y = ops.conv(
-            &ops.pointwise(&input, Pointwise::Multiply(&before)),
-            &self.conv,
-            context.batch,
-            context.cache_layer,
-        );
-        self.output.add_to(ops, &ops.pointwise(&y, Pointwise::Multiply(&after)), x)
+        let input = ops.linear(x, &self.input, normed(&self.norm));
+        self.output.add_to(ops, &ops.conv(&input, &self.conv, context.batch, context.cache_layer), x)
     }
 }

@@ -2,9 +2,7 @@
 
 use anyhow::{Result, ensure};
 use serde_json::json;
-use tailrace_ops::{
-    AroundNorm, Attention, Extension, HiddenStates, Linear, Norm, Pointwise, QueryScaling, Router, Scoring,
-};
+use tailrace_ops::{AroundNorm, Attention, HiddenStates, Linear, Norm, Pointwise, QueryScaling, Router, Scoring};
 
 use crate::{
     Config,
@@ -72,7 +70,6 @@ struct OneExpert {
 
 impl OneExpert {
     fn load(text: &TextBuilder, norm: Norm, weights: &Weights) -> Result<Self> {
-        weights.loader.require([Extension::Pointwise]);
         let shape = MoeShape { is_transposed: true, ..softmax_top_k(text, "intermediate_size", false)? };
         ensure!(shape.router.top_k == 1, "`num_experts_per_tok` must be 1 in this family");
         Ok(Self {

@@ -2,7 +2,7 @@
 
 use anyhow::{Result, bail};
 use serde_json::json;
-use tailrace_ops::{Activation, AroundNorm, Extension, Fused, HiddenStates, Linear, Norm, Router};
+use tailrace_ops::{Activation, AroundNorm, Fused, HiddenStates, Linear, Norm, Router};
 
 use super::deepseek::v3_experts;
 use crate::{
@@ -88,7 +88,6 @@ impl LatentMoe {
         let width = latent_size.unwrap_or(text.hidden);
         let biased = text.config.flag("mlp_bias")?;
         let latent = latent_size.map(|width| {
-            weights.loader.require([Extension::Pointwise]);
             let into = weights.at("fc1_latent_proj").linear(width, text.hidden, biased)?;
             anyhow::Ok((into, text.output(&weights.at("fc2_latent_proj"), width, biased)?))
         });

@@ -3,7 +3,7 @@
 use std::iter::once;
 
 use anyhow::Result;
-use tailrace_ops::{Activation, Experts, HiddenStates, Linear, Ops, Pointwise, Routing, Waves};
+use tailrace_ops::{Activation, Experts, HiddenStates, Linear, Ops, Routing, Waves};
 
 use super::{MoeShape, expert_cache::ExpertCache};
 use crate::weights::{ExpertShape, Rows, Weights};
@@ -73,16 +73,27 @@ impl RoutedExperts {
         scale: f32,
         residual: &HiddenStates,
     ) -> HiddenStates {
+        self.run(ops, x, routing, scale, Some(residual))
+    }
+
+    /// The weighted sum alone.
+    pub fn sum(&self, ops: &Ops, x: &HiddenStates, routing: &Routing) -> HiddenStates {
+        self.run(ops, x, routing, 1.0, None)
+    }
+
+    fn run(
+        &self,
+        ops: &Ops,
+        x: &HiddenStates,
+        routing: &Routing,
+        scale: f32,
+        residual: Option<&HiddenStates>,
+    ) -> HiddenStates {
         let add_experts = |waves: Waves<'_>| ops.experts(x, &routing.weights, waves, &self.stack, scale, residual);
         match &self.cache {
             Some(cache) => cache.run(ops, &self.stack, routing, add_experts),
             None => add_experts(&mut once(routing.experts.clone())),
         }
-    }
-
-    /// The weighted sum alone. It needs `Extension::Pointwise`.
-    pub fn sum(&self, ops: &Ops, x: &HiddenStates, routing: &Routing) -> HiddenStates {
-        self.add_to(ops, x, routing, 1.0, &ops.pointwise(x, Pointwise::Scale(0.0)))
     }
 }
 

@@ -3,10 +3,7 @@
 //! The first layer copies the embeddings into every stream, and the last one mixes the streams down to one again.
 
 use anyhow::Result;
-use tailrace_mlx::Array;
-use tailrace_ops::{
-    Activation, AroundNorm, Extension, Fused, HiddenStates, LayerCacheSpec, Linear, Norm, Ops, Streams,
-};
+use tailrace_ops::{Activation, AroundNorm, Fused, HiddenStates, LayerCacheSpec, Linear, Norm, Ops, Streams};
 
 use super::{FeedForward, ForwardContext, Layer, Mixer, Mlp, TextBuilder};
 use crate::weights::{Precision, Weights};
@@ -53,7 +50,6 @@ impl HyperConnection {
 
 impl StreamMix {
     fn load(text: &TextBuilder, weights: &Weights) -> Result<Self> {
-        weights.loader.require([Extension::Streams]);
         let count = text.config.size("hc_count")?;
         let rank = text.config.size("hc_lowrank")?;
         let width = count * text.hidden;
@@ -109,7 +105,7 @@ impl Mixer for StreamMixer {
     fn mix(&self, context: &mut ForwardContext, x: &HiddenStates) -> HiddenStates {
         let streams = match self.connection.inject.inputs() / x.width() {
             1 => x.clone(),
-            count => x.with_values(Array::concatenate(&vec![x.to_array(); count], 1)),
+            count => context.ops.streams(x, Streams::Repeat { count }),
         };
         self.connection.around(context.ops, &streams, |x| self.block.apply(context, x))
     }

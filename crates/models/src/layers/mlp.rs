@@ -41,7 +41,6 @@ impl Mlp {
         inner: usize,
         biased: bool,
     ) -> Result<Self> {
-        up.loader.require(hparams.activation.extension());
         let up = up.linear(inner, hparams.hidden, biased)?;
         let output = hparams.output(&down, inner, biased)?;
         Ok(Self::of(norm, up, hparams.activation, output))

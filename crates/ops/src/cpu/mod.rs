@@ -151,9 +151,17 @@ impl Backend for Cpu {
         let input = Input::new(x);
         let others = optional_inputs([around.gate_before, around.gate_after, around.residual]);
         let [gate_before, gate_after, residual] = optional_rows(&others);
+        let scale = around.scale;
         let around = kernels::AroundNorm { gate_before, gate_after, residual };
         // SAFETY: the kernel writes every element, and reads only what it has written.
-        unsafe { output(x.count(), x.width(), |out| self.kernels.norm(input.rows(), &views::norm(norm), around, out)) }
+        unsafe {
+            output(x.count(), x.width(), |out| {
+                self.kernels.norm(input.rows(), &views::norm(norm), around, out);
+                if let Some(scale) = scale {
+                    out.iter_mut().for_each(|value| *value *= scale);
+                }
+            })
+        }
     }
 
     fn linear(&self, x: &HiddenStates, linear: &Linear, fused: Fused<'_>) -> HiddenStates {
@@ -183,7 +191,6 @@ impl Backend for Cpu {
         let input = Input::new(x);
         let factors;
         let function = match function {
-            Pointwise::Scale(factor) => kernels::Pointwise::Scale(factor),
             Pointwise::SoftCap(cap) => kernels::Pointwise::SoftCap(cap),
             Pointwise::Multiply(other) => {
                 factors = Input::new(other);
@@ -198,6 +205,14 @@ impl Backend for Cpu {
         // SAFETY: the kernels write every element, and read only what they have written.
         unsafe {
             match function {
+                Streams::Repeat { count } => {
+                    let input = Input::new(x);
+                    output(x.count(), count * x.width(), |out| {
+                        for (index, stream) in out.chunks_mut(x.width()).enumerate() {
+                            stream.copy_from_slice(input.row(index / count));
+                        }
+                    })
+                }
                 Streams::Mix { gates, width } => {
                     let [input, gates] = [x, gates].map(Input::new);
                     output(x.count(), width, |out| self.kernels.mix_streams(input.rows(), gates.rows(), width, out))
@@ -365,9 +380,12 @@ impl Backend for Cpu {
         waves: Waves<'_>,
         experts: &Experts,
         scale: f32,
-        residual: &HiddenStates,
+        residual: Option<&HiddenStates>,
     ) -> HiddenStates {
-        let [input, residual] = [x, residual].map(Input::new);
+        // SAFETY: every element is written.
+        let zeros = || unsafe { output(x.count(), experts.down.rows(), |out| out.fill(0.0)) };
+        let residual = residual.cloned().unwrap_or_else(zeros);
+        let [input, residual] = [x, &residual].map(Input::new);
         let weights = weights.evaluated();
         let adapters = experts.lora.each_ref().map(|all| lora::views(&Lora::used(all, x)));
         // SAFETY: `ExpertResults` reads only the rows that a wave has written, and the mix writes all of `out`.

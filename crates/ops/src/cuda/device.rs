@@ -5,6 +5,7 @@ use std::{
     collections::{BTreeMap, HashSet},
 };
 
+use bytemuck::Zeroable;
 use tailrace_mlx::{Array, Dtype};
 
 use super::{
@@ -15,6 +16,7 @@ use super::{
     graph::{Recording, Variant},
     kernels::{Kernels, Module},
     launch::Launch,
+    layout::Epilogue,
     memory::Allocator,
     pinned::PinnedBuffers,
     step::CapturedStep,
@@ -43,8 +45,12 @@ pub(crate) struct Cuda {
     pub(super) allocator: Allocator,
 }
 
-pub(super) fn routing_module() -> Module {
-    Module::new("routing.cu").with("BITS", 0)
+pub(super) fn routing_module(has_expert_scales: bool) -> Module {
+    Module::new("routing.cu").with("BITS", 0).with("EXPERT_SCALES", has_expert_scales.into())
+}
+
+pub(super) fn finish_module(epilogue: &Epilogue) -> Module {
+    epilogue.specialize(Module::new("finish.cu"))
 }
 
 impl Cuda {
@@ -75,7 +81,8 @@ impl Cuda {
             allocator,
         };
         // These depend on no model, so they compile while it loads.
-        for module in ["finish.cu", "sample.cu", "logprobs.cu"].map(Module::new).iter().chain([&routing_module()]) {
+        let usual = [finish_module(&Epilogue::zeroed()), routing_module(false)];
+        for module in ["sample.cu", "logprobs.cu"].map(Module::new).iter().chain(&usual) {
             cuda.kernels.prepare(module);
         }
         // Load one now, so that a driver that cannot run NVRTC's output is found at start.

@@ -1,6 +1,6 @@
 //! Routing, and the routed experts.
 
-use std::slice;
+use std::{cell::LazyCell, rc::Rc, slice};
 
 use bytemuck::{Pod, Zeroable};
 use tailrace_mlx::{Array, Dtype};
@@ -13,7 +13,7 @@ use super::{
     matmul::{Operands, by_part},
     memory::{address, optional_address},
 };
-use crate::{Experts, Fused, HiddenStates, Router, Routing, Scoring, Waves};
+use crate::{Experts, Fused, HiddenStates, Linear, Router, Routing, Scoring, Waves};
 
 /// `Router` in `cpp/cuda/routing.cu`.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -28,6 +28,14 @@ struct RouterLayout {
     scale: f32,
     jitter: f32,
     padding: u32,
+    expert_scales: u64,
+}
+
+/// The kernel that multiplies a wave's assignments by their experts, and what tells it which is whose.
+enum Method<'a> {
+    Fused(&'a Array),
+    Hopper(Rc<Grouping>),
+    Tiled(Rc<Grouping>),
 }
 
 impl Cuda {
@@ -51,10 +59,13 @@ impl Cuda {
             scale: router.scale,
             jitter,
             padding: 0,
+            expert_scales: optional_address(&router.expert_scales),
         };
         let Rows { data, stride } = Rows::of(&logits);
-        let launch = self.kernels.get(&routing_module(), c"route").over([logits.count(), 1, 1], 32);
-        let launch = launch.shared_bytes(4 * (2 * logits.width() + router.top_k + groups[0]));
+        let has_scales = router.expert_scales.is_some();
+        let by_expert = 2 + usize::from(has_scales);
+        let launch = self.kernels.get(&routing_module(has_scales), c"route").over([logits.count(), 1, 1], 32);
+        let launch = launch.shared_bytes(4 * (by_expert * logits.width() + router.top_k + groups[0]));
         let launch = launch.with(data).with(stride).with(layout).with(address(&experts)).with(address(&weights));
         // SAFETY: both outputs have `top_k` columns for each row of logits, and `Ops::route` has checked the router.
         unsafe { self.launch(launch) };
@@ -68,9 +79,10 @@ impl Cuda {
         waves: Waves<'_>,
         experts: &Experts,
         scale: f32,
-        residual: &HiddenStates,
+        residual: Option<&HiddenStates>,
     ) -> HiddenStates {
-        let [x, residual] = [x, residual].map(|x| self.own_tokens(x));
+        let x = self.own_tokens(x);
+        let residual = residual.map(|residual| self.own_tokens(residual));
         let weights = self.own(weights);
         let out = self.output(x.count(), experts.down.rows(), self.dtype);
         if x.count() == 0 {
@@ -80,8 +92,8 @@ impl Cuda {
         let outputs = self.output(weights.size(), experts.down.rows(), Dtype::F32);
         waves.for_each(|indices| self.each_assignment(&x, &self.own(&indices), experts, &outputs));
 
-        let epilogue = Epilogue::of(&Fused { scale, residual: Some(&residual), ..Fused::default() }, 0, &out);
-        let launch = self.finish(c"mix_experts", 1, &out).with(Rows::of(&outputs).data);
+        let epilogue = Epilogue::of(&Fused { scale, residual: residual.as_ref(), ..Fused::default() }, 0, &out);
+        let launch = self.finish(c"mix_experts", 1, &epilogue, &out).with(Rows::of(&outputs).data);
         let launch = launch.with(address(&weights)).with_int(weights.dim(1)).with(epilogue);
         // SAFETY: `outputs` has a row for each weight, and the epilogue is that of `out`.
         unsafe { self.launch(launch) };
@@ -90,51 +102,83 @@ impl Cuda {
 
     /// Fills the row of `outputs` of each assignment that is not skipped.
     fn each_assignment(&self, x: &HiddenStates, indices: &Array, experts: &Experts, outputs: &HiddenStates) {
-        let Experts { gate_up, down, activation, .. } = experts;
-        let assignments = indices.size();
-        let top_k = indices.dim(1);
-        let inner = self.output(assignments, down.columns(), self.dtype);
-        let activate =
-            Epilogue::of(&Fused { activation: Some(*activation), gated: true, ..Fused::default() }, 0, &inner);
+        let Experts { gate_up, down, activation, biases, .. } = experts;
+        let inner = self.output(indices.size(), down.columns(), self.dtype);
+        let [gate_up_biases, down_biases] = [0, 1].map(|index| biases.as_ref().map(|both| &both[index]));
+        let activate = Fused { activation: Some(*activation), gated: experts.is_gated(), ..Fused::default() };
+        let activate = Epilogue::of(&activate, 0, &inner).with_expert_biases(gate_up_biases, indices);
+        let store = Fused { f32_output: true, ..Fused::default() };
+        let store = Epilogue::of(&store, 0, outputs).with_expert_biases(down_biases, indices);
 
+        let [up_method, down_method] = self.methods(x, &inner, indices, experts);
+        self.project(&up_method, x, indices.dim(1), gate_up, activate, &inner);
+        self.project(&down_method, &inner, 1, &Linear::new(vec![down.clone()], None), store, outputs);
+    }
+
+    /// For `gate_up`, which reads `x`, and for `down`, which reads `inner`.
+    fn methods<'a>(
+        &self,
+        x: &HiddenStates,
+        inner: &HiddenStates,
+        indices: &'a Array,
+        experts: &Experts,
+    ) -> [Method<'a>; 2] {
+        let Experts { gate_up, down, .. } = experts;
         // While few assignments share an expert, reading it once for each is quicker than grouping them.
-        let suits_hopper = self.suits_hopper(&gate_up.parts) && self.suits_hopper(slice::from_ref(down));
-        let most_fused = if suits_hopper { down.count() / 2 } else { down.count() };
-        let fuses =
-            gate_up.parts.len() == 1 && self.can_fuse(&gate_up.parts[0], x, 1) && self.can_fuse(down, &inner, 1);
-        if fuses && assignments <= most_fused.max(top_k) {
-            self.fused_linear(&gate_up.parts[0], Inputs::Assignments { x, experts: indices, top_k }, activate);
-            let store = Epilogue::of(&Fused { f32_output: true, ..Fused::default() }, 0, outputs);
-            self.fused_linear(down, Inputs::Assignments { x: &inner, experts: indices, top_k: 1 }, store);
-            return;
+        let suits_hopper = [&gate_up.parts[..], slice::from_ref(down)].map(|parts| self.suits_hopper(parts));
+        let most_fused = if suits_hopper == [true; 2] { down.count() / 2 } else { down.count() };
+        let fuses = gate_up.parts.len() == 1 && self.can_fuse(&gate_up.parts[0], x, 1) && self.can_fuse(down, inner, 1);
+        if fuses && indices.size() <= most_fused.max(indices.dim(1)) {
+            return [Method::Fused(indices), Method::Fused(indices)];
         }
         let suits = gate_up.parts.iter().all(|part| self.suits_tensor_cores(part, Rows::of(x)));
-        let on_tensor_cores = suits && self.suits_tensor_cores(down, Rows::of(&inner));
-        let per_expert = assignments / down.count();
-        if on_tensor_cores && suits_hopper {
-            // A tile that is not full costs little, and an expert's second tile unpacks its weights again.
-            let grouping = self.group(indices, down.count(), hopper_matmul::tile_size(2 * per_expert));
-            let inputs = self.arrange_assignments(x, top_k, &grouping, &gate_up.parts[0]);
-            self.hopper_linear(&inputs, gate_up, activate, &inner);
-            drop(inputs);
-            let inputs = self.arrange_assignments(&inner, 1, &grouping, down);
-            return self.hopper_matmul(&inputs, down, down.columns() / hopper_matmul::STEP, outputs);
+        let on_tensor_cores = suits && self.suits_tensor_cores(down, Rows::of(inner));
+        let per_expert = indices.size() / down.count();
+        let group = |tile_size| Rc::new(self.group(indices, down.count(), tile_size));
+        // A tile that is not full costs little, and an expert's second tile unpacks its weights again.
+        let hopper = LazyCell::new(|| group(hopper_matmul::tile_size(2 * per_expert)));
+        let tiled = LazyCell::new(|| group(self.tile_size(on_tensor_cores, per_expert)));
+        suits_hopper.map(|suits| {
+            if suits && on_tensor_cores { Method::Hopper(Rc::clone(&hopper)) } else { Method::Tiled(Rc::clone(&tiled)) }
+        })
+    }
+
+    /// Assignment `i` reads row `i / top_k` of `x`. The epilogue is that of `out`. If it does no more than add the
+    /// experts' biases in f32, the rows of skipped assignments keep what other waves wrote.
+    fn project(
+        &self,
+        method: &Method<'_>,
+        x: &HiddenStates,
+        top_k: usize,
+        stacks: &Linear,
+        epilogue: Epilogue,
+        out: &HiddenStates,
+    ) {
+        match method {
+            Method::Fused(experts) => {
+                self.fused_linear(&stacks.parts[0], Inputs::Assignments { x, experts, top_k }, epilogue);
+            }
+            Method::Hopper(grouping) => {
+                let inputs = self.arrange_assignments(x, top_k, grouping, &stacks.parts[0]);
+                self.hopper_linear(&inputs, stacks, epilogue, out);
+            }
+            Method::Tiled(grouping) => {
+                let Grouping { order, tiles, tile_size } = &**grouping;
+                let apart = (!epilogue.is_bare_f32()).then(|| self.output(out.count(), stacks.outputs(), Dtype::F32));
+                for (part, columns) in by_part(stacks, apart.as_ref().unwrap_or(out)) {
+                    let operands = Operands {
+                        tiles: address(tiles),
+                        order: address(order),
+                        top_k: top_k as u32,
+                        ..Operands::new(x, &columns)
+                    };
+                    self.matmul(part, operands, *tile_size, tiles.dim(0), 1);
+                }
+                if let Some(matmul_out) = &apart {
+                    self.finish_splits(matmul_out, epilogue, out);
+                }
+            }
         }
-        let Grouping { order, tiles, tile_size } =
-            self.group(indices, down.count(), self.tile_size(on_tensor_cores, per_expert));
-        let grouped = |matrix, x, top_k: usize, out: &HiddenStates| {
-            let operands = Operands {
-                tiles: address(&tiles),
-                order: address(&order),
-                top_k: top_k as u32,
-                ..Operands::new(x, out)
-            };
-            self.matmul(matrix, operands, tile_size, tiles.dim(0), 1);
-        };
-        let matmul_out = self.output(assignments, gate_up.outputs(), Dtype::F32);
-        by_part(gate_up, &matmul_out).for_each(|(part, columns)| grouped(part, x, top_k, &columns));
-        self.finish_splits(&matmul_out, activate, &inner);
-        grouped(down, &inner, 1, outputs);
     }
 
     /// With as many tiles as the assignments could need.
@@ -144,7 +188,7 @@ impl Cuda {
         let order = self.scratch(&[assignments], Dtype::I32);
         let tiles = self.scratch(&[tile_count, 3], Dtype::I32);
         let launch =
-            self.kernels.get(&routing_module(), c"group_by_expert").over([1; 3], 1024).shared_bytes(8 * experts);
+            self.kernels.get(&routing_module(false), c"group_by_expert").over([1; 3], 1024).shared_bytes(8 * experts);
         let launch = launch.with(address(indices)).with_int(assignments).with_int(experts).with_int(tile_size);
         let launch = launch.with(address(&order)).with(address(&tiles)).with_int(tile_count);
         // SAFETY: `order` has a place for each assignment, and `tiles` has `tile_count` rows.

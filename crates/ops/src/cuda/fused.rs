@@ -56,6 +56,7 @@ impl Cuda {
         let constants = shape.into_iter().chain(flags.map(|(name, flag)| (name, flag.into())));
         let module =
             constants.fold(for_format("fused_linear.cu", matrix), |module, (name, value)| module.with(name, value));
+        let module = epilogue.specialize(module);
         let grid = [rows.div_ceil(16 * tiles), experts.map_or(1, Array::size), 1];
         let input_pitch = 2 * columns.next_multiple_of(warps * step).next_multiple_of(64) + 64;
         let launch =

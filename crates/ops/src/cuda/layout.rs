@@ -2,6 +2,7 @@
 //! arrays. They keep nothing alive: an op holds its arrays until it has launched its kernels.
 
 use bytemuck::{Pod, Zeroable};
+use tailrace_mlx::Array;
 
 use super::{
     kernels::Module,
@@ -135,9 +136,28 @@ pub struct Epilogue {
     gated: u32,
     f32_output: u32,
     scale: f32,
+    experts: u64,
+    alpha: f32,
+    limit: f32,
 }
 
+/// The codes of the activations that are chosen as a kernel is compiled. They follow those of `enum Activation`.
+const SQUARED_RELU: u32 = 4;
+const CLAMPED_SWIGLU: u32 = 5;
+
 impl Epilogue {
+    /// Adds the constants that `cpp/cuda/epilogue.cuh` needs.
+    pub fn specialize(&self, module: Module) -> Module {
+        let module = module.with("SQUARED_RELU", (self.activation == SQUARED_RELU).into());
+        let module = module.with("CLAMPED_SWIGLU", (self.activation == CLAMPED_SWIGLU).into());
+        module.with("EXPERT_BIASES", (self.experts != 0).into())
+    }
+
+    /// With `biases`, each row of the output takes that of its expert, and the rows of skipped ones are left alone.
+    pub fn with_expert_biases(self, biases: Option<&crate::Matrix>, experts: &Array) -> Self {
+        biases.map_or(self, |biases| Self { bias: address(biases.arrays()[0]), experts: address(experts), ..self })
+    }
+
     pub fn is_gated(&self) -> bool {
         self.gated != 0
     }
@@ -164,7 +184,12 @@ impl Epilogue {
             Some(Activation::Silu) => 1,
             Some(Activation::Gelu) => 2,
             Some(Activation::GeluTanh) => 3,
-            Some(other) => unreachable!("`Ops` refuses {other:?}, an extension that this form lacks"),
+            Some(Activation::SquaredRelu) => SQUARED_RELU,
+            Some(Activation::ClampedSwiglu { .. }) => CLAMPED_SWIGLU,
+        };
+        let (alpha, limit) = match fused.activation {
+            Some(Activation::ClampedSwiglu { alpha, limit }) => (alpha, limit),
+            _ => (0.0, 0.0),
         };
         Self {
             bias,
@@ -177,6 +202,9 @@ impl Epilogue {
             gated: fused.gated.into(),
             f32_output: fused.f32_output.into(),
             scale: fused.scale,
+            experts: 0,
+            alpha,
+            limit,
         }
     }
 }

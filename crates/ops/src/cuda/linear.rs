@@ -5,9 +5,8 @@ use std::ffi::CStr;
 use tailrace_mlx::Dtype;
 
 use super::{
-    device::Cuda,
+    device::{Cuda, finish_module},
     fused::Inputs,
-    kernels::Module,
     launch::Launch,
     layout::{Epilogue, Rows, bits},
     matmul::{Operands, by_part},
@@ -106,7 +105,7 @@ impl Cuda {
         if matmul_out.dtype() == Dtype::F32 {
             self.finish_splits(&matmul_out, epilogue, out);
         } else {
-            let launch = self.finish(c"finish_rounded", 8, out).with(Rows::of(&matmul_out)).with(epilogue);
+            let launch = self.finish(c"finish_rounded", 8, &epilogue, out).with(Rows::of(&matmul_out)).with(epilogue);
             // SAFETY: `matmul_out` has all the outputs of the layer for each row of `out`.
             unsafe { self.launch(launch) };
         }
@@ -125,12 +124,9 @@ impl Cuda {
         let tile_size = self.tile_size(self.suits_tensor_cores(stack, head_rows), x.count());
         let operands = Operands { x_head: x_head as u32, out_head: out_head as u32, ..Operands::new(&x, &matmul_out) };
         self.matmul(stack, operands, tile_size, x.count().div_ceil(tile_size), heads);
-        let launch = self.finish(c"finish_heads", 2, &out).with(operands.out).with(operands.x);
-        let launch = launch.with_int(stack.rows()).with_int(x_head).with_int(out_head).with(Epilogue::of(
-            &Fused::default(),
-            0,
-            &out,
-        ));
+        let epilogue = Epilogue::of(&Fused::default(), 0, &out);
+        let launch = self.finish(c"finish_heads", 2, &epilogue, &out).with(operands.out).with(operands.x);
+        let launch = launch.with_int(stack.rows()).with_int(x_head).with_int(out_head).with(epilogue);
         // SAFETY: `matmul_out` and `out` have `out_head` columns for each head, and `x` has `x_head`.
         unsafe { self.launch(launch) };
         out
@@ -138,14 +134,17 @@ impl Cuda {
 
     /// Sums f32 partial results, which have a block of rows for each split.
     pub(super) fn finish_splits(&self, matmul_out: &HiddenStates, epilogue: Epilogue, out: &HiddenStates) {
-        let launch = self.finish(c"finish_splits", 2, out).with(Rows::of(matmul_out).data).with_int(matmul_out.width());
+        let launch = self
+            .finish(c"finish_splits", 2, &epilogue, out)
+            .with(Rows::of(matmul_out).data)
+            .with_int(matmul_out.width());
         let launch = launch.with_int(matmul_out.count() / out.count()).with(epilogue);
         // SAFETY: `matmul_out` has a whole block of rows for each split of `out`.
         unsafe { self.launch(launch) };
     }
 
     /// A kernel of `finish.cu`, whose threads take `each` columns.
-    pub(super) fn finish(&self, name: &'static CStr, each: usize, out: &HiddenStates) -> Launch {
-        self.kernels.get(&Module::new("finish.cu"), name).over([out.count(), out.width().div_ceil(256 * each), 1], 256)
+    pub(super) fn finish(&self, name: &'static CStr, each: usize, epilogue: &Epilogue, out: &HiddenStates) -> Launch {
+        self.kernels.get(&finish_module(epilogue), name).over([out.count(), out.width().div_ceil(256 * each), 1], 256)
     }
 }

@@ -25,6 +25,7 @@ mod linear;
 mod matmul;
 mod memory;
 mod pinned;
+mod pointwise;
 mod recurrent;
 mod rows;
 mod sampling;
@@ -39,7 +40,8 @@ use tailrace_mlx::{Array, Dtype, device::Memory};
 
 use crate::{
     AroundNorm, Attention, Batch, Conv, Download, Experts, Fused, GatedDelta, HiddenStates, Linear, Matrix, Norm,
-    Projections, Rope, Router, Routing, SamplingParams, Ssm, Storage, Waves, backend::Backend, store::Store,
+    Pointwise, Projections, Rope, Router, Routing, SamplingParams, SelectiveScan, Ssm, Storage, Streams, Waves,
+    backend::Backend, store::Store,
 };
 
 impl Store for Cuda {
@@ -105,6 +107,14 @@ impl Backend for Cuda {
         self.run_linear(x, linear, fused)
     }
 
+    fn pointwise(&self, x: &HiddenStates, function: Pointwise<'_>) -> HiddenStates {
+        self.run_pointwise(x, function)
+    }
+
+    fn streams(&self, x: &HiddenStates, function: Streams<'_>) -> HiddenStates {
+        self.run_streams(x, function)
+    }
+
     fn linear_by_head(&self, x: &HiddenStates, stack: &Matrix) -> HiddenStates {
         self.run_linear_by_head(x, stack)
     }
@@ -120,7 +130,18 @@ impl Backend for Cuda {
     }
 
     fn conv(&self, x: &HiddenStates, conv: &Conv, batch: &mut Batch<'_>, layer: usize) -> HiddenStates {
-        self.run_conv(x, conv, batch, layer)
+        self.run_conv(x, None, conv, batch, layer)
+    }
+
+    fn gated_conv(
+        &self,
+        x: &HiddenStates,
+        gates: [&HiddenStates; 2],
+        conv: &Conv,
+        batch: &mut Batch<'_>,
+        layer: usize,
+    ) -> HiddenStates {
+        self.run_conv(x, Some(gates), conv, batch, layer)
     }
 
     fn ssm(
@@ -132,6 +153,16 @@ impl Backend for Cuda {
         layer: usize,
     ) -> HiddenStates {
         self.run_ssm(xbc, dt, ssm, batch, layer)
+    }
+
+    fn selective_scan(
+        &self,
+        inputs: [&HiddenStates; 3],
+        scan: &SelectiveScan,
+        batch: &mut Batch<'_>,
+        layer: usize,
+    ) -> HiddenStates {
+        self.run_selective_scan(inputs, scan, batch, layer)
     }
 
     fn gated_delta(
@@ -156,7 +187,7 @@ impl Backend for Cuda {
         waves: Waves<'_>,
         experts: &Experts,
         scale: f32,
-        residual: &HiddenStates,
+        residual: Option<&HiddenStates>,
     ) -> HiddenStates {
         self.run_experts(x, weights, waves, experts, scale, residual)
     }

@@ -1,5 +1,7 @@
 //! The recurrent mixers.
 
+use std::ffi::CStr;
+
 use bytemuck::{Pod, Zeroable};
 
 use super::{
@@ -8,7 +10,7 @@ use super::{
     layout::Rows,
     memory::{address, optional_address},
 };
-use crate::{Batch, Conv, GatedDelta, HiddenStates, Ssm, cache::States};
+use crate::{Batch, Conv, GatedDelta, HiddenStates, SelectiveScan, Ssm, cache::States};
 
 /// `Scan` in `cpp/cuda/scan.cu`.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -25,6 +27,23 @@ struct Scan {
     dt_limit: [f32; 2],
 }
 
+/// `SelectiveScan` in `cpp/cuda/selective_scan.cu`.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct SelectiveScanLayout {
+    inputs: [Rows; 3],
+    out: Rows,
+    states: u64,
+    rate: u64,
+    skip: u64,
+    channels: usize,
+}
+
+/// Both files of scans have these two kernels.
+fn scan_kernel(batch: &Batch<'_>) -> &'static CStr {
+    if batch.sequences.iter().all(|sequence| sequence.rows.len() <= 4) { c"scan_few" } else { c"scan_many" }
+}
+
 /// The addresses of the convolution's inputs and of the matrices, for all slots.
 fn states(batch: &mut Batch<'_>, layer: usize) -> [u64; 2] {
     batch.cache.recurrent(layer).map(|states| match states {
@@ -34,15 +53,25 @@ fn states(batch: &mut Batch<'_>, layer: usize) -> [u64; 2] {
 }
 
 impl Cuda {
-    pub(super) fn run_conv(&self, x: &HiddenStates, conv: &Conv, batch: &mut Batch<'_>, layer: usize) -> HiddenStates {
+    pub(super) fn run_conv(
+        &self,
+        x: &HiddenStates,
+        gates: Option<[&HiddenStates; 2]>,
+        conv: &Conv,
+        batch: &mut Batch<'_>,
+        layer: usize,
+    ) -> HiddenStates {
         let x = self.own_tokens(x);
+        let gates = gates.map(|both| both.map(|gate| self.own_tokens(gate)));
+        let [before, after] = gates.as_ref().map(|both| both.each_ref().map(Rows::of)).unwrap_or_default();
         let table = self.table.get();
         let [histories, _] = states(batch, layer);
         let out = self.output(x.count(), x.width(), self.dtype);
-        let kernel = self.kernels.get(&Module::new("conv.cu").with("TAPS", conv.taps()), c"convolve");
+        let module = Module::new("conv.cu").with("TAPS", conv.taps()).with("ACTIVATED", conv.is_activated.into());
+        let kernel = self.kernels.get(&module.with("GATED", gates.is_some().into()), c"convolve");
         let launch = kernel.over([x.width().div_ceil(128), table.spans, 1], 128).with(Rows::of(&x));
         let launch = launch.with(address(&conv.weight)).with(optional_address(&conv.bias)).with_int(x.width());
-        let launch = launch.with(histories).with(table.step()).with(Rows::of(&out));
+        let launch = launch.with(histories).with(table.step()).with(Rows::of(&out)).with(before).with(after);
         // SAFETY: `Ops::conv` has checked the input and each recurrent state against the taps and channels.
         unsafe { self.launch(launch) };
         out
@@ -70,6 +99,31 @@ impl Cuda {
             dt_limit: ssm.dt_limit.into(),
         };
         self.scan(scan, false, ssm.heads, ssm.state_dim, batch);
+        out
+    }
+
+    pub(super) fn run_selective_scan(
+        &self,
+        inputs: [&HiddenStates; 3],
+        scan: &SelectiveScan,
+        batch: &mut Batch<'_>,
+        layer: usize,
+    ) -> HiddenStates {
+        let [_, channels, state_dim] = scan.matrices();
+        let inputs = inputs.map(|input| self.own_tokens(input));
+        let out = self.output(batch.token_count(), channels, self.dtype);
+        let layout = SelectiveScanLayout {
+            inputs: inputs.each_ref().map(Rows::of),
+            out: Rows::of(&out),
+            states: states(batch, layer)[1],
+            rate: address(&scan.rate),
+            skip: address(&scan.skip),
+            channels,
+        };
+        let kernel = self.kernels.get(&Module::new("selective_scan.cu").with("STATE", state_dim), scan_kernel(batch));
+        let launch = kernel.over([channels.div_ceil(32), batch.sequences.len(), 1], 128);
+        // SAFETY: `Ops::selective_scan` has checked the inputs and each recurrent state against the rates.
+        unsafe { self.launch(launch.with(layout).with(self.table.get().step())) };
         out
     }
 
@@ -101,10 +155,9 @@ impl Cuda {
 
     fn scan(&self, scan: Scan, is_delta: bool, heads: usize, columns: usize, batch: &Batch<'_>) {
         let module = Module::new("scan.cu").with("DELTA", is_delta.into()).with("COLUMNS", columns);
-        let name =
-            if batch.sequences.iter().all(|sequence| sequence.rows.len() <= 4) { c"scan_few" } else { c"scan_many" };
         let grid = [(scan.rows as usize).div_ceil(16), heads, batch.sequences.len()];
-        let launch = self.kernels.get(&module, name).over(grid, 128).with(scan).with(self.table.get().step());
+        let launch = self.kernels.get(&module, scan_kernel(batch)).over(grid, 128);
+        let launch = launch.with(scan).with(self.table.get().step());
         // SAFETY: `Ops` has checked the inputs and each recurrent state against the heads and their sizes.
         unsafe { self.launch(launch) };
     }

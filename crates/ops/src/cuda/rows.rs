@@ -56,11 +56,12 @@ impl Cuda {
         let [gate_before, gate_after, residual] = others.each_ref().map(Rows::optional);
         let out = self.output(x.count(), x.width(), self.dtype);
         let threads = norm.span.div_ceil(8).next_multiple_of(32).min(512);
-        let kernel =
-            self.kernels.get(&Module::new("norm.cu").with("SPAN", norm.span).with("THREADS", threads), c"norm_spans");
+        let module = Module::new("norm.cu").with("SPAN", norm.span).with("THREADS", threads);
+        let kernel = self.kernels.get(&module.with("SCALED", around.scale.is_some().into()), c"norm_spans");
         let launch =
             kernel.over([x.count(), x.width() / norm.span, 1], threads).with(Rows::of(&x)).with(layout::Norm::of(norm));
         let launch = launch.with(gate_before).with(gate_after).with(residual).with(Rows::of(&out));
+        let launch = launch.with(around.scale.unwrap_or(1.0));
         // SAFETY: `Ops::norm` has checked that every input has the shape of `out`, and that the spans fit it.
         unsafe { self.launch(launch) };
         out

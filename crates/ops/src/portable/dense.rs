@@ -34,7 +34,8 @@ pub fn norm(x: &HiddenStates, norm: &Norm, around: AroundNorm<'_>) -> Array {
         y = y.reshape(&[x.count(), x.width() / norm.span, norm.span]);
     }
     let y = gated(normalize(&y, norm).reshape(&[x.count(), x.width()]), around.gate_after);
-    around.residual.map_or(y.clone(), |residual| residual.to_array() + y)
+    let y = around.residual.map_or(y.clone(), |residual| residual.to_array() + y);
+    y.scaled(around.scale.unwrap_or(1.0))
 }
 
 /// Over the last axis. A weight longer than that covers the axis before it too.
@@ -72,7 +73,6 @@ pub fn linear(x: &HiddenStates, linear: &Linear, fused: Fused<'_>) -> Array {
 
 pub fn pointwise(x: &Array, function: Pointwise<'_>) -> Array {
     match function {
-        Pointwise::Scale(factor) => x.scaled(factor),
         Pointwise::Multiply(factors) => x * factors.to_array().cast(x.dtype()),
         Pointwise::SoftCap(cap) => soft_cap(x, cap),
     }

@@ -216,9 +216,10 @@ impl Backend for Portable {
         waves: Waves<'_>,
         experts: &Experts,
         scale: f32,
-        residual: &HiddenStates,
+        residual: Option<&HiddenStates>,
     ) -> HiddenStates {
-        HiddenStates::new(residual.to_array() + experts::mix(x, weights, waves, experts).scaled(scale))
+        let y = experts::mix(x, weights, waves, experts).scaled(scale);
+        HiddenStates::new(residual.map_or(y.clone(), |residual| residual.to_array() + y))
     }
 
     fn sample(&self, logits: &HiddenStates, row_params: &[SamplingParams<'_>]) -> Array {

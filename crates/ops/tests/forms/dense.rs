@@ -3,6 +3,8 @@ use tailrace_ops::{Activation, AroundNorm, Fused, HiddenStates, Linear, Token};
 
 use crate::harness::{Comparison, DTYPES, Format, compare, no_cache, read, sequences, text_position};
 
+/// Its limit is low enough to bind.
+pub const CLAMPED_SWIGLU: Activation = Activation::ClampedSwiglu { alpha: 1.702, limit: 0.8 };
 const FORMATS: [Format; 9] = [
     None,
     Some((2, 64)),
@@ -91,6 +93,22 @@ fn everything_fused_around_a_matmul() {
     });
 }
 
+/// With no bias or residual, which Hopper's kernel must not take for SwiGLU.
+#[test]
+fn squared_relu_and_clamped_swiglu() {
+    compare(&DTYPES, |comparison| {
+        for (count, format) in [1, 20].into_iter().flat_map(|count| [(count, None), (count, Some((4, 64)))]) {
+            comparison.case(format!("{count} tokens, {format:?}"), |make| {
+                let linear = Linear::new(vec![make.matrix(&[74, 128], format)], None);
+                let x = make.tokens(count, 128);
+                let uses = [(Activation::SquaredRelu, false), (CLAMPED_SWIGLU, true)];
+                let fused = uses.map(|(it, gated)| Fused { activation: Some(it), gated, ..Fused::default() });
+                fused.map(|fused| read(&make.ops.linear(&x, &linear, fused))).into()
+            });
+        }
+    });
+}
+
 #[test]
 fn matmuls_by_head() {
     compare(&DTYPES, |comparison| {
@@ -118,6 +136,7 @@ fn norms() {
                     AroundNorm { gate_before: other, ..plain },
                     AroundNorm { gate_after: other, ..plain },
                     AroundNorm { residual: other, ..plain },
+                    AroundNorm { residual: other, scale: Some(0.3), ..plain },
                 ];
                 arounds.map(|around| read(&make.ops.norm(&x, &norm, around))).into()
             });

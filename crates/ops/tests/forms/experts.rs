@@ -1,7 +1,10 @@
 use tailrace_mlx::Dtype;
 use tailrace_ops::{Activation, Batch, Experts, Groups, HiddenStates, Linear, Router, RouterTap, Routing, Scoring};
 
-use crate::harness::{Comparison, DTYPES, Format, both_forms, compare, no_cache, read};
+use crate::{
+    dense::CLAMPED_SWIGLU,
+    harness::{Comparison, DTYPES, Format, both_forms, compare, no_cache, read},
+};
 
 #[test]
 fn routing_of_every_kind() {
@@ -18,11 +21,11 @@ fn routing_of_every_kind() {
             for (count, experts, top_k) in [(1, 8, 2), (40, 60, 4), (3, 256, 8)] {
                 comparison.case(format!("{scoring:?} {groups:?}, {top_k} of {experts}"), |make| {
                     let bias = biased.then(|| make.array(&[experts], 0.0, 0.2, Dtype::F32));
+                    let expert_scales = normalize.then(|| make.array(&[experts], 1.0, 0.5, Dtype::F32));
                     let [logits, _] = make.logits(count, experts + 1, 3.0).split([experts, 1]);
-                    let routing = make.ops.route(
-                        &logits,
-                        &Router { top_k, scoring, bias, groups, normalize, scale: 1.5, expert_scales: None },
-                    );
+                    let routing = make
+                        .ops
+                        .route(&logits, &Router { top_k, scoring, bias, groups, normalize, scale: 1.5, expert_scales });
                     let mut dense = vec![0.0; count * experts];
                     let assignments = routing.experts.to_vec::<u32>().into_iter().zip(routing.weights.to_vec::<f32>());
                     for (at, (expert, weight)) in assignments.enumerate() {
@@ -66,25 +69,41 @@ fn a_tap_pins_routes_that_rounding_flipped_and_no_others() {
     }
 }
 
-fn check(
+#[derive(Debug, Clone, Copy)]
+struct Kind {
+    activation: Activation,
+    is_gated: bool,
+    has_biases: bool,
+    has_residual: bool,
+}
+
+const SWIGLU: Kind = Kind { activation: Activation::Silu, is_gated: true, has_biases: false, has_residual: true };
+
+fn check(comparison: &mut Comparison, count: usize, shape: [usize; 4], parts: &[Format], in_waves: bool) {
+    check_kind(comparison, SWIGLU, count, shape, parts, in_waves);
+}
+
+fn check_kind(
     comparison: &mut Comparison,
+    kind: Kind,
     count: usize,
     [stack, top_k, inner, hidden]: [usize; 4],
     parts: &[Format],
     in_waves: bool,
 ) {
     comparison.case(
-        format!("{count} tokens, {top_k} of {stack}x{inner}x{hidden}, {parts:?}, in waves {in_waves}"),
+        format!("{kind:?}, {count} tokens, {top_k} of {stack}x{inner}x{hidden}, {parts:?}, in waves {in_waves}"),
         |make| {
+            let outputs = if kind.is_gated { 2 * inner } else { inner };
             let gate_up =
-                parts.iter().map(|&format| make.matrix(&[stack, 2 * inner / parts.len(), hidden], format)).collect();
+                parts.iter().map(|&format| make.matrix(&[stack, outputs / parts.len(), hidden], format)).collect();
             let down = make.matrix(&[stack, hidden, inner], parts[0]);
             let experts = Experts {
                 gate_up: Linear::new(gate_up, None),
                 lora: Default::default(),
                 down,
-                biases: None,
-                activation: Activation::Silu,
+                biases: kind.has_biases.then(|| [outputs, hidden].map(|width| make.matrix(&[stack, 1, width], None))),
+                activation: kind.activation,
             };
             let mut assignments = Vec::new();
             for _ in 0..count {
@@ -100,7 +119,7 @@ fn check(
             let waves = &mut (0..wave_count).map(wave).collect::<Vec<_>>().into_iter();
             let weights = make.array(&[count, top_k], 0.5, 0.4, Dtype::F32);
             let [x, residual] = [(); 2].map(|()| make.tokens(count, hidden));
-            vec![read(&make.ops.experts(&x, &weights, waves, &experts, 0.8, &residual))]
+            vec![read(&make.ops.experts(&x, &weights, waves, &experts, 0.8, kind.has_residual.then_some(&residual)))]
         },
     );
 }
@@ -119,6 +138,24 @@ fn experts_in_every_format() {
             [(7, layouts[1], false), (140, layouts[1], true), (40, &[Some((8, 32)); 2], false)]
         {
             check(comparison, count, [3, 2, 128, 128], parts, in_waves);
+        }
+    });
+}
+
+#[test]
+fn biased_clamped_and_ungated_experts() {
+    let kinds = [
+        Kind { activation: CLAMPED_SWIGLU, has_biases: true, ..SWIGLU },
+        Kind { activation: Activation::SquaredRelu, is_gated: false, has_residual: false, ..SWIGLU },
+        Kind { is_gated: false, has_biases: true, ..SWIGLU },
+    ];
+    // Whole steps of Hopper's kernel in neither projection, in one, and in both.
+    let layouts = [(None, 64, 96), (Some((4, 32)), 96, 128), (Some((4, 32)), 128, 96), (Some((4, 32)), 128, 128)];
+    compare(&[Dtype::F32, Dtype::Bf16], |comparison| {
+        for (kind, (format, inner, hidden)) in kinds.into_iter().flat_map(|kind| layouts.map(|it| (kind, it))) {
+            for (count, in_waves) in [(1, true), (9, false), (9, true)] {
+                check_kind(comparison, kind, count, [4, 2, inner, hidden], &[format], in_waves);
+            }
         }
     });
 }

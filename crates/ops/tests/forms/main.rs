@@ -14,6 +14,7 @@ mod fusion;
 mod graphs;
 mod harness;
 mod lora;
+mod pointwise;
 mod pool;
 mod recurrent;
 mod sampling;

@@ -1,5 +1,7 @@
 use tailrace_mlx::Dtype;
-use tailrace_ops::{Batch, BatchSequence, Conv, GatedDelta, HiddenStates, KvCache, KvFormat, LayerCacheSpec, Ssm};
+use tailrace_ops::{
+    Batch, BatchSequence, Conv, GatedDelta, HiddenStates, KvCache, KvFormat, LayerCacheSpec, SelectiveScan, Ssm,
+};
 use tailrace_types::{PoolSize, SlotId, Unit};
 
 use crate::{
@@ -9,19 +11,19 @@ use crate::{
     pool::{from_bytes, to_bytes},
 };
 
-pub const BATCHES: [&[(usize, usize)]; 3] = [&[(5, 1)], &[(5, 1), (9, 1)], &[(0, 2), (5, 1), (7, 1), (9, 140)]];
+const BATCHES: [&[(usize, usize)]; 3] = [&[(5, 1)], &[(5, 1), (9, 1)], &[(0, 2), (5, 1), (7, 1), (9, 140)]];
 /// Of the sequences in turn.
 const SLOTS: [SlotId; 4] = [3, 0, 1, 5];
 
 /// One layer's slots, with random states.
-pub struct Slots<'a> {
+struct Slots<'a> {
     make: &'a Maker,
     cache: KvCache,
     conv_size: usize,
 }
 
 impl<'a> Slots<'a> {
-    pub fn new(make: &'a Maker, channels: usize, matrices: [usize; 3]) -> Self {
+    fn new(make: &'a Maker, channels: usize, matrices: [usize; 3]) -> Self {
         let spec = LayerCacheSpec::Recurrent { conv: [3, channels], matrices };
         let size = PoolSize { recurrent_slots: 6, ..PoolSize::default() };
         let mut cache = KvCache::new(&make.ops, &[spec], KvFormat::Float, size);
@@ -34,11 +36,7 @@ impl<'a> Slots<'a> {
     }
 
     /// The output of one step, and then the states.
-    pub fn step(
-        &mut self,
-        lengths: &[(usize, usize)],
-        op: impl FnMut(&mut Batch<'_>) -> HiddenStates,
-    ) -> Vec<Vec<f32>> {
+    fn step(&mut self, lengths: &[(usize, usize)], op: impl FnMut(&mut Batch<'_>) -> HiddenStates) -> Vec<Vec<f32>> {
         let output = self.make.step(&mut self.cache, &in_slots(lengths), text_position, op);
         std::iter::once(output).chain(self.states()).collect()
     }
@@ -67,6 +65,43 @@ fn convolution() {
                 let conv = Conv::new(weight, biased.then(|| make.vector(76, 0.0)));
                 let x = make.tokens(token_count(batch), 76);
                 Slots::new(make, 76, [1, 1, 1]).step(batch, |batch| make.ops.conv(&x, &conv, batch, 0))
+            });
+        }
+    });
+}
+
+#[test]
+fn a_convolution_with_no_activation_between_gates_or_none() {
+    compare(&DTYPES, |comparison| {
+        for (batch, is_gated) in BATCHES.into_iter().flat_map(|batch| [(batch, false), (batch, true)]) {
+            comparison.case(format!("{batch:?}, gated {is_gated}"), |make| {
+                let weight = make.array(&[4, 76], 0.0, 1.0, make.ops.vector_dtype());
+                let mut conv = Conv::new(weight, Some(make.vector(76, 0.0)));
+                conv.is_activated = false;
+                conv.is_gated = is_gated;
+                let x = make.tokens(token_count(batch), if is_gated { 3 * 76 } else { 76 });
+                Slots::new(make, 76, [1, 1, 1]).step(batch, |batch| make.ops.conv(&x, &conv, batch, 0))
+            });
+        }
+    });
+}
+
+fn selective_scan(make: &Maker, channels: usize, state_dim: usize) -> SelectiveScan {
+    let rate = make.array(&[channels, state_dim], -1.0, 0.9, Dtype::F32);
+    SelectiveScan { rate, skip: make.array(&[channels], 1.0, 0.9, Dtype::F32) }
+}
+
+#[test]
+fn the_selective_scan() {
+    compare(&DTYPES, |comparison| {
+        for (batch, [channels, state_dim]) in
+            BATCHES.into_iter().flat_map(|batch| [[64, 16], [37, 20], [9, 70]].map(|shape| (batch, shape)))
+        {
+            comparison.case(format!("{channels}x{state_dim} over {batch:?}"), |make| {
+                let scan = selective_scan(make, channels, state_dim);
+                let inputs = [channels, channels, 2 * state_dim].map(|width| make.tokens(token_count(batch), width));
+                Slots::new(make, 8, scan.matrices())
+                    .step(batch, |batch| make.ops.selective_scan(inputs.each_ref(), &scan, batch, 0))
             });
         }
     });
@@ -119,26 +154,49 @@ fn gated_delta_rule() {
     });
 }
 
+#[derive(Clone, Copy, PartialEq)]
+enum Mixer {
+    Ssm,
+    GatedDelta,
+    /// After a gated convolution.
+    SelectiveScan,
+}
+
 /// The reference is a step that never saw the rejected tokens.
 #[test]
 fn drafts_are_verified_without_a_trace_and_only_accepted_ones_are_committed() {
     let lengths = [(5, 4), (9, 1), (3, 3), (0, 5)];
     let accepted_rows = [0, 1, 2, 3, 4, 5, 8, 9, 10];
-    for (ops, is_delta) in both_forms().into_iter().flat_map(|ops| [(ops.clone(), false), (ops, true)]) {
+    let mixers = [Mixer::Ssm, Mixer::GatedDelta, Mixer::SelectiveScan];
+    for (ops, mixer) in both_forms().into_iter().flat_map(|ops| mixers.map(|mixer| (ops.clone(), mixer))) {
         let run = |has_drafts: bool| {
             let make = Maker::new(ops.clone(), Dtype::F32);
-            let conv = Conv::new(make.array(&[4, 96], 0.0, 1.0, Dtype::F32), None);
+            let mut conv = Conv::new(make.array(&[4, 96], 0.0, 1.0, Dtype::F32), None);
+            conv.is_gated = mixer == Mixer::SelectiveScan;
             let [rate, dt_bias, skip] = [-1.0, -1.5, 1.0].map(|center| make.array(&[2], center, 0.9, Dtype::F32));
             let dt_limit = (0.0, f32::INFINITY);
             let ssm = Ssm { heads: 2, head_dim: 16, state_dim: 32, groups: 1, dt_limit, rate, dt_bias, skip };
             let Ssm { rate, dt_bias, .. } = ssm.clone();
             let shaped = Default::default();
             let delta = GatedDelta { key_heads: 1, value_heads: 2, key_dim: 32, value_dim: 16, rate, dt_bias, shaped };
-            let inputs = [96, if is_delta { 4 } else { 2 }].map(|width| make.tokens(token_count(&lengths), width));
-            let mut slots = Slots::new(&make, 96, [2, 16, 32]);
+            let scan = selective_scan(&make, 64, 16);
+            let (widths, matrices) = match mixer {
+                Mixer::Ssm => ([96, 2], [2, 16, 32]),
+                Mixer::GatedDelta => ([96, 4], [2, 16, 32]),
+                Mixer::SelectiveScan => ([3 * 96, 64], scan.matrices()),
+            };
+            let inputs = widths.map(|width| make.tokens(token_count(&lengths), width));
+            let mut slots = Slots::new(&make, 96, matrices);
             let mix = |[x, dt]: &[HiddenStates; 2], batch: &mut Batch<'_>| {
                 let x = ops.conv(x, &conv, batch, 0);
-                if is_delta { ops.gated_delta(&x, dt, &delta, batch, 0) } else { ops.ssm(&x, dt, &ssm, batch, 0) }
+                match mixer {
+                    Mixer::Ssm => ops.ssm(&x, dt, &ssm, batch, 0),
+                    Mixer::GatedDelta => ops.gated_delta(&x, dt, &delta, batch, 0),
+                    Mixer::SelectiveScan => {
+                        let [x, bc] = x.split([64, 32]);
+                        ops.selective_scan([&x, dt, &bc], &scan, batch, 0)
+                    }
+                }
             };
             if !has_drafts {
                 let inputs = inputs.map(|input| ops.select_rows(&input, &accepted_rows));

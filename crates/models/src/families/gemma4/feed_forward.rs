@@ -3,7 +3,7 @@
 use std::convert::identity;
 
 use anyhow::{Result, ensure};
-use tailrace_ops::{Activation, AroundNorm, Extension, Fused, HiddenStates, Linear, Norm, Ops, Pointwise, Router};
+use tailrace_ops::{Activation, AroundNorm, Fused, HiddenStates, Linear, Norm, Ops, Pointwise, Router};
 
 use crate::{
     layers::{
@@ -16,8 +16,9 @@ use crate::{
 pub struct Gemma4FeedForward {
     mlp: Mlp,
     experts: Option<ExpertBranch>,
-    /// The gate of the layer's own embedding, and its way into the residual stream.
-    per_layer: Option<(Linear, Output)>,
+    /// Over the MLP's output, or the sum of the two branches.
+    norm: Norm,
+    per_layer: Option<PerLayerInput>,
     activation: Activation,
     scalar: f32,
 }
@@ -29,31 +30,35 @@ struct ExpertBranch {
     norm_before: Norm,
     experts: RoutedExperts,
     norm_after: Norm,
-    /// Over the sum of the two branches.
-    sum_norm: Norm,
+}
+
+/// The way of the layer's own embedding into the residual stream.
+struct PerLayerInput {
+    gate: Linear,
+    output: Output,
+    norm: Norm,
 }
 
 impl Gemma4FeedForward {
     pub fn load(text: &TextBuilder, layer: &Weights, inner: usize, per_layer_width: usize) -> Result<Self> {
-        let norm = |name| text.norm(&layer.at(name)).map(Some);
+        let norm = |name| text.norm(&layer.at(name));
         let experts = text.config.flag("enable_moe_block")?.then(|| ExpertBranch::load(text, layer)).transpose()?;
-        let mut mlp = Mlp::gated(text, norm("pre_feedforward_layernorm")?, &layer.at("mlp"), inner, false)?;
-        mlp.output.norm =
-            norm(if experts.is_some() { "post_feedforward_layernorm_1" } else { "post_feedforward_layernorm" })?;
+        let mut mlp = Mlp::gated(text, Some(norm("pre_feedforward_layernorm")?), &layer.at("mlp"), inner, false)?;
+        mlp.output.norm = experts.is_some().then(|| norm("post_feedforward_layernorm_1")).transpose()?;
         let per_layer = (per_layer_width > 0).then(|| {
             let gate = layer.at("per_layer_input_gate").linear(per_layer_width, text.hidden, false)?;
             let output = text.output(&layer.at("per_layer_projection"), per_layer_width, false)?;
-            anyhow::Ok((gate, Output { norm: norm("post_per_layer_input_norm")?, ..output }))
+            anyhow::Ok(PerLayerInput { gate, output, norm: norm("post_per_layer_input_norm")? })
         });
         let scalar = if layer.loader.is_random() { 1.0 } else { layer.at("layer_scalar").floats(&[1])?[0] };
         ensure!(scalar.is_finite(), "a `layer_scalar` is {scalar}");
-        Ok(Self { mlp, experts, per_layer: per_layer.transpose()?, activation: text.activation, scalar })
+        let norm = norm("post_feedforward_layernorm")?;
+        Ok(Self { mlp, experts, norm, per_layer: per_layer.transpose()?, activation: text.activation, scalar })
     }
 }
 
 impl ExpertBranch {
     fn load(text: &TextBuilder, layer: &Weights) -> Result<Self> {
-        layer.loader.require([Extension::ExpertScales]);
         let shape = top_k_of(
             &text.config,
             "top_k_experts",
@@ -71,34 +76,37 @@ impl ExpertBranch {
             norm_before: text.norm(&layer.at("pre_feedforward_layernorm_2"))?,
             experts: RoutedExperts::load(layer, &shape, text.activation, find_experts(layer, &shape, text.hidden)?)?,
             norm_after: text.norm(&layer.at("post_feedforward_layernorm_2"))?,
-            sum_norm: text.norm(&layer.at("post_feedforward_layernorm"))?,
         })
     }
 
-    fn add_to(&self, ops: &Ops, x: &HiddenStates, dense: &HiddenStates, residual: &HiddenStates) -> HiddenStates {
-        let plus = |residual| AroundNorm { residual: Some(residual), ..AroundNorm::default() };
+    fn add_to(&self, ops: &Ops, x: &HiddenStates, dense: &HiddenStates) -> HiddenStates {
         let routing = ops.route(&router_logits(ops, x, &self.gate, Some(&self.router_norm)), &self.router);
         let routed = self.experts.sum(ops, &ops.norm(x, &self.norm_before, AroundNorm::default()), &routing);
-        ops.norm(&ops.norm(&routed, &self.norm_after, plus(dense)), &self.sum_norm, plus(residual))
+        ops.norm(&routed, &self.norm_after, plus(dense))
     }
 }
 
 impl FeedForward for Gemma4FeedForward {
     fn add_to(&self, context: &ForwardContext, x: &HiddenStates, residual: &HiddenStates) -> HiddenStates {
         let ops = context.ops;
-        let mut y = match &self.experts {
-            None => self.mlp.add_to(context, x, residual),
-            Some(experts) => {
-                experts.add_to(ops, x, &self.mlp.output.apply(ops, &self.mlp.inner(ops, x), None), residual)
-            }
-        };
-        if let Some(((gate, output), inputs)) = self.per_layer.as_ref().zip(context.per_layer_inputs.as_ref()) {
-            let width = gate.outputs();
-            let before = context.layer * width;
-            let [_, own, _] = inputs.split([before, width, inputs.width() - before - width]);
-            let gate = ops.linear(&y, gate, Fused { activation: Some(self.activation), ..Fused::default() });
-            y = output.add_to(ops, &ops.pointwise(&gate, Pointwise::Multiply(&context.narrowed(&own))), &y);
+        let mut branch = self.mlp.output.apply(ops, &self.mlp.inner(ops, x), None);
+        if let Some(experts) = &self.experts {
+            branch = experts.add_to(ops, x, &branch);
         }
-        ops.pointwise(&y, Pointwise::Scale(self.scalar))
+        let scale = Some(self.scalar);
+        let Some((per_layer, inputs)) = self.per_layer.as_ref().zip(context.per_layer_inputs.as_ref()) else {
+            return ops.norm(&branch, &self.norm, AroundNorm { scale, ..plus(residual) });
+        };
+        let y = ops.norm(&branch, &self.norm, plus(residual));
+        let width = per_layer.gate.outputs();
+        let before = context.layer * width;
+        let [_, own, _] = inputs.split([before, width, inputs.width() - before - width]);
+        let gate = ops.linear(&y, &per_layer.gate, Fused { activation: Some(self.activation), ..Fused::default() });
+        let gated = ops.pointwise(&gate, Pointwise::Multiply(&context.narrowed(&own)));
+        ops.norm(&per_layer.output.apply(ops, &gated, None), &per_layer.norm, AroundNorm { scale, ..plus(&y) })
     }
+}
+
+fn plus(residual: &HiddenStates) -> AroundNorm<'_> {
+    AroundNorm { residual: Some(residual), ..AroundNorm::default() }
 }

@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use attention::AttentionLoader;
 use feed_forward::Gemma4FeedForward;
 use serde_json::json;
-use tailrace_ops::{Extension, ImageMask};
+use tailrace_ops::ImageMask;
 
 use crate::{
     Config,
@@ -45,7 +45,6 @@ fn decoder(config: &Config, root: &Weights, images: [ImageMask; 2]) -> Result<De
         bidirectional.as_deref() != Some("all"),
         "`use_bidirectional_attention` is \"all\", so this model cannot generate text"
     );
-    root.loader.require([Extension::Pointwise]);
     let text = TextBuilder::new(&config, root, NormKind::Rms)?;
     let attention = AttentionLoader::new(&text, if bidirectional.is_some() { images } else { [ImageMask::Causal; 2] })?;
     let per_layer_width = config.or("hidden_size_per_layer_input", 0usize)?;
