@@ -2,10 +2,29 @@
 //
 // KEY_DIM and VALUE_DIM are a head's widths. With LATENT, a value is the start of its key.
 #pragma once
+#include "heads.cuh"
 #include "kv_cache.cuh"
-#include "norm.cuh"
-#include "rope.cuh"
-#include "step.cuh"
+#include "selection.cuh"
+
+// Features that few layers have, so that the others do not pay for them.
+#ifndef SINKS
+#define SINKS 0
+#endif
+#ifndef CHUNKED
+#define CHUNKED 0
+#endif
+#ifndef IMAGES
+#define IMAGES 0
+#endif
+#ifndef LONG_ROPE
+#define LONG_ROPE 0
+#endif
+// A token's entries are then numbered by their places in its selection.
+#ifndef SPARSE
+#define SPARSE 0
+#endif
+
+constexpr float LOG2_E = 1.44269504f;
 
 struct Attention {
   // `rotated_queries` are the queries after their norm and RoPE, for the kernels that do neither.
@@ -21,6 +40,14 @@ struct Attention {
   // `scale` gives scores in powers of two. `clip` is infinite where nothing is clipped.
   float scaling_beta, clip, scale;
   int is_sliding;
+  // By head.
+  const float* sinks;
+  // What each row of the batch sees. Null unless the step has an image whose tokens see each other.
+  const int2* visible_by_row;
+  const float* short_frequencies;
+  float short_scale;
+  int scaling_offset;
+  Selection selection;
 
   INLINE const u32* table(const Sequence& sequence) const { return is_sliding ? sequence.sliding : sequence.full; }
 
@@ -32,11 +59,29 @@ struct Attention {
   // The range of entries that the sequence's token `offset` of this step sees, as `Attention::visible` defines it.
   INLINE int2 visible(const Sequence& sequence, int offset) const {
     int own = sequence.kv_len + offset;
+    if (SPARSE) return {0, selection.length(own + 1)};
+    if (CHUNKED) return {own - own % window, own + 1};
     return {max(0, own + 1 - window), own + (causal ? 1 : min(window, sequence.count - offset))};
   }
 
+  // An image makes no difference to a sequence with one token.
+  INLINE int2 visible_with_images(const Sequence& sequence, int row) const {
+    return IMAGES && visible_by_row ? visible_by_row[row] : visible(sequence, row - sequence.row);
+  }
+
+  INLINE Rope rope_of(const Token& token) const {
+    Rope own = rope;
+    if (LONG_ROPE && token.position[1] < 0) own.frequencies = short_frequencies, own.scale = short_scale;
+    return own;
+  }
+
+  // What divides a head's sums, given the `total` of all its entries' weights, which are relative to the score `top`.
+  INLINE float denominator(int head, float top, float total) const {
+    return SINKS ? total + exp2f(sinks[head] * LOG2_E - top) : total;
+  }
+
   INLINE float scaling(const Token& token) const {
-    return scaling_period ? 1 + scaling_beta * log1pf(token.position[0] / scaling_period) : 1;
+    return scaling_period ? 1 + scaling_beta * log1pf((token.position[0] + scaling_offset) / scaling_period) : 1;
   }
 
   INLINE void store(int row, int head, int dimension, float y) const {
@@ -45,53 +90,10 @@ struct Attention {
   }
 };
 
-// The block works out a token's angles once for all its heads.
-INLINE void find_rotations(float2* rotations, const Rope& rope, const Token& token) {
-  for (int pair = threadIdx.x; pair < rope.pairs; pair += blockDim.x) {
-    float2 rotation = rope.rotation(pair, token.position[rope.axes[pair]]);
-    rotations[pair] = {rotation.x * rope.scale, rotation.y * rope.scale};
-  }
-}
-
-// Calls `visit` with this lane's share of the first `count` of at most LIMIT dimensions.
-template <int LIMIT, typename Visit>
-INLINE void each_dimension(int count, Visit visit) {
-  UNROLL for (int first = 0; first < LIMIT; first += 32) {
-    if (first + lane_index() < count) visit(first + lane_index());
-  }
-}
-
-INLINE void normalize_head(float* values, const Norm& norm, int head) {
-  if (!norm.weight) return;
-  float mean = 0, squares = 0;
-  if (norm.centered) {
-    each_dimension<KEY_DIM>(norm.span, [&](int i) { mean += values[i]; });
-    mean = across_lanes(mean, Sum()) / norm.span;
-  }
-  each_dimension<KEY_DIM>(norm.span, [&](int i) { squares += (values[i] - mean) * (values[i] - mean); });
-  float factor = rsqrtf(__fdividef(across_lanes(squares, Sum()), norm.span) + norm.eps);
-  float weights[ceil_div(KEY_DIM, 32)];
-  int first = head * norm.weight_stride;
-  UNROLL for (int i = 0; i < ceil_div(KEY_DIM, 32); i++) {
-    weights[i] = widen(norm.weight[first + min(32 * i + lane_index(), norm.span - 1)]);
-  }
-  UNROLL for (int i = 0; i < ceil_div(KEY_DIM, 32); i++) {
-    int at = 32 * i + lane_index();
-    if (at < norm.span) values[at] = (values[at] - mean) * factor * weights[i] + (norm.bias ? widen(norm.bias[first + at]) : 0);
-  }
-  __syncwarp();
-}
-
 // A warp normalises one head and applies RoPE to it in shared memory.
 INLINE void norm_and_rope(float* values, const Attention& attention, const Norm& norm, int head, const float2* rotations) {
   __syncwarp();
   if (!attention.norm_after_rope) normalize_head(values, norm, head);
-  each_dimension<KEY_DIM / 2>(attention.rope.pairs, [&](int pair) {
-    int2 at = attention.rope.dimensions(pair);
-    float2 result = rotated(values[at.x], values[at.y], rotations[pair]);
-    values[at.x] = result.x;
-    values[at.y] = result.y;
-  });
-  __syncwarp();
+  rotate_head(values, attention.rope, [&](int pair) { return rotations[pair]; });
   if (attention.norm_after_rope) normalize_head(values, norm, head);
 }

@@ -5,12 +5,12 @@
 // which lets it be replayed.
 //
 // With RAW_IN_TILE, which saves shared memory, the heads are prepared in the tile's place before any entry is fetched.
-#include "attention_tiles.cuh"
+#include "attention_token.cuh"
 
-// Block x is a split, y a slice of up to 16 heads of one group, and z a sequence. A warp takes a quarter of each tile.
+// Block x is a split, y a `TokenShare`, and z a sequence.
 KERNEL(THREADS) decode_attention(const __grid_constant__ Attention attention, Step step, Plan plan) {
   extern __shared__ uint4 memory[];
-  __shared__ float2 rotations[KEY_DIM / 2], warp_results[4][16];
+  __shared__ float2 rotations[KEY_DIM / 2];
   __shared__ Real new_key[KEY_DIM], new_value[SLICE];
   Real* queries = reinterpret_cast<Real*>(memory);
   Real* buffers = queries + 16 * KEY_PITCH;
@@ -34,9 +34,9 @@ KERNEL(THREADS) decode_attention(const __grid_constant__ Attention attention, St
     if (blockIdx.x + blockIdx.y + blockIdx.z == 0) await_inputs();
     return;
   }
-  int group = attention.heads / attention.kv_heads, group_blocks = ceil_div(group, 16);
-  int slice = blockIdx.y % SLICES, part = blockIdx.y / SLICES % group_blocks, kv_head = blockIdx.y / SLICES / group_blocks;
-  int first_head = kv_head * group + 16 * part, heads = min(16, group - 16 * part);
+  TokenShare share(attention, blockIdx.y);
+  int slice = share.slice, part = share.part, kv_head = share.kv_head;
+  int first_head = share.first_head, heads = share.heads;
 
   const u32* table = attention.table(sequence);
   prefetch(step.tokens + sequence.row);
@@ -49,7 +49,7 @@ KERNEL(THREADS) decode_attention(const __grid_constant__ Attention attention, St
   const Token& token = step.tokens[sequence.row];
   if (attention.query_norm.weight && threadIdx.x * 16 < attention.query_norm.span) prefetch(attention.query_norm.weight + threadIdx.x * 16);
   if (attention.key_norm.weight && threadIdx.x * 16 < attention.key_norm.span) prefetch(attention.key_norm.weight + threadIdx.x * 16);
-  find_rotations(rotations, attention.rope, token);
+  find_rotations(rotations, attention.rope_of(token), token);
   float scaling = attention.scaling(token);
   for (int at = threadIdx.x; at < 16 * KEY_PITCH / 8; at += THREADS) memory[at] = {};
   await_inputs();
@@ -106,41 +106,7 @@ KERNEL(THREADS) decode_attention(const __grid_constant__ Attention attention, St
       }
       __syncthreads();
     }
-    int own = 16 * warp_index();
-    absorb<16>(softmax, queries, keys + own * KEY_PITCH, values + own * VALUE_PITCH, entry + own, {visible, visible}, attention.scale);
+    share.absorb_tile(softmax, queries, tiles, entry, visible);
   });
-
-  // The warps' results meet in the tiles' memory.
-  constexpr int SUM_PITCH = SLICE + 2;
-  static_assert(4 * 16 * SUM_PITCH * sizeof(float) <= STAGES * TILE_SIZE * sizeof(Real));
-  float* warp_sums = reinterpret_cast<float*>(buffers);
-  UNROLL for (int half = 0; half < 2; half++) {
-    int head = quad_index() + 8 * half;
-    float total = across_lanes<4>(softmax.total[half], Sum());
-    if (head >= heads) continue;
-    warp_results[warp_index()][head] = {softmax.top[half], total};
-    float* own_sums = warp_sums + (16 * warp_index() + head) * SUM_PITCH;
-    softmax.each_pair(half, [&](int i, float2 sums) { *reinterpret_cast<float2*>(own_sums + i) = sums; });
-  }
-  __syncthreads();
-  for (int head = warp_index(); head < heads; head += 4) {
-    float top = -LARGEST, total = 0, weights[4];
-    UNROLL for (int warp = 0; warp < 4; warp++) top = fmaxf(top, warp_results[warp][head].x);
-    UNROLL for (int warp = 0; warp < 4; warp++) {
-      weights[warp] = power_of_two(warp_results[warp][head].x - top);
-      total += weights[warp] * warp_results[warp][head].y;
-    }
-    float* partial = plan.partial(own_plan.first_partial + own_plan.item_partials + blockIdx.x, first_head + head);
-    bool is_whole = plan.decode_splits + own_plan.item_partials == 1;
-    each_dimension<SLICE>(SLICE, [&](int i) {
-      float sum = 0;
-      UNROLL for (int warp = 0; warp < 4; warp++) sum += weights[warp] * warp_sums[(16 * warp + head) * SUM_PITCH + i];
-      if (is_whole) {
-        attention.store(sequence.row, first_head + head, slice * SLICE + i, __fdividef(sum, total));
-      } else {
-        partial[slice * SLICE + i] = sum;
-      }
-    });
-    if (!is_whole && slice == 0 && lane_index() < 2) partial[VALUE_DIM + lane_index()] = lane_index() ? total : top;
-  }
+  share.store(softmax, buffers, plan, own_plan, blockIdx.x, sequence.row);
 }

@@ -32,7 +32,7 @@ struct ItemShare {
   INLINE int2 visible(int query) const {
     int own = row(query);
     const Sequence& sequence = step.sequences[step.tokens[own].sequence];
-    int2 all = attention.visible(sequence, own - sequence.row);
+    int2 all = attention.visible_with_images(sequence, own);
     return {all.x, min(all.y, item.end)};
   }
 
@@ -47,7 +47,7 @@ struct ItemShare {
       if (query >= item.count * heads) continue;
       int own = row(query);
       if (item.partial < 0) {
-        float factor = 1 / total;
+        float factor = 1 / attention.denominator(head(query), softmax.top[half], total);
         int first = head(query) * VALUE_DIM + slice * SLICE;
         u32* out = reinterpret_cast<u32*>(attention.out[own] + first);
         if (attention.gate.data) {

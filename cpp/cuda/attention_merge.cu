@@ -11,10 +11,10 @@ INLINE void merge_partials(const Attention& attention, const Step& step, const P
   int row = blockIdx.x, job = blockIdx.y * 4 + warp_index(), head = job / RUNS;
   int dimension = (job % RUNS * 32 + lane_index()) * WIDTH;
   TokenPlan own_plan = plan.of(row);
-  Sequence sequence = step.sequences[plan.tokens ? step.tokens[row].sequence : row];
+  Sequence sequence = step.sequences[SPARSE || plan.tokens ? step.tokens[row].sequence : row];
   int count = own_plan.item_partials;
-  if (sequence.count == 1 && plan.decode_splits + count > 1) {
-    int2 visible = attention.visible(sequence, 0);
+  if ((SPARSE ? sequence.count > 0 : sequence.count == 1) && plan.decode_splits + count > 1) {
+    int2 visible = attention.visible(sequence, SPARSE ? row - sequence.row : 0);
     Splits splits = plan.splits_of(own_plan, visible);
     count += ceil_div(visible.y - splits.begin, splits.length);
   }
@@ -43,6 +43,7 @@ INLINE void merge_partials(const Attention& attention, const Step& step, const P
     }
   }
   if (dimension >= VALUE_DIM) return;
+  total = attention.denominator(head, top, total);
   UNROLL for (int j = 0; j < WIDTH; j++) attention.store(row, head, dimension + j, __fdividef(y[j], total));
 }
 

@@ -11,7 +11,7 @@ KERNEL(32 * WARPS) rope_and_cache(Attention attention, Step step, int fewest_tok
   int row = blockIdx.x;
   const Token& token = step.tokens[row];
   Sequence sequence = step.sequences[token.sequence];
-  find_rotations(rotations, attention.rope, token);
+  find_rotations(rotations, attention.rope_of(token), token);
   __syncthreads();
   await_inputs();
   if (sequence.count < fewest_tokens) return;
@@ -50,14 +50,15 @@ KERNEL(32 * WARPS) plain_attention(Attention attention, Step step, int fewest_to
   int row = blockIdx.x, head = blockIdx.y, kv_head = head / (attention.heads / attention.kv_heads);
   Sequence sequence = step.sequences[step.tokens[row].sequence];
   if (sequence.count < fewest_tokens) return;
-  int2 visible = attention.visible(sequence, row - sequence.row);
+  int2 visible = attention.visible_with_images(sequence, row);
   const Real* query = attention.rotated_queries[row] + head * KEY_DIM;
 
   float* sum = sums[warp_index()];
   float top = -LARGEST, total = 0;
   each_dimension<VALUE_DIM>(VALUE_DIM, [&](int i) { sum[i] = 0; });
   for (int entry = visible.x + warp_index(); entry < visible.y; entry += WARPS) {
-    i64 cached_row = kv_head * attention.pool_rows + pool_row(attention.table(sequence), entry);
+    i64 head_row = SPARSE ? attention.selection.of(row)[entry] : pool_row(attention.table(sequence), entry);
+    i64 cached_row = kv_head * attention.pool_rows + head_row;
     float score = 0;
     each_dimension<KEY_DIM>(KEY_DIM, [&](int i) { score += widen(query[i]) * attention.cached_keys.at(cached_row, i); });
     score = across_lanes(score, Sum()) * attention.scale;
@@ -77,6 +78,6 @@ KERNEL(32 * WARPS) plain_attention(Attention attention, Step step, int fewest_to
       y += sums[warp][i] * exp2f(tops[warp] - top);
       total += totals[warp] * exp2f(tops[warp] - top);
     }
-    attention.store(row, head, i, y / total);
+    attention.store(row, head, i, y / attention.denominator(head, top, total));
   }
 }

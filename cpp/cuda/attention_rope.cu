@@ -39,7 +39,7 @@ KERNEL(THREADS) rope_and_cache(const __grid_constant__ Attention attention, Step
   Sequence sequence = step.sequences[token.sequence];
   if (sequence.count < fewest_tokens) return await_inputs();
   i64 cached_row = pool_row(attention.table(sequence), sequence.kv_len + row - sequence.row);
-  find_rotations(rotations, attention.rope, token);
+  find_rotations(rotations, attention.rope_of(token), token);
   float scaling = attention.scaling(token);
   __syncthreads();
 

@@ -14,6 +14,7 @@ constexpr int TILE_SIZE = BLOCK_SIZE * (KEY_PITCH + (LATENT ? 0 : VALUE_PITCH));
 constexpr bool LOADS_AHEAD = KV_BITS && KEY_DIM <= 128;
 
 // The entries of one head from `begin`, which starts a block, to `end`. Only those that are `present` are read.
+// With SPARSE, `table` is a token's selection, which has a row for each entry.
 struct Tiles {
   const Attention& attention;
   Real* buffers;
@@ -30,15 +31,25 @@ struct Tiles {
 
   // The pool row of the block of `entry`. Each block is asked for once, in order.
   INLINE i64 take_block(int entry) {
+    if (SPARSE) return kv_head * attention.pool_rows;
     i64 first_row = kv_head * attention.pool_rows + i64(next_block) * BLOCK_SIZE;
     next_block = __ldg(table + min(entry + BLOCK_SIZE, end - 1) / BLOCK_SIZE);
     return first_row;
   }
 
+  // How far the rows of the tile from `entry` are from the one that `take_block` gives.
+  INLINE auto source_rows(int entry) const {
+    if constexpr (SPARSE) {
+      return [this, entry](int row) { return i64(table[min(entry + row, end - 1)]); };
+    } else {
+      return Consecutive();
+    }
+  }
+
   INLINE void load_levels(int entry) {
     i64 first_row = take_block(entry);
-    next_keys.load(attention.cached_keys, first_row, 0);
-    if (!LATENT) next_values.load(attention.cached_values, first_row, slice * SLICE);
+    next_keys.load(attention.cached_keys, first_row, 0, source_rows(entry));
+    if (!LATENT) next_values.load(attention.cached_values, first_row, slice * SLICE, source_rows(entry));
   }
 
   INLINE void stage(int entry) {
@@ -47,25 +58,26 @@ struct Tiles {
       Real *keys = keys_at(entry), *values = values_at(entry);
       auto key_at = [&](int row, int octet) { return keys + row * KEY_PITCH + 8 * octet; };
       auto value_at = [&](int row, int octet) { return values + row * VALUE_PITCH + 8 * octet; };
+      auto from = source_rows(entry);
       if constexpr (LOADS_AHEAD) {
         next_keys.store(rows, key_at);
         if (!LATENT) next_values.store(rows, value_at);
         if (entry + BLOCK_SIZE < end) load_levels(entry + BLOCK_SIZE);
       } else if constexpr (KV_BITS) {
         i64 first_row = take_block(entry);
-        LoadedLevels<KEY_DIM>::copy(attention.cached_keys, first_row, 0, rows, key_at);
-        if (!LATENT) LoadedLevels<SLICE>::copy(attention.cached_values, first_row, slice * SLICE, rows, value_at);
+        LoadedLevels<KEY_DIM>::copy(attention.cached_keys, first_row, 0, rows, key_at, from);
+        if (!LATENT) LoadedLevels<SLICE>::copy(attention.cached_values, first_row, slice * SLICE, rows, value_at, from);
       } else {
         i64 first_row = take_block(entry);
-        start_block_copy<KEY_DIM>(attention.cached_keys, first_row, 0, rows, key_at);
-        if (!LATENT) start_block_copy<SLICE>(attention.cached_values, first_row, slice * SLICE, rows, value_at);
+        start_block_copy<KEY_DIM>(attention.cached_keys, first_row, 0, rows, key_at, from);
+        if (!LATENT) start_block_copy<SLICE>(attention.cached_values, first_row, slice * SLICE, rows, value_at, from);
       }
     }
     close_copy_group();
   }
 
   INLINE void stage_first() {
-    next_block = __ldg(table + begin / BLOCK_SIZE);
+    if (!SPARSE) next_block = __ldg(table + begin / BLOCK_SIZE);
     if (LOADS_AHEAD) load_levels(begin);
     _Pragma("unroll 1") for (int i = 0; i < STAGES; i++) stage(begin + i * BLOCK_SIZE);
   }

@@ -2,11 +2,16 @@
 // them up to a multiple of 16.
 //
 // Rows outside `present` may hold NaN, so they become zeros. `target` gives the place of a row's octet.
+// `source_row` says how far a row is from `first_row` in the pool.
 #pragma once
 #include "kv_cache.cuh"
 #include "tensor_cores.cuh"
 
 constexpr int STAGING_THREADS = 128;
+
+struct Consecutive {
+  INLINE int operator()(int row) const { return row; }
+};
 
 // The row and the unit that this thread takes in a turn, where a row has UNITS. The first form leaves the compiler only
 // constants to add.
@@ -18,14 +23,15 @@ INLINE int2 staged_unit(int turn) {
 }
 
 // Floats are copied asynchronously.
-template <int COLUMNS, int DIM, typename Target>
-INLINE void start_block_copy(const Entries<DIM>& entries, i64 first_row, int first_column, int2 present, Target target) {
+template <int COLUMNS, int DIM, typename Target, typename SourceRow = Consecutive>
+INLINE void start_block_copy(const Entries<DIM>& entries, i64 first_row, int first_column, int2 present, Target target,
+                             SourceRow source_row = {}) {
   constexpr int OCTETS = round_up(COLUMNS, 16) / 8;
   const Real* source = entries.floats(first_row) + first_column;
   _Pragma("unroll 8") for (int turn = 0; turn < BLOCK_SIZE * OCTETS / STAGING_THREADS; turn++) {
     int2 at = staged_unit<OCTETS>(turn);
     bool exists = at.x >= present.x && at.x < present.y && (COLUMNS % 16 == 0 || 8 * at.y < COLUMNS);
-    start_copy(target(at.x, at.y), source + at.x * DIM + 8 * at.y, exists);
+    start_copy(target(at.x, at.y), source + source_row(at.x) * DIM + 8 * at.y, exists);
   }
 }
 
@@ -44,15 +50,17 @@ struct LoadedLevels {
     return {BLOCK_SIZE * UNITS % (TURNS * STAGING_THREADS) ? min(at.x, BLOCK_SIZE - 1) : at.x, at.y};
   }
 
-  template <int DIM>
-  INLINE void load(const Entries<DIM>& entries, i64 first_row, int first_column, int first_turn = 0) {
+  template <int DIM, typename SourceRow = Consecutive>
+  INLINE void load(const Entries<DIM>& entries, i64 first_row, int first_column, SourceRow source_row = {},
+                   int first_turn = 0) {
     using Format = Entries<DIM>;
     const u8* source = entries.levels(first_row) + first_column;
     i64 first_group = first_row * Format::GROUPS + first_column / Format::GROUP_SIZE;
     UNROLL for (int i = 0; i < TURNS; i++) {
       int2 at = unit(first_turn + i);
-      int group = at.x * Format::GROUPS + at.y / (Format::GROUP_SIZE / 16);
-      levels[i] = *reinterpret_cast<const uint4*>(source + at.x * Format::PADDED + 16 * at.y);
+      auto row = source_row(at.x);
+      auto group = row * Format::GROUPS + at.y / (Format::GROUP_SIZE / 16);
+      levels[i] = *reinterpret_cast<const uint4*>(source + row * Format::PADDED + 16 * at.y);
       scales[i] = (entries.scales + first_group)[group];
       biases[i] = (entries.biases + first_group)[group];
     }
@@ -73,11 +81,12 @@ struct LoadedLevels {
     }
   }
 
-  template <int DIM, typename Target>
-  static INLINE void copy(const Entries<DIM>& entries, i64 first_row, int first_column, int2 present, Target target) {
+  template <int DIM, typename Target, typename SourceRow>
+  static INLINE void copy(const Entries<DIM>& entries, i64 first_row, int first_column, int2 present, Target target,
+                          SourceRow source_row) {
     _Pragma("unroll 1") for (int first_turn = 0; first_turn < ALL_TURNS; first_turn += TURNS) {
       LoadedLevels loaded;
-      loaded.load(entries, first_row, first_column, first_turn);
+      loaded.load(entries, first_row, first_column, source_row, first_turn);
       loaded.store(present, target, first_turn);
     }
   }

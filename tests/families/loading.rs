@@ -6,7 +6,7 @@ use serde_json::{Map, Value, json};
 use tailrace_engine::Runner;
 use tailrace_mlx::Dtype;
 use tailrace_models::{Checkpoint, LoadOptions};
-use tailrace_ops::{Extension, Form};
+use tailrace_ops::Form;
 use tailrace_prompt::{Chat, Detail, Image, Limit, Message, Options, Part, Processor};
 use tailrace_runner::{ModelRunner, Settings, SingleSequence};
 
@@ -108,9 +108,7 @@ fn a_model_declares_the_extensions_that_it_uses() {
     each_fixture(|fixture| {
         let mut runner = load(fixture, &settings());
         SingleSequence::new(&mut runner).step(&fixture.tokens(3)).unwrap();
-        let mut declared = runner.plan().footprint.extensions.clone();
-        // Only an image uses it.
-        declared.remove(&Extension::BidirectionalImages);
+        let declared = runner.plan().footprint.extensions.clone();
         assert_eq!(runner.ops().used_extensions(), Vec::from_iter(declared));
     });
 }

@@ -67,18 +67,16 @@ pub(crate) trait Backend: Store {
         layer: usize,
     ) -> HiddenStates;
 
-    /// The rest of `attend_sparse`, once this layer's entries and the indexer's have been written.
-    fn attend_selected(
+    /// `index` has the indexer's queries and then its key. Its entries go to the layer after `layer`.
+    fn attend_sparse(
         &self,
-        _inputs: Projections<'_>,
-        _spec: &Attention,
-        _index_queries: &HiddenStates,
-        _indexer: &Indexer,
-        _batch: &mut Batch<'_>,
-        _layer: usize,
-    ) -> HiddenStates {
-        unreachable!("`Ops` has checked that the form implements it")
-    }
+        inputs: Projections<'_>,
+        spec: &Attention,
+        index: &HiddenStates,
+        indexer: &Indexer,
+        batch: &mut Batch<'_>,
+        layer: usize,
+    ) -> HiddenStates;
 
     /// The inputs are queries, keys and values, all of one width.
     fn attend_cacheless(

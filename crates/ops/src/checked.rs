@@ -109,22 +109,33 @@ impl Ops {
         batch: &mut Batch<'_>,
         layer: usize,
     ) -> HiddenStates {
+        self.expect_attention(inputs, spec, batch, layer);
+        let all = [Some(inputs.queries), Some(inputs.keys), inputs.values, inputs.gate];
+        self.run("attend", &all, || self.backend.attend(inputs, spec, batch, layer))
+    }
+
+    pub(crate) fn expect_attention(&self, inputs: Projections<'_>, spec: &Attention, batch: &Batch<'_>, layer: usize) {
         let Attention { heads, kv_heads, key_dim, value_dim, .. } = *spec;
         let all = [Some(inputs.queries), Some(inputs.keys), inputs.values, inputs.gate];
         let widths = [heads * key_dim, kv_heads * key_dim, kv_heads * value_dim, heads * value_dim];
         for (input, width) in all.iter().zip(widths).filter_map(|(input, width)| Some(((*input)?, width))) {
             self.expect("attend", input, batch.token_count(), width);
         }
-        self.require(spec.extensions());
         for sequence in &batch.sequences {
             for image in sequence.bidirectional(spec) {
-                self.require([Extension::BidirectionalImages]);
-                assert!(image.end <= sequence.end(), "attend: an image reaches past its chunk");
+                let is_inside = sequence.kv_len <= image.start && image.end <= sequence.end();
+                assert!(is_inside, "attend: an image reaches past its chunk");
+                assert!(spec.causal, "attend: a mask for images needs causal attention");
             }
         }
         assert!(spec.window != Some(0), "attend: the window is empty");
         assert!(!spec.chunked || spec.causal && spec.window.is_some(), "attend: chunks need a causal window");
-        assert!(spec.sinks.as_ref().is_none_or(|sinks| sinks.size() == heads), "attend: each head needs a sink");
+        let has_floats = |array: &Option<Array>, count| {
+            array.as_ref().is_none_or(|array| array.size() == count && array.dtype() == Dtype::F32)
+        };
+        assert!(has_floats(&spec.sinks, heads), "attend: each head needs a sink in f32");
+        let has_frequencies = spec.rope.as_ref().is_none_or(|rope| has_floats(&rope.short_frequencies, rope.pairs()));
+        assert!(has_frequencies, "attend: each pair needs a short frequency in f32");
         assert!(heads.is_multiple_of(kv_heads), "attend: {heads} heads cannot share {kv_heads} key heads");
         assert!(spec.latent == inputs.values.is_none() && (!spec.latent || value_dim <= key_dim), "attend: no values");
         assert!(spec.rope.as_ref().is_none_or(|rope| rope.first + 2 * rope.pairs() <= key_dim), "attend: wide rope");
@@ -135,7 +146,6 @@ impl Ops {
             }
         }
         batch.cache.expect_attention(layer, spec);
-        self.run("attend", &all, || self.backend.attend(inputs, spec, batch, layer))
     }
 
     pub fn attend_cacheless(
@@ -346,7 +356,7 @@ fn expect_as(op: &str, input: &HiddenStates, count: usize, width: usize, dtype: 
     assert!(got == expected, "{op}: expected {expected:?} as type, tokens and width, but got {got:?}");
 }
 
-fn expect_norm(op: &str, norm: &Norm, width: usize) {
+pub(crate) fn expect_norm(op: &str, norm: &Norm, width: usize) {
     let fits = width.is_multiple_of(norm.span) && [norm.span, width].contains(&norm.weight.size());
     assert!(fits, "{op}: {norm:?} does not fit {width} columns");
 }

@@ -4,20 +4,8 @@
 /// portable form, and [`crate::Ops`] refuses the call, so no kernel ever ignores a parameter.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Extension {
-    /// The op `attend_sparse`.
-    SparseAttention,
     /// [`crate::Linear::lora`].
     Lora,
     /// The op `attend_cacheless`.
     CachelessAttention,
-    /// [`crate::Attention::sinks`].
-    AttentionSinks,
-    /// [`crate::Attention::chunked`].
-    ChunkedAttention,
-    /// An [`crate::ImageMask`] that is not causal, in a batch that has an image.
-    BidirectionalImages,
-    /// [`crate::QueryScaling::offset`].
-    QueryScalingOffset,
-    /// [`crate::Rope::short_frequencies`].
-    LongRope,
 }

@@ -26,6 +26,7 @@ mod store;
 mod streams;
 mod trace;
 mod uncommitted;
+mod visibility;
 mod weights;
 
 pub use batch::{Batch, Token};

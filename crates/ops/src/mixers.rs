@@ -1,10 +1,10 @@
 //! The parameters of the ops that carry state from token to token.
 
-use std::{cell::OnceCell, ops::Range, rc::Rc};
+use std::{cell::OnceCell, rc::Rc};
 
 use tailrace_mlx::Array;
 
-use crate::{Extension, HiddenStates, Norm};
+use crate::{HiddenStates, Norm};
 
 /// Rotary position embedding over `2 * pairs` consecutive dimensions of each head.
 #[derive(Debug)]
@@ -74,35 +74,6 @@ pub enum ImageMask {
     Ahead,
     /// All of it, even beyond the window.
     Whole,
-}
-
-impl Attention {
-    pub fn extensions(&self) -> impl Iterator<Item = Extension> {
-        let uses = [
-            (self.chunked, Extension::ChunkedAttention),
-            (self.sinks.is_some(), Extension::AttentionSinks),
-            (self.query_scaling.is_some_and(|scaling| scaling.offset != 0), Extension::QueryScalingOffset),
-            (self.rope.as_ref().is_some_and(|rope| rope.short_frequencies.is_some()), Extension::LongRope),
-        ];
-        uses.into_iter().filter_map(|(is_used, extension)| is_used.then_some(extension))
-    }
-
-    /// The entries that the query at entry `own` attends to, in a KV cache of `len` entries that includes this step's.
-    ///
-    /// It sees those less than `window` away from its own, on both sides, or if it is causal, only up to its own.
-    /// Every form follows this definition.
-    pub fn visible(&self, own: usize, len: usize) -> Range<usize> {
-        if let Some(chunk) = self.window.filter(|_| self.chunked) {
-            return own - own % chunk..own + 1;
-        }
-        visible_entries(self.causal, self.window, own, len)
-    }
-}
-
-/// [`Attention::visible`], from the two fields that decide it.
-pub(crate) fn visible_entries(causal: bool, window: Option<usize>, own: usize, len: usize) -> Range<usize> {
-    let window = window.unwrap_or(len);
-    (own + 1).saturating_sub(window)..if causal { own + 1 } else { len.min(own.saturating_add(window)) }
 }
 
 /// Multiplies a query by `1 + beta * ln(1 + floor((position[0] + offset) / period))`.

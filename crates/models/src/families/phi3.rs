@@ -20,9 +20,7 @@ pub fn build(config: &Config, root: &Weights) -> Result<Decoder> {
     let kind = parameters.or(parameters.spelling(&["rope_type", "type"]), "default".to_string())?;
     // Early checkpoints call LongRoPE by the other two names.
     let positions = match kind.as_str() {
-        "longrope" | "su" | "yarn" => {
-            Positions::long_rope(&text, text.config.size(ORIGINAL_LENGTH)?, root.loader.options.longest_sequence, None)?
-        }
+        "longrope" | "su" | "yarn" => Positions::long_rope(&text, text.config.size(ORIGINAL_LENGTH)?, None)?,
         _ => Positions::plain(&text)?,
     };
     let windows = text.windows(|_| true)?;

@@ -2,7 +2,6 @@
 
 use anyhow::Result;
 use serde_json::json;
-use tailrace_mlx::device::Device;
 use tailrace_ops::{Attention, Scoring};
 
 use crate::{
@@ -36,9 +35,6 @@ fn positions(text: &TextBuilder) -> Result<Positions> {
     if kind != "longrope" && kind != "su" {
         return Positions::plain(text);
     }
-    let loader = text.body.loader;
     let original = Rotary::context_length(&text.config)?;
-    // The long context would cost CUDA its tuned ops, so there it must be asked for.
-    let longest = loader.options.longest_sequence.or((loader.ops.device() == Device::Cuda).then_some(original));
-    Positions::long_rope(text, original, longest, Some(["short_mscale", "long_mscale"]))
+    Positions::long_rope(text, original, Some(["short_mscale", "long_mscale"]))
 }

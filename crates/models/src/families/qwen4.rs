@@ -5,7 +5,7 @@ use std::rc::Rc;
 use anyhow::{Result, bail, ensure};
 use serde_json::json;
 use tailrace_ops::{
-    AroundNorm, Attention, Extension, Fused, HiddenStates, Indexer, LayerCacheSpec, Linear, Projections, Rope, Streams,
+    AroundNorm, Attention, Fused, HiddenStates, Indexer, LayerCacheSpec, Linear, Projections, Rope, Streams,
 };
 
 use super::qwen3_5::{delta_input, gated_projections, stores_norms_whole};
@@ -96,7 +96,6 @@ impl SparseAttention {
     fn load(text: &TextBuilder, layer: &Weights, rope: &Rc<Rope>) -> Result<Self> {
         let config = &text.config;
         let weights = layer.at("self_attn");
-        weights.loader.require([Extension::SparseAttention]);
         let dim = config.size("indexer_head_dim")?;
         let group = config.size("indexer_compress_ratio")?;
         let budget = config.size("indexer_budget")?;

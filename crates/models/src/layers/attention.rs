@@ -37,7 +37,6 @@ impl SelfAttention {
 
     /// From `q_proj`, `k_proj` and `v_proj`.
     pub fn separate(hparams: &HParams, norm: Norm, weights: &Weights, spec: Attention, biases: Biases) -> Result<Self> {
-        weights.loader.require(spec.extensions());
         let [queries, keys, values] = widths(&spec);
         let qkv =
             weights.joined(&[("q_proj", queries), ("k_proj", keys), ("v_proj", values)], hparams.hidden, biases.qkv)?;
@@ -60,7 +59,6 @@ impl SelfAttention {
         spec: Attention,
         biases: Biases,
     ) -> Result<Self> {
-        qkv.loader.require(spec.extensions());
         let qkv = qkv.linear(widths(&spec).iter().sum(), hparams.hidden, biases.qkv)?;
         let output = hparams.output(&output, widths(&spec)[0], biases.output)?;
         Ok(Self { norm, qkv, full_width_norms: None, spec, output })

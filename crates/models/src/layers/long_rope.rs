@@ -25,12 +25,7 @@ impl Positions {
 
     /// `scale_keys` name the short and the long scale, in a family that has its own. If no sequence can outgrow the
     /// original context, it has the short frequencies only.
-    pub fn long_rope(
-        text: &TextBuilder,
-        original: usize,
-        longest: Option<usize>,
-        scale_keys: Option<[&str; 2]>,
-    ) -> Result<Self> {
+    pub fn long_rope(text: &TextBuilder, original: usize, scale_keys: Option<[&str; 2]>) -> Result<Self> {
         let parameters = Rotary::parameters(&text.config)?;
         let width = (text.head_dim as f64 * parameters.or("partial_rotary_factor", 1.0)?) as usize;
         ensure!(width <= text.head_dim, "`partial_rotary_factor` cannot be more than 1");
@@ -45,6 +40,7 @@ impl Positions {
         let ops = text.body.loader.ops;
         let short = rotary(0)?;
         let declared = text.config.size("max_position_embeddings")?;
+        let longest = text.body.loader.options.longest_sequence;
         if longest.map_or(declared, |longest| longest.min(declared)) <= original {
             return Ok(Self {
                 rope: short.upload(ops),

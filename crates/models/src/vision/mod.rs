@@ -15,7 +15,6 @@ mod tower;
 
 use anyhow::Result;
 use configs::Configs;
-use tailrace_ops::Extension;
 pub use tower::VisionTower;
 
 use crate::{
@@ -84,7 +83,6 @@ impl Wrapper {
         let before = root.loader.footprint.borrow().resident;
         let tower =
             build(&Configs { outer, text, vision, image_processor }, &root.with_precision(Precision::AsStored))?;
-        root.loader.require((tower.bidirectional_features() > 0).then_some(Extension::BidirectionalImages));
         let mut footprint = root.loader.footprint.borrow_mut();
         footprint.tower = footprint.resident - before;
         Ok(Some(tower))

@@ -257,16 +257,18 @@ impl Backend for Cpu {
         }
     }
 
-    fn attend_selected(
+    fn attend_sparse(
         &self,
         inputs: Projections<'_>,
         spec: &Attention,
-        index_queries: &HiddenStates,
+        index: &HiddenStates,
         indexer: &Indexer,
         batch: &mut Batch<'_>,
         layer: usize,
     ) -> HiddenStates {
-        sparse::attend_selected(&self.kernels, inputs, spec, index_queries, indexer, batch, layer)
+        indexer.attend_with(self, inputs, spec, index, (batch, layer), |queries, batch| {
+            sparse::attend_selected(&self.kernels, inputs, spec, queries, indexer, batch, layer)
+        })
     }
 
     fn attend_cacheless(

@@ -39,8 +39,8 @@ pub(crate) use device::Cuda;
 use tailrace_mlx::{Array, Dtype, device::Memory};
 
 use crate::{
-    AroundNorm, Attention, Batch, Conv, Download, Experts, Fused, GatedDelta, HiddenStates, Linear, Matrix, Norm,
-    Pointwise, Projections, Rope, Router, Routing, SamplingParams, SelectiveScan, Ssm, Storage, Streams, Waves,
+    AroundNorm, Attention, Batch, Conv, Download, Experts, Fused, GatedDelta, HiddenStates, Indexer, Linear, Matrix,
+    Norm, Pointwise, Projections, Rope, Router, Routing, SamplingParams, SelectiveScan, Ssm, Storage, Streams, Waves,
     backend::Backend, store::Store,
 };
 
@@ -127,6 +127,18 @@ impl Backend for Cuda {
         layer: usize,
     ) -> HiddenStates {
         self.run_attend(inputs, attention, batch, layer)
+    }
+
+    fn attend_sparse(
+        &self,
+        inputs: Projections<'_>,
+        spec: &Attention,
+        index: &HiddenStates,
+        indexer: &Indexer,
+        batch: &mut Batch<'_>,
+        layer: usize,
+    ) -> HiddenStates {
+        self.run_attend_sparse(inputs, spec, index, indexer, batch, layer)
     }
 
     fn conv(&self, x: &HiddenStates, conv: &Conv, batch: &mut Batch<'_>, layer: usize) -> HiddenStates {

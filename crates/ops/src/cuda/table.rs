@@ -6,7 +6,7 @@ use tailrace_mlx::Array;
 use super::memory::address;
 use crate::Batch;
 
-const SPAN_TOKENS: usize = 64;
+pub const SPAN_TOKENS: usize = 64;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]

@@ -148,16 +148,18 @@ impl Backend for Portable {
         HiddenStates::new(attention::attend(inputs, attention, batch, layer, &self.pagings))
     }
 
-    fn attend_selected(
+    fn attend_sparse(
         &self,
         inputs: Projections<'_>,
         spec: &Attention,
-        index_queries: &HiddenStates,
+        index: &HiddenStates,
         indexer: &Indexer,
         batch: &mut Batch<'_>,
         layer: usize,
     ) -> HiddenStates {
-        HiddenStates::new(sparse::attend_selected(inputs, spec, index_queries, indexer, batch, layer))
+        indexer.attend_with(self, inputs, spec, index, (batch, layer), |queries, batch| {
+            HiddenStates::new(sparse::attend_selected(inputs, spec, queries, indexer, batch, layer))
+        })
     }
 
     fn attend_cacheless(

@@ -15,8 +15,9 @@ use super::{
     parts::Part,
 };
 use crate::{
-    Attention, BatchSequence, ImageMask,
+    Attention, BatchSequence,
     cache::{KvLayer, runs_of},
+    visibility::Visibility,
 };
 
 /// The most of one layer's keys and values that a sequence copies in order to share a part with others.
@@ -40,16 +41,12 @@ struct Key {
     rows: Range<usize>,
     group: LayerGroup,
     kv_heads: usize,
-    causal: bool,
-    window: Option<usize>,
-    chunked: bool,
-    images: ImageMask,
+    visibility: Visibility,
 }
 
 impl Pagings {
     pub fn get(&self, part: Part, spec: &Attention, layer: &KvLayer) -> Rc<Paging> {
-        let Attention { kv_heads, causal, window, chunked, images, .. } = *spec;
-        let key = Key { rows: part.rows(), group: layer.group, kv_heads, causal, window, chunked, images };
+        let key = Key { rows: part.rows(), group: layer.group, kv_heads: spec.kv_heads, visibility: spec.visibility() };
         self.0.borrow_mut().entry(key).or_insert_with(|| Rc::new(Paging::new(part, spec, layer))).clone()
     }
 
@@ -115,16 +112,9 @@ fn padding_mask(part: Part, spec: &Attention) -> Mask {
 
 /// `[queries, keys]`. For all that the stock op's causal mask cannot express.
 fn window_mask(sequence: &BatchSequence, spec: &Attention) -> Array {
-    let queries = sequence.kv_len..sequence.end();
-    let visible_to = |own: usize| {
-        let visible = spec.visible(own, queries.end);
-        let image = sequence.bidirectional(spec).iter().find(|image| image.contains(&own));
-        let whole = image.filter(|_| spec.images == ImageMask::Whole);
-        whole.map_or(visible.start, |image| image.start.min(visible.start))
-            ..image.map_or(visible.end, |image| image.end)
-    };
+    let count = sequence.rows.len();
     let bound = |of: fn(Range<usize>) -> usize| {
-        indices(queries.clone().map(|own| of(visible_to(own)))).reshape(&[queries.len(), 1])
+        indices((0..count).map(|offset| of(spec.visibility().of_token(sequence, offset)))).reshape(&[count, 1])
     };
     let keys = indices(visible(sequence, spec));
     bound(|visible| visible.start).less_equal(&keys).and(&keys.less(&bound(|visible| visible.end)))

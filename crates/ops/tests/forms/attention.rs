@@ -5,7 +5,7 @@ use tailrace_ops::{Attention, BatchSequence, HiddenStates, KvFormat, Projections
 use tailrace_types::BLOCK_SIZE;
 
 use crate::{
-    harness::{Comparison, DTYPES, Maker, compare, compare_on_cpu, portable, text_position, token_count, tuned},
+    harness::{Comparison, DTYPES, Maker, compare, portable, text_position, token_count, tuned},
     pool::{Layout, Pool, tables},
 };
 
@@ -42,7 +42,7 @@ pub fn plain(make: &Maker, heads: usize, kv_heads: usize, dim: usize) -> Attenti
     }
 }
 
-fn with_head_norms(make: &Maker, spec: Attention) -> Attention {
+pub fn with_head_norms(make: &Maker, spec: Attention) -> Attention {
     let norm = || Some(make.norm(false, spec.key_dim, spec.key_dim));
     Attention { query_norm: norm(), key_norm: norm(), ..spec }
 }
@@ -187,7 +187,7 @@ fn long_sequences_decode_over_runs_of_blocks() {
 
 #[test]
 fn sinks_join_the_softmax_over_runs_of_blocks() {
-    compare_on_cpu(&[Dtype::F32], |comparison| {
+    compare(&[Dtype::F32], |comparison| {
         check_in(comparison, "sinks", &[(2100, 1), (2200, 1)], (Layout::Shared(9), KvFormat::Float), false, |make| {
             Attention { sinks: Some(make.array(&[4], 7.0, 2.0, Dtype::F32)), ..plain(make, 4, 2, 128) }
         });
@@ -263,6 +263,32 @@ fn a_window_reaches_equally_far_each_way_unless_causal() {
     }
 }
 
+/// On a card with little shared memory, these take each of the tighter layouts.
+#[test]
+#[ignore = "slow on a CPU"]
+fn the_widest_heads() {
+    compare(&[Dtype::Bf16], |comparison| {
+        for (lengths, format) in [
+            (&[(200, 1), (63, 1)][..], KvFormat::Float),
+            (&[(70, 5), (128, 1)], KvFormat::Float),
+            (&[(70, 5), (128, 1)], KvFormat::Affine8),
+        ] {
+            let pool = (Layout::Scattered, format);
+            for (heads, dim) in [(8, 256), (16, 320), (3, 384), (18, 512)] {
+                let name = format!("{heads} heads of {dim}");
+                check_in(comparison, &name, lengths, pool, true, |make| {
+                    with_head_norms(make, plain(make, heads, 1, dim))
+                });
+            }
+            check_in(comparison, "latent", lengths, pool, false, |make| wide_latent(make, 20));
+        }
+    });
+}
+
+fn wide_latent(make: &Maker, heads: usize) -> Attention {
+    Attention { latent: true, value_dim: 512, rope: Some(rope(make, 32, 512, true, 1.0)), ..plain(make, heads, 1, 576) }
+}
+
 #[test]
 #[ignore = "slow on a CPU"]
 fn attention_at_real_shapes() {
@@ -274,12 +300,7 @@ fn attention_at_real_shapes() {
             }
         }
         check(comparison, "tower", &[(0, 1024)], false, |make| Attention { causal: false, ..plain(make, 12, 12, 64) });
-        check(comparison, "latent", &[(500, 1), (100, 40)], false, |make| Attention {
-            latent: true,
-            value_dim: 512,
-            rope: Some(rope(make, 32, 512, true, 1.0)),
-            ..plain(make, 16, 1, 576)
-        });
+        check(comparison, "latent", &[(500, 1), (100, 40)], false, |make| wide_latent(make, 16));
     });
 }
 
@@ -295,12 +316,7 @@ fn cascade_attention_at_real_shapes() {
                 let pool = (Layout::Shared(16), format);
                 check_in(comparison, &name, &lengths, pool, false, |make| plain(make, heads, kv_heads, dim));
             }
-            check_in(comparison, "latent", &lengths, (Layout::Shared(16), format), false, |make| Attention {
-                latent: true,
-                value_dim: 512,
-                rope: Some(rope(make, 32, 512, true, 1.0)),
-                ..plain(make, 16, 1, 576)
-            });
+            check_in(comparison, "latent", &lengths, (Layout::Shared(16), format), false, |make| wide_latent(make, 16));
         }
     });
 }

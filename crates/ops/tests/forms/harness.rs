@@ -11,7 +11,7 @@ pub const DTYPES: [Dtype; 3] = [Dtype::F32, Dtype::Bf16, Dtype::F16];
 pub type Format = Option<(usize, usize)>;
 
 /// The largest error allowed, as a share of the largest value. The 16-bit ones cover 8-bit activations too.
-fn tolerance(dtype: Dtype) -> f32 {
+pub fn tolerance(dtype: Dtype) -> f32 {
     if dtype == Dtype::F32 { 2e-4 } else { 2e-2 }
 }
 

@@ -3,12 +3,12 @@
 //! The tests at real models' shapes are slow on stock MLX's CPU, so they run only with `--include-ignored`.
 
 mod attention;
+mod attention_features;
 mod block_scaled;
 mod cache;
 mod cacheless;
 mod dense;
 mod experts;
-mod extensions;
 mod failures;
 mod fusion;
 mod graphs;
@@ -18,3 +18,4 @@ mod pointwise;
 mod pool;
 mod recurrent;
 mod sampling;
+mod sparse;

@@ -4,11 +4,16 @@
 //! of a plan: all other tokens, and all shared prefixes.
 
 mod device_plan;
+mod features;
+mod indexer;
 mod modules;
 mod parameters;
 mod plan;
 mod prefixes;
+mod sparse;
 mod tiling;
+
+use std::ffi::CStr;
 
 pub(super) use device_plan::DevicePlan;
 use device_plan::PlanLayout;
@@ -23,6 +28,7 @@ use tiling::Tiled;
 use super::{
     device::Cuda,
     graph::Variant,
+    kernels::Module,
     launch::Launch,
     layout::{Rows, stored_bits},
     table::Step,
@@ -53,39 +59,60 @@ impl Cuda {
         batch: &mut Batch<'_>,
         layer: usize,
     ) -> HiddenStates {
+        self.with_attention_call(inputs, spec, batch, layer, |call, group| call.run(group))
+    }
+
+    /// Sets up a call, which `launch` makes, and returns its output.
+    fn with_attention_call(
+        &self,
+        inputs: Projections<'_>,
+        spec: &Attention,
+        batch: &mut Batch<'_>,
+        layer: usize,
+        launch: impl FnOnce(&Call<'_>, LayerGroup),
+    ) -> HiddenStates {
         let tokens = batch.token_count();
         let inputs = [Some(inputs.queries), Some(inputs.keys), inputs.values, inputs.gate]
             .map(|x| x.map(|x| self.own_tokens(x)));
         let out = self.output(tokens, spec.heads * spec.value_dim, self.dtype);
         let rotated_queries = self.output(tokens, spec.heads * spec.key_dim, self.dtype);
+        let visible_by_row = self.visible_by_row(spec, batch);
         let cache = batch.cache.kv(layer);
         let group = cache.group;
-        let layout = AttentionLayout::of(spec, cache, &inputs, &out, &rotated_queries);
+        let layout = AttentionLayout::of(spec, cache, &inputs, &out, &rotated_queries).seeing(&visible_by_row);
         let are_aligned = inputs[..3].iter().flatten().all(|input| Rows::of(input).are_aligned());
         let modules = self.attention_modules(spec, stored_bits(&cache.keys), are_aligned);
         if self.dtype != Dtype::F32 && modules.prefill.is_none() {
             self.note_fallback(format!("attention over keys of {} and values of {}", spec.key_dim, spec.value_dim));
         }
-        Call { cuda: self, spec, modules: &modules, layout, step: self.table.get().step(), batch }.run(group);
+        launch(&Call { cuda: self, spec, modules: &modules, layout, step: self.table.get().step(), batch }, group);
         out
+    }
+
+    /// The range of entries that each token sees, if an image makes that more than the kernels can work out.
+    fn visible_by_row(&self, spec: &Attention, batch: &Batch<'_>) -> Option<Array> {
+        batch.sequences.iter().flat_map(|sequence| sequence.bidirectional(spec)).find(|image| image.len() > 1)?;
+        assert!(!self.is_recording(), "a step for a CUDA graph cannot hold an image");
+        let mut ranges = Vec::new();
+        for sequence in &batch.sequences {
+            let visible = (0..sequence.rows.len()).map(|offset| spec.visibility().of_token(sequence, offset));
+            ranges.extend(visible.map(|entries| [entries.start as u32, entries.end as u32]));
+        }
+        let array = self.scratch(&[ranges.len(), 2], Dtype::U32);
+        self.write(&array, 0, bytemuck::cast_slice(&ranges));
+        Some(array)
     }
 }
 
 impl Call<'_> {
     fn run(&self, group: LayerGroup) {
         let cuda = self.cuda;
-        let tokens = self.batch.token_count();
         let Modules { plain, rope, decode, prefill, .. } = self.modules;
         let fewest_tokens: usize = if decode.is_some() { 2 } else { 1 };
-        let by_token = |module, name, heads| {
-            let launch = cuda.kernels.get(module, name).over([tokens, heads, 1], 256);
-            // SAFETY: `Ops` has checked the inputs and the block tables, and both outputs have a row for each token.
-            unsafe { cuda.launch(launch.with(self.layout).with(self.step).with_int(fewest_tokens)) };
-        };
         if self.batch.sequences.iter().any(|sequence| sequence.rows.len() >= fewest_tokens) {
-            by_token(rope, c"rope_and_cache", 1);
+            self.by_token(rope, c"rope_and_cache", 1, fewest_tokens);
             if prefill.is_none() {
-                by_token(plain, c"plain_attention", self.spec.heads);
+                self.by_token(plain, c"plain_attention", self.spec.heads, fewest_tokens);
             }
         }
         let Some(decode) = decode else { return };
@@ -108,18 +135,28 @@ impl Call<'_> {
         }
     }
 
+    /// Launches a kernel with `blocks` for each token, which skips the sequences that have fewer than `fewest_tokens`.
+    fn by_token(&self, module: &Module, name: &'static CStr, blocks: usize, fewest_tokens: usize) {
+        let launch = self.cuda.kernels.get(module, name).over([self.batch.token_count(), blocks, 1], 256);
+        // SAFETY: `Ops` has checked the inputs and the block tables, and both outputs have a row for each token.
+        unsafe { self.cuda.launch(launch.with(self.layout).with(self.step).with_int(fewest_tokens)) };
+    }
+
+    /// How many parts of each token's entries fill the GPU.
+    fn splits(&self, tiled: &Tiled, tokens: usize) -> usize {
+        (2 * self.cuda.gpu.multiprocessors / (self.blocks(tiled) * tokens.max(1))).clamp(1, MOST_DECODE_SPLITS)
+    }
+
     fn geometry(&self, group: LayerGroup, decode: &Tiled) -> Geometry {
         let gpu = &self.cuda.gpu;
         let sequences = &self.batch.sequences;
         let decodes = sequences.iter().filter(|sequence| sequence.rows.len() == 1).count();
         let mut geometry = Geometry {
             group,
-            causal: self.spec.causal,
-            window: self.spec.window,
+            visibility: self.spec.visibility(),
             tokens_per_item: 1,
             concurrent_items: 1,
-            decode_splits: (2 * gpu.multiprocessors / (self.blocks(decode) * decodes.max(1)))
-                .clamp(1, MOST_DECODE_SPLITS),
+            decode_splits: self.splits(decode, decodes),
             most_items: 0,
             most_item_partials: 0,
         };
@@ -178,25 +215,29 @@ impl Call<'_> {
     }
 
     fn launches(&self, decode: &Tiled, plan: PlanLayout, splits: usize, items: usize, merges: bool) -> Vec<Launch> {
-        let kernels = &self.cuda.kernels;
         let sequences = &self.batch.sequences;
-        let tiled = |tiled: &Tiled, name, grid| {
-            kernels.get(&tiled.module, name).over(grid, tiled.threads).shared_bytes(tiled.shared_bytes)
-        };
         let mut launches = Vec::new();
         if sequences.iter().any(|sequence| sequence.rows.len() == 1) {
-            launches.push(tiled(decode, c"decode_attention", [splits, self.blocks(decode), sequences.len()]));
+            launches.push(self.tiled(decode, c"decode_attention", [splits, self.blocks(decode), sequences.len()]));
         }
         if let Some(prefill) = self.modules.prefill.as_ref().filter(|_| items > 0) {
-            launches.push(tiled(prefill, c"prefill_attention", [items * self.blocks(prefill), 1, 1]));
+            launches.push(self.tiled(prefill, c"prefill_attention", [items * self.blocks(prefill), 1, 1]));
         }
         if merges {
-            let tokens = self.batch.token_count();
-            let is_few = tokens * self.spec.heads <= FEW_HEADS;
-            let (name, warp_width) = if is_few { (c"merge_few_tokens", 32) } else { (c"merge_many_tokens", 128) };
-            let warps = self.spec.heads * self.spec.value_dim.div_ceil(warp_width);
-            launches.push(kernels.get(&self.modules.merge, name).over([tokens, warps.div_ceil(4), 1], 128));
+            launches.push(self.merge(&self.modules.merge));
         }
         launches.into_iter().map(|launch| launch.with(self.layout).with(self.step).with(plan)).collect()
+    }
+
+    fn tiled(&self, tiled: &Tiled, name: &'static CStr, grid: [usize; 3]) -> Launch {
+        self.cuda.kernels.get(&tiled.module, name).over(grid, tiled.threads).shared_bytes(tiled.shared_bytes)
+    }
+
+    fn merge(&self, module: &Module) -> Launch {
+        let tokens = self.batch.token_count();
+        let is_few = tokens * self.spec.heads <= FEW_HEADS;
+        let (name, warp_width) = if is_few { (c"merge_few_tokens", 32) } else { (c"merge_many_tokens", 128) };
+        let warps = self.spec.heads * self.spec.value_dim.div_ceil(warp_width);
+        self.cuda.kernels.get(module, name).over([tokens, warps.div_ceil(4), 1], 128)
     }
 }

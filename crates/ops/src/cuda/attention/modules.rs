@@ -22,10 +22,9 @@ pub struct Modules {
 impl Cuda {
     /// Starts compiling them all, so that no later batch waits for one. `kv_bits` is zero for floats.
     pub(super) fn attention_modules(&self, spec: &Attention, kv_bits: usize, inputs_are_aligned: bool) -> Modules {
-        let Attention { key_dim, value_dim, latent, .. } = *spec;
-        let heads = Heads { key_dim, value_dim, latent, group: spec.heads / spec.kv_heads, kv_bits };
-        let limits = Limits { shared_bytes: self.gpu.shared_bytes, is_hopper: self.gpu.is_hopper() };
-        let decode = heads.decode(limits).filter(|_| self.dtype != Dtype::F32 && spec.scale > 0.0);
+        let heads = Heads::of(spec, kv_bits);
+        let limits = self.attention_limits();
+        let decode = heads.decode(limits).filter(|_| self.allows_tensor_cores(spec));
         let prefill = decode.as_ref().and_then(|_| heads.prefill(limits));
         let is_usual =
             inputs_are_aligned && self.dtype != Dtype::F32 && heads.has_usual_width() && has_usual_heads(spec);
@@ -45,6 +44,14 @@ impl Cuda {
             self.kernels.prepare(&modules.merge);
         }
         modules
+    }
+
+    pub(super) fn attention_limits(&self) -> Limits {
+        Limits { shared_bytes: self.gpu.shared_bytes, is_hopper: self.gpu.is_hopper() }
+    }
+
+    pub(super) fn allows_tensor_cores(&self, spec: &Attention) -> bool {
+        self.dtype != Dtype::F32 && spec.scale > 0.0
     }
 }
 

@@ -3,12 +3,16 @@
 use std::f32::consts::LOG2_E;
 
 use bytemuck::{Pod, Zeroable};
+use tailrace_mlx::Array;
 use tailrace_types::LayerGroup;
 
 use crate::{
     Attention, HiddenStates,
     cache::KvLayer,
-    cuda::layout::{self, Entries, Rows},
+    cuda::{
+        layout::{self, Entries, Rows},
+        memory::optional_address,
+    },
 };
 
 /// `Attention` in `cpp/cuda/attention.cuh`.
@@ -34,6 +38,21 @@ pub struct AttentionLayout {
     clip: f32,
     scale: f32,
     is_sliding: u32,
+    sinks: u64,
+    visible_by_row: u64,
+    short_frequencies: u64,
+    short_scale: f32,
+    scaling_offset: i32,
+    selection: SelectionLayout,
+}
+
+/// `Selection` in `cpp/cuda/selection.cuh`.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct SelectionLayout {
+    pub rows: u64,
+    pub group: u32,
+    pub top_k: u32,
 }
 
 impl AttentionLayout {
@@ -64,6 +83,20 @@ impl AttentionLayout {
             clip: spec.clip.unwrap_or(f32::INFINITY),
             scale: spec.scale * LOG2_E,
             is_sliding: (cache.group == LayerGroup::Sliding).into(),
+            sinks: optional_address(&spec.sinks),
+            visible_by_row: 0,
+            short_frequencies: spec.rope.as_ref().map_or(0, |rope| optional_address(&rope.short_frequencies)),
+            short_scale: spec.rope.as_ref().map_or(1.0, |rope| rope.short_scale),
+            scaling_offset: spec.query_scaling.map_or(0, |scaling| scaling.offset),
+            selection: SelectionLayout::zeroed(),
         }
+    }
+
+    pub fn seeing(self, visible_by_row: &Option<Array>) -> Self {
+        Self { visible_by_row: optional_address(visible_by_row), ..self }
+    }
+
+    pub fn selecting(self, selection: SelectionLayout) -> Self {
+        Self { selection, ..self }
     }
 }

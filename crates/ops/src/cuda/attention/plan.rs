@@ -9,7 +9,7 @@ use bytemuck::{Pod, Zeroable};
 use tailrace_types::{BLOCK_SIZE, LayerGroup};
 
 use super::prefixes::{self, Prefixes};
-use crate::{BatchSequence, mixers::visible_entries};
+use crate::{BatchSequence, visibility::Visibility};
 
 /// The blocks that a shared prefix must save reading, to pay for its launch and its merge.
 const LEAST_SAVING: usize = 64;
@@ -24,8 +24,7 @@ const ITEM_OVERHEAD: usize = 384;
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Geometry {
     pub group: LayerGroup,
-    pub causal: bool,
-    pub window: Option<usize>,
+    pub visibility: Visibility,
     pub tokens_per_item: usize,
     /// How many items the GPU runs at once.
     pub concurrent_items: usize,
@@ -88,7 +87,7 @@ impl Stretch {
 
 impl Geometry {
     fn visible(&self, sequence: &BatchSequence, offset: usize) -> Range<usize> {
-        visible_entries(self.causal, self.window, sequence.kv_len + offset, sequence.end())
+        self.visibility.of_token(sequence, offset)
     }
 
     fn prefixes(&self, sequences: &[BatchSequence], longest_chunk: usize, least_saving: usize) -> Prefixes {
@@ -228,11 +227,12 @@ mod tests {
     use tailrace_types::{BlockId, BlockTables};
 
     use super::*;
+    use crate::ImageMask;
 
+    const CAUSAL: Visibility = Visibility { causal: true, window: None, chunked: false, images: ImageMask::Causal };
     const GEOMETRY: Geometry = Geometry {
         group: LayerGroup::Full,
-        causal: true,
-        window: None,
+        visibility: CAUSAL,
         tokens_per_item: 32,
         concurrent_items: 16,
         decode_splits: 2,
@@ -326,7 +326,11 @@ mod tests {
         assert_eq!(shared_rows(check(&batch, &GEOMETRY)), 207);
         assert_eq!(shared_rows(check(&batch, &Geometry { most_item_partials: 100, ..GEOMETRY })), 7);
         assert_eq!(shared_rows(check(&batch, &Geometry { most_items: 1, ..GEOMETRY })), 0);
-        assert_eq!(shared_rows(check(&batch, &Geometry { window: Some(6000), ..GEOMETRY })), 2);
-        check(&batch, &Geometry { window: Some(1000), causal: false, tokens_per_item: 1, most_items: 900, ..GEOMETRY });
+        for chunked in [false, true] {
+            let visibility = Visibility { window: Some(6000), chunked, ..CAUSAL };
+            assert_eq!(shared_rows(check(&batch, &Geometry { visibility, ..GEOMETRY })), 2);
+        }
+        let visibility = Visibility { window: Some(1000), causal: false, ..CAUSAL };
+        check(&batch, &Geometry { visibility, tokens_per_item: 1, most_items: 900, ..GEOMETRY });
     }
 }

@@ -1,6 +1,7 @@
 //! Fitting the tensor-core attention kernels into the shared memory that a GPU allows a block.
 
-use crate::cuda::kernels::Module;
+use super::features::Features;
+use crate::{Attention, cuda::kernels::Module};
 
 /// A roomy layout leaves this much for what a kernel declares of its own.
 const MARGIN_BYTES: usize = 8192;
@@ -17,6 +18,7 @@ pub struct Heads {
     pub group: usize,
     /// Zero for floats.
     pub kv_bits: usize,
+    pub features: Features,
 }
 
 /// And of a GPU.
@@ -50,9 +52,14 @@ struct Layout {
 }
 
 impl Heads {
+    pub fn of(spec: &Attention, kv_bits: usize) -> Self {
+        let Attention { key_dim, value_dim, latent, .. } = *spec;
+        Self { key_dim, value_dim, latent, group: spec.heads / spec.kv_heads, kv_bits, features: Features::of(spec) }
+    }
+
     pub fn module(&self, file: &'static str) -> Module {
         let module = Module::new(file).with("KEY_DIM", self.key_dim).with("VALUE_DIM", self.value_dim);
-        module.with("LATENT", self.latent.into()).with("KV_BITS", self.kv_bits)
+        self.features.define(module.with("LATENT", self.latent.into()).with("KV_BITS", self.kv_bits))
     }
 
     pub fn has_usual_width(&self) -> bool {
@@ -93,6 +100,14 @@ impl Heads {
             64 => tiled,
             fewer => Tiled { module: tiled.module.with("FEWER_QUERIES", fewer), ..tiled },
         })
+    }
+
+    /// The kernel for tokens that each see their own selection, or None if these heads do not suit tensor cores.
+    pub fn sparse(&self, limits: Limits) -> Option<Tiled> {
+        // It declares the warps' results.
+        let fits = |&layout: &Layout| self.bytes(layout) + 512 <= limits.shared_bytes;
+        let layout = self.roomy(16, 0, limits).or_else(|| self.tight(16, limits).find(fits))?;
+        Some(self.tiled("attention_sparse.cu", layout, 0))
     }
 
     /// The fastest layout, if it fits with a margin.
@@ -171,7 +186,7 @@ mod tests {
     const H200: Limits = Limits { shared_bytes: 232_448, is_hopper: true };
 
     fn plain(dim: usize) -> Heads {
-        Heads { key_dim: dim, value_dim: dim, latent: false, group: 16, kv_bits: 0 }
+        Heads { key_dim: dim, value_dim: dim, latent: false, group: 16, kv_bits: 0, features: Features::default() }
     }
 
     fn latent(rank: usize) -> Heads {
@@ -199,6 +214,7 @@ mod tests {
                     let heads = Heads { group, kv_bits, ..heads };
                     let fits = |tiled: &Tiled| tiled.shared_bytes <= limits.shared_bytes;
                     assert!(kernels(heads, limits).iter().all(fits), "{heads:?} within {limits:?}");
+                    assert!(heads.sparse(limits).as_ref().is_some_and(fits), "{heads:?} within {limits:?}");
                 }
             }
         }
