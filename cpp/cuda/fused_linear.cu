@@ -69,11 +69,6 @@ INLINE void load_octets(uint4 (&octets)[THREAD_OCTETS], const Real* vector) {
   }
 }
 
-INLINE u32 weigh(u32 x, u32 weights, float& squares) {
-  squares += first_of(x) * first_of(x) + second_of(x) * second_of(x);
-  return pair_fma(x, weights, 0);
-}
-
 // With EXPERTS, block row y multiplies token y / top_k by matrix experts[y] of the stack, into output row y.
 extern "C" __global__ __launch_bounds__(THREADS, 1) void
 fused_linear(Matrix matrix, Rows x, int tokens, const Real* norm, float eps, Epilogue epilogue, const u32* experts,
@@ -123,8 +118,7 @@ fused_linear(Matrix matrix, Rows x, int tokens, const Real* norm, float eps, Epi
     load_octets(octets, x[token]);
     float squares = 0;
     UNROLL for (int i = 0; i < THREAD_OCTETS; i++) {
-      uint4 v = octets[i], w = norm_weights[i];
-      if (NORMED) v = {weigh(v.x, w.x, squares), weigh(v.y, w.y, squares), weigh(v.z, w.z, squares), weigh(v.w, w.w, squares)};
+      uint4 v = NORMED ? weigh(octets[i], norm_weights[i], squares) : octets[i];
       int octet = i * THREADS + threadIdx.x;
       if (octet < OCTETS) inputs[token * INPUT_PITCH + staged_position(octet)] = arrange(v);
     }

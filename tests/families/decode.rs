@@ -17,11 +17,11 @@ use crate::{
 const PROMPT_LENGTHS: [usize; 3] = [2, 50, 130];
 const STEPS: usize = 24;
 /// In log-probability, against transformers in f32.
-const MAX_ERROR: f32 = 0.6;
+pub const MAX_ERROR: f32 = 0.6;
 const MAX_MEDIAN_ERROR: f32 = 0.12;
 
 /// Counts the forward passes that run model code, which a replayed step does not.
-struct Counted(Box<dyn LanguageModel>, Rc<Cell<usize>>);
+pub struct Counted(pub Box<dyn LanguageModel>, pub Rc<Cell<usize>>);
 
 impl LanguageModel for Counted {
     fn spec(&self) -> &ModelSpec {

@@ -1,21 +1,28 @@
 //! LoRA adapters, against PEFT and mlx-lm.
 
 use std::{
+    cell::Cell,
     fs,
     path::{Path, PathBuf},
+    rc::Rc,
     sync::Arc,
 };
 
 use serde_json::{Value, json};
 use tailrace_engine::{Config, DiskCache};
+use tailrace_mlx::{Dtype, device::Device};
 use tailrace_models::{Adapter, Checkpoint, LoadOptions};
 use tailrace_runner::{MemoryPlan, ModelRunner, Settings};
-use tailrace_types::{AdapterId, Prompt, Request};
+use tailrace_types::{AdapterId, Input, Plan, Prompt, Request};
 use tempfile::TempDir;
 
-use crate::harness::{
-    Reference, Running, TOLERANCE, assert_close, assert_top, chunked, config, fixture, fixtures_folder, portable,
-    read_json, request, settings,
+use crate::{
+    decode::{Counted, MAX_ERROR},
+    harness::{
+        Fixture, Reference, Running, TOLERANCE, assert_close, assert_top, chunked, config, fixture, fixtures_folder,
+        portable, read_json, request, settings,
+    },
+    plans::{chunk, force, logprobs, prefill},
 };
 
 /// All of them are for the fixture `llama`.
@@ -94,6 +101,33 @@ fn adapters_and_the_base_model_share_a_batch() {
             let chosen: Vec<f32> = (0..6).map(|index| reply.top(index)[0].1).collect();
             assert_close(&chosen, &reread[prompt.tokens.len() - 1..], TOLERANCE, &what);
         }
+    }
+}
+
+#[test]
+fn adapters_decode_in_bf16_and_in_the_graphs_that_were_captured_while_loading() {
+    const LENGTHS: [usize; 3] = [2, 20, 40];
+    const STEPS: usize = 6;
+    for names in [&["llama-dora", "llama"][..], &["mlx-llama"], &["qwen3_moe"]] {
+        let name = names[0];
+        let fixture = Fixture { name: name.into(), folder: base_of(name), reference: reference(name) };
+        let runner = ModelRunner::load(&checkpoint(names), &Settings { dtype: Some(Dtype::Bf16), ..settings() });
+        let forward_passes = Rc::<Cell<usize>>::default();
+        let mut runner = runner.unwrap().wrap_model(|model| Box::new(Counted(model, forward_passes.clone())));
+        let adapted = Arc::new(Prompt { adapter: id(name), ..Prompt::default() });
+        let mut plan = prefill(&runner, &fixture, &LENGTHS);
+        for step in 0..=STEPS {
+            // The sequence between them is the base model's.
+            for index in [0, 2] {
+                plan.chunks[index].prompt = adapted.clone();
+            }
+            let got = logprobs(&force(&mut runner, &fixture, &plan));
+            let expected = [0, 2].map(|index| fixture.reference.logprobs[LENGTHS[index] + step - 1]);
+            assert_close(&[got[0], got[2]], &expected, MAX_ERROR, name);
+            let decode = |(index, length)| chunk(&runner, index, length + step, Input::LastSampled, Vec::new());
+            plan = Plan { actions: Vec::new(), chunks: LENGTHS.into_iter().enumerate().map(decode).collect() };
+        }
+        assert_eq!(forward_passes.get(), if Device::best() == Device::Cuda { 1 } else { 1 + STEPS }, "{name}");
     }
 }
 

@@ -4,6 +4,7 @@ use std::rc::Rc;
 
 use anyhow::{Result, ensure};
 use tailrace_ops::{Matrix, Ops};
+use tailrace_types::AdapterId;
 
 use crate::{
     Checkpoint, ExpertOffload, Export, Footprint, LanguageModel, LoadOptions, VisionTower, families, is_encoder_family,
@@ -16,6 +17,7 @@ pub struct LoadedModel {
     pub footprint: Footprint,
     /// Present when experts are offloaded.
     pub offload: Option<Rc<ExpertOffload>>,
+    pub adapters: Vec<AdapterId>,
 }
 
 /// Checks every name and shape and adds up the sizes, from the headers alone. The model that it returns has the right
@@ -72,7 +74,8 @@ fn build(loader: Loader<'_>) -> Result<LoadedModel> {
         tailrace_mlx::catch(|| families::build(&loader.checkpoint.config, &Weights::root(&loader)))??;
     loader.check_adapters(tower.is_some())?;
     let offload = loader.offload.clone();
+    let adapters = loader.checkpoint.adapters.iter().map(|adapter| adapter.id()).collect();
     let footprint = loader.finish();
     let is_offloaded = expert_slots.is_some_and(|slots| slots < footprint.experts);
-    Ok(LoadedModel { model: Box::new(decoder), tower, footprint, offload: is_offloaded.then_some(offload) })
+    Ok(LoadedModel { model: Box::new(decoder), tower, footprint, offload: is_offloaded.then_some(offload), adapters })
 }

@@ -47,4 +47,8 @@ impl<'a> Batch<'a> {
     pub fn token_count(&self) -> usize {
         self.positions.len()
     }
+
+    pub fn has_adapters(&self) -> bool {
+        self.sequences.iter().any(|sequence| sequence.adapter.is_some())
+    }
 }

@@ -7,8 +7,8 @@ use tailrace_mlx::{Array, Dtype};
 
 use crate::{
     AroundNorm, Attention, Batch, CachelessAttention, Conv, Experts, Extension, Form, Fused, GatedDelta, HiddenStates,
-    Linear, Lora, Matrix, Norm, Ops, Pointwise, Projections, Router, Routing, SamplingParams, SelectiveScan, Ssm,
-    Token, Waves, uncommitted::RecurrentOp,
+    Linear, Matrix, Norm, Ops, Pointwise, Projections, Router, Routing, SamplingParams, SelectiveScan, Ssm, Token,
+    Waves, uncommitted::RecurrentOp,
 };
 
 impl Ops {
@@ -72,8 +72,7 @@ impl Ops {
         }
         assert!(linear.bias.as_ref().is_none_or(|bias| bias.size() == linear.outputs()), "linear: wrong bias");
         assert!(!fused.gated || fused.activation.is_some() && linear.outputs().is_multiple_of(2), "linear: no gate");
-        self.require((!linear.lora.is_empty()).then_some(Extension::Lora));
-        Lora::used(&linear.lora, x).iter().for_each(|(lora, _)| lora.check([1, linear.outputs(), linear.inputs()]));
+        linear.lora.check(x, [1, linear.outputs(), linear.inputs()]);
         if let Some(norm) = fused.norm {
             assert!(norm.span == x.width() && norm.weight.size() == norm.span, "linear: {norm:?} does not fit {x:?}");
         }
@@ -264,7 +263,6 @@ impl Ops {
         }
         let waves =
             &mut waves.inspect(|wave| assert_eq!(wave.shape(), weights.shape(), "experts: each needs a weight"));
-        self.require(experts.extensions());
         assert!(
             [down.columns(), 2 * down.columns()].contains(&gate_up.outputs()),
             "experts: the projections do not meet"
@@ -274,11 +272,8 @@ impl Ops {
             assert_eq!(bias.arrays()[0].dtype(), self.dtype(), "experts: a bias is not in the model's precision");
         }
         assert!(gate_up.parts.iter().all(|part| part.count() == down.count()), "experts: the stacks differ");
-        for (all, [outputs, inputs]) in
-            experts.lora.iter().zip([[gate_up.outputs(), x.width()], [down.rows(), down.columns()]])
-        {
-            Lora::used(all, x).iter().for_each(|(lora, _)| lora.check([down.count(), outputs, inputs]));
-        }
+        experts.lora[0].check(x, [down.count(), gate_up.outputs(), x.width()]);
+        experts.lora[1].check(x, [down.count(), down.rows(), down.columns()]);
         let mut output =
             self.trace.timed_op("experts", || self.backend.experts(x, weights, waves, experts, scale, residual));
         output.adapters.clone_from(&x.adapters);

@@ -2,7 +2,7 @@
 
 use tailrace_mlx::Array;
 
-use crate::{Activation, Extension, Linear, Lora, Matrix};
+use crate::{Activation, Linear, LoraSet, Matrix};
 
 /// Chooses the `top_k` experts with the highest score plus bias, and weighs them by score alone.
 #[derive(Debug, Clone)]
@@ -68,15 +68,11 @@ pub struct Experts {
     pub biases: Option<[Matrix; 2]>,
     pub activation: Activation,
     /// The adapters of `gate_up`, then those of `down`. Their arrays are stacks, and they have no scale or bias.
-    pub lora: [Vec<Lora>; 2],
+    pub lora: [LoraSet; 2],
 }
 
 impl Experts {
     pub fn is_gated(&self) -> bool {
         self.gate_up.outputs() > self.down.columns()
-    }
-
-    pub fn extensions(&self) -> impl Iterator<Item = Extension> {
-        self.lora.iter().any(|lora| !lora.is_empty()).then_some(Extension::Lora).into_iter()
     }
 }

@@ -4,8 +4,6 @@
 /// portable form, and [`crate::Ops`] refuses the call, so no kernel ever ignores a parameter.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Extension {
-    /// [`crate::Linear::lora`].
-    Lora,
     /// The op `attend_cacheless`.
     CachelessAttention,
 }

@@ -36,7 +36,7 @@ pub use cuda::driver::{NoGpu, gpu_is_integrated};
 pub use experts::{Experts, Groups, Router, Routing, Scoring, Waves};
 pub use extension::Extension;
 pub use hidden_states::HiddenStates;
-pub use lora::{Lora, LoraSpan};
+pub use lora::{Lora, LoraSet, LoraSpan};
 pub use mixers::{
     Attention, CachelessAttention, Conv, GatedDelta, ImageMask, Projections, QueryScaling, Rope, SelectiveScan, Ssm,
 };

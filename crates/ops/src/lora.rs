@@ -1,6 +1,9 @@
 //! LoRA adapters: their weights in a [`crate::Linear`], and which rows of a step use which.
 
-use std::ops::Range;
+use std::{
+    cell::OnceCell,
+    ops::{Deref, Range},
+};
 
 use tailrace_mlx::Array;
 use tailrace_types::AdapterId;
@@ -30,9 +33,24 @@ pub struct LoraSpan {
     pub up: Option<Array>,
 }
 
-/// The ascending rows that use each adapter. The other rows use the base model.
+/// All the adapters of one matmul.
+#[derive(Debug, Clone, Default)]
+pub struct LoraSet {
+    all: Vec<Lora>,
+    /// Where CUDA's kernels find their weights. It is made once, rather than in every step.
+    pub(crate) on_device: OnceCell<[Array; 2]>,
+}
+
+/// Which adapter each row of some hidden states uses.
 #[derive(Debug)]
-pub(crate) struct AdapterRows(Vec<(AdapterId, Vec<usize>)>);
+pub(crate) struct AdapterRows {
+    /// The ascending rows that use each adapter. The other rows use the base model.
+    pub groups: Vec<(AdapterId, Vec<usize>)>,
+    /// Whether any row has left its place in the batch.
+    pub is_selection: bool,
+    /// The same, for CUDA's kernels.
+    pub on_device: OnceCell<Array>,
+}
 
 impl AdapterRows {
     pub fn of(sequences: &[BatchSequence]) -> Self {
@@ -43,29 +61,61 @@ impl AdapterRows {
                 None => groups.push((adapter, rows.collect())),
             }
         }
-        Self(groups)
+        Self { groups, is_selection: false, on_device: OnceCell::new() }
     }
 
     /// After `select_rows`.
     pub fn select(&self, rows: &[usize]) -> Self {
         let among = |own: &[usize]| (0..rows.len()).filter(|&at| own.binary_search(&rows[at]).is_ok()).collect();
-        Self(self.0.iter().map(|(adapter, own)| (*adapter, among(own))).collect())
+        Self {
+            groups: self.groups.iter().map(|(adapter, own)| (*adapter, among(own))).collect(),
+            is_selection: self.is_selection || !rows.iter().copied().eq(0..rows.len()),
+            on_device: OnceCell::new(),
+        }
+    }
+}
+
+impl From<Vec<Lora>> for LoraSet {
+    fn from(all: Vec<Lora>) -> Self {
+        Self { all, on_device: OnceCell::new() }
+    }
+}
+
+impl Deref for LoraSet {
+    type Target = [Lora];
+
+    fn deref(&self) -> &[Lora] {
+        &self.all
+    }
+}
+
+impl LoraSet {
+    /// Those that some rows of `x` use, with those rows.
+    pub(crate) fn used<'a>(&'a self, x: &'a HiddenStates) -> Vec<(&'a Lora, &'a [usize])> {
+        if self.is_empty() {
+            return Vec::new();
+        }
+        let rows = x.adapters.as_ref().expect("a matmul has adapters, but its input's rows belong to no batch");
+        let used = rows.groups.iter().filter(|(_, rows)| !rows.is_empty());
+        used.filter_map(|(adapter, rows)| Some((self.iter().find(|it| it.adapter == *adapter)?, &rows[..]))).collect()
+    }
+
+    /// Checks them all if `x` uses any adapter, since a CUDA graph may then be replayed for any other.
+    pub(crate) fn check(&self, x: &HiddenStates, shape: [usize; 3]) {
+        if x.adapters.as_ref().is_some_and(|rows| !rows.groups.is_empty()) {
+            self.iter().for_each(|lora| lora.check(shape));
+        }
     }
 }
 
 impl Lora {
-    /// Those of a matmul's adapters that some rows of `x` use, with those rows.
-    pub(crate) fn used<'a>(all: &'a [Self], x: &'a HiddenStates) -> Vec<(&'a Self, &'a [usize])> {
-        if all.is_empty() {
-            return Vec::new();
-        }
-        let groups = x.adapters.as_ref().expect("a matmul has adapters, but its input's rows belong to no batch");
-        let used = groups.0.iter().filter(|(_, rows)| !rows.is_empty());
-        used.filter_map(|(adapter, rows)| Some((all.iter().find(|it| it.adapter == *adapter)?, &rows[..]))).collect()
+    pub(crate) fn arrays(&self) -> impl Iterator<Item = &Array> {
+        let ups = self.spans.iter().flat_map(|span| &span.up);
+        self.down.arrays().into_iter().chain(ups).chain(&self.scale).chain(&self.bias)
     }
 
     /// Against a stack of `count` matrices.
-    pub(crate) fn check(&self, [count, outputs, inputs]: [usize; 3]) {
+    fn check(&self, [count, outputs, inputs]: [usize; 3]) {
         let fits = |span: &LoraSpan| {
             span.up.as_ref().is_none_or(|up| {
                 let ranks = up.dim(-2);

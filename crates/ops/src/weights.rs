@@ -8,7 +8,7 @@ use std::cell::{Cell, OnceCell};
 
 use tailrace_mlx::{Array, Quantized};
 
-use crate::{BlockScaled, HiddenStates, Lora};
+use crate::{BlockScaled, HiddenStates, LoraSet};
 
 /// `[rows, columns]` with one row for each output, or a stack `[count, rows, columns]` of those.
 #[derive(Debug, Clone)]
@@ -90,12 +90,12 @@ pub struct Linear {
     /// Over the outputs of all the parts.
     pub bias: Option<Array>,
     /// The adapters that change it, for the rows of its input that use them.
-    pub lora: Vec<Lora>,
+    pub lora: LoraSet,
 }
 
 impl Linear {
     pub fn new(parts: Vec<Matrix>, bias: Option<Array>) -> Self {
-        Self { parts, bias, lora: Vec::new() }
+        Self { parts, bias, lora: LoraSet::default() }
     }
 
     pub fn inputs(&self) -> usize {

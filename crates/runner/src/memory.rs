@@ -128,7 +128,9 @@ impl MemoryPlan {
             ),
             Device::Metal => (METAL_WORKSPACE_BYTES, activations + logits),
             Device::Cuda => {
-                let graph_layers = ops.graph_batch_sizes(max_sequences).len() * spec.layers.len();
+                // Batches with adapters have graphs of their own, with twice the kernels.
+                let graphs = if dry_model.adapters.is_empty() { 1 } else { 3 };
+                let graph_layers = graphs * ops.graph_batch_sizes(max_sequences).len() * spec.layers.len();
                 // The decode graphs keep logits of their own, and sampling works on two more copies.
                 let kept = CUDA_WORKSPACE_BYTES + activations + 3 * logits;
                 (CUDA_CONTEXT_BYTES + graph_layers * CUDA_GRAPH_LAYER_BYTES, kept)

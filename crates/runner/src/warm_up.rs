@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use tailrace_engine::{Runner, SampleRow, StepError, give_way};
 use tailrace_mlx::device::Device;
-use tailrace_types::{Action, BlockTables, Chunk, Input, Plan, Sampling};
+use tailrace_types::{Action, BlockTables, Chunk, Input, Plan, Prompt, Sampling};
 
 use crate::{ModelRunner, Settings, SingleSequence};
 
@@ -15,7 +15,11 @@ pub(crate) fn warm_up(runner: &mut ModelRunner, settings: &Settings) -> Result<(
         let mut sequence = SingleSequence::new(runner);
         return sequence.step(&[0, 0]).and_then(|_| sequence.draft());
     }
-    capture_graphs(runner)?;
+    // Any adapter stands for them all.
+    let adapter = runner.loaded().adapters.first().copied();
+    for adapter in [None].into_iter().chain(adapter.map(Some)) {
+        capture_graphs(runner, &Arc::new(Prompt { adapter, ..Prompt::default() }))?;
+    }
     let longest = runner.plan().longest_sequence().min(settings.prefill_chunk_size);
     for length in [longest, 300, 100, 48, 24, 12, 4].into_iter().filter(|&length| length <= longest) {
         SingleSequence::new(runner).step(&vec![0; length])?;
@@ -39,7 +43,7 @@ pub(crate) fn warm_up(runner: &mut ModelRunner, settings: &Settings) -> Result<(
 }
 
 /// Decodes a first token for each size of batch that has a CUDA graph. What the tokens are does not matter.
-fn capture_graphs(runner: &mut ModelRunner) -> Result<(), StepError> {
+fn capture_graphs(runner: &mut ModelRunner, prompt: &Arc<Prompt>) -> Result<(), StepError> {
     // Steps that load experts are never captured.
     if runner.loaded().offload.is_some() {
         return Ok(());
@@ -51,7 +55,7 @@ fn capture_graphs(runner: &mut ModelRunner) -> Result<(), StepError> {
             sequence: index.into(),
             tables: BlockTables { full: Arc::new(vec![index]), sliding: Arc::new(vec![index]) },
             recurrent: has_slots.then_some(index),
-            prompt: Arc::default(),
+            prompt: prompt.clone(),
             start: 0,
             trimmed: 0..0,
             is_short: false,

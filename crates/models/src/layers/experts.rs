@@ -57,7 +57,6 @@ impl RoutedExperts {
         let is_gated = gate_up.outputs() > down.columns();
         let lora = weights.expert_lora(&ExpertShape { count, width: down.rows(), inner: down.columns(), is_gated })?;
         let stack = Experts { gate_up, down, biases, activation, lora };
-        loader.require(stack.extensions());
         Ok(Self {
             stack,
             cache: (slots < count).then(|| ExpertCache::new(layouts, count, slots, loader.offload.clone())),

@@ -15,7 +15,7 @@ use views::{Input, optional_inputs, optional_rows};
 
 use crate::{
     AroundNorm, Attention, Batch, CachelessAttention, Conv, Download, Experts, Extension, Fused, GatedDelta,
-    HiddenStates, Indexer, Linear, Lora, Matrix, NO_TOKEN, Norm, Pointwise, Projections, Rope, Router, Routing,
+    HiddenStates, Indexer, Linear, Matrix, NO_TOKEN, Norm, Pointwise, Projections, Rope, Router, Routing,
     SamplingParams, SelectiveScan, Ssm, Storage, Streams, Token, Waves, backend::Backend, gumbel, store::Store,
 };
 
@@ -180,7 +180,7 @@ impl Backend for Cpu {
             gate,
             residual,
         };
-        let adapters = lora::views(&Lora::used(&linear.lora, x));
+        let adapters = lora::views(&linear.lora.used(x));
         // SAFETY: the kernel writes every element, and reads only what it has written.
         unsafe {
             output(x.count(), fused.output_width(linear), |out| self.kernels.linear_with_lora(&spec, &adapters, out))
@@ -389,7 +389,7 @@ impl Backend for Cpu {
         let residual = residual.cloned().unwrap_or_else(zeros);
         let [input, residual] = [x, &residual].map(Input::new);
         let weights = weights.evaluated();
-        let adapters = experts.lora.each_ref().map(|all| lora::views(&Lora::used(all, x)));
+        let adapters = experts.lora.each_ref().map(|all| lora::views(&all.used(x)));
         // SAFETY: `ExpertResults` reads only the rows that a wave has written, and the mix writes all of `out`.
         unsafe {
             output(x.count(), experts.down.rows(), |out| {

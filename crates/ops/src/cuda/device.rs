@@ -17,6 +17,7 @@ use super::{
     kernels::{Kernels, Module},
     launch::Launch,
     layout::Epilogue,
+    lora::AdapterSlots,
     memory::Allocator,
     pinned::PinnedBuffers,
     step::CapturedStep,
@@ -33,8 +34,9 @@ pub(crate) struct Cuda {
     pub(super) block_tables: RefCell<DeviceTables>,
     /// While a step is recorded for a graph, its work goes here rather than to the stream.
     pub(super) recording: RefCell<Option<Recording>>,
-    /// By batch size.
-    pub(super) captured_steps: RefCell<BTreeMap<usize, CapturedStep>>,
+    /// By whether the batch has adapters, and by its size.
+    pub(super) captured_steps: RefCell<BTreeMap<(bool, usize), CapturedStep>>,
+    pub(super) adapter_slots: AdapterSlots,
     pub(super) kernels: Kernels,
     /// The matrix formats whose kernels have been sent to the compiler.
     pub(super) formats: RefCell<HashSet<Module>>,
@@ -72,6 +74,7 @@ impl Cuda {
             block_tables: RefCell::default(),
             recording: RefCell::default(),
             captured_steps: RefCell::default(),
+            adapter_slots: AdapterSlots::default(),
             kernels: Kernels::new(gpu, dtype),
             formats: RefCell::default(),
             fallbacks: Cell::new(0),

@@ -10,6 +10,7 @@ use super::{
     fused::Inputs,
     hopper_matmul::{self, Grouping},
     layout::{Epilogue, Rows},
+    lora::{self, Assignments},
     matmul::{Operands, by_part},
     memory::{address, optional_address},
 };
@@ -110,9 +111,23 @@ impl Cuda {
         let store = Fused { f32_output: true, ..Fused::default() };
         let store = Epilogue::of(&store, 0, outputs).with_expert_biases(down_biases, indices);
 
-        let [up_method, down_method] = self.methods(x, &inner, indices, experts);
-        self.project(&up_method, x, indices.dim(1), gate_up, activate, &inner);
-        self.project(&down_method, &inner, 1, &Linear::new(vec![down.clone()], None), store, outputs);
+        let methods = self.methods(x, &inner, indices, experts);
+        let adapters = experts.lora.each_ref().map(|set| self.adapters(set, x));
+        let is_grouped = !matches!(methods[0], Method::Fused(_)) && adapters.iter().any(Option::is_some);
+        let grouping = is_grouped.then(|| self.group(indices, down.count(), lora::TILE_SIZE));
+        let assignments = Assignments { experts: indices, grouping: grouping.as_ref() };
+        let project = |index: usize, x, top_k, stacks: &Linear, epilogue, out| {
+            let matmul = |epilogue, out: &HiddenStates| self.project(&methods[index], x, top_k, stacks, epilogue, out);
+            match &adapters[index] {
+                Some(adapters) => {
+                    let shrunk = self.lora_shrink(adapters, x, None, Some(assignments));
+                    self.finish_adapted_projection(&shrunk, stacks.outputs(), matmul, epilogue, out);
+                }
+                None => matmul(epilogue, out),
+            }
+        };
+        project(0, x, indices.dim(1), gate_up, activate, &inner);
+        project(1, &inner, 1, &Linear::new(vec![down.clone()], None), store, outputs);
     }
 
     /// For `gate_up`, which reads `x`, and for `down`, which reads `inner`.

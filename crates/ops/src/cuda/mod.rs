@@ -22,6 +22,7 @@ mod launch;
 mod layout;
 mod libraries;
 mod linear;
+mod lora;
 mod matmul;
 mod memory;
 mod pinned;
@@ -104,7 +105,10 @@ impl Backend for Cuda {
     }
 
     fn linear(&self, x: &HiddenStates, linear: &Linear, fused: Fused<'_>) -> HiddenStates {
-        self.run_linear(x, linear, fused)
+        match self.adapters(&linear.lora, x) {
+            Some(adapters) => self.run_adapted_linear(x, linear, &adapters, fused),
+            None => self.run_linear(x, linear, fused),
+        }
     }
 
     fn pointwise(&self, x: &HiddenStates, function: Pointwise<'_>) -> HiddenStates {

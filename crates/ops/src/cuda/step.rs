@@ -60,8 +60,11 @@ impl Cuda {
         let cache = batch.cache.arrays().first().map(|array| address(array));
         let mut steps = self.captured_steps.borrow_mut();
         steps.retain(|_, step| step.first_cache_array.as_ref().map(address) == cache);
-        let captured_size = steps.range(size..=bucket(size)).next().map_or(size, |(&size, _)| size);
-        let step = steps.entry(captured_size).or_insert_with(|| self.capture(batch, forward));
+        let has_adapters = batch.has_adapters();
+        let fitting = (has_adapters, size)..=(has_adapters, bucket(size));
+        let captured_size = steps.range(fitting).next().map_or(size, |(key, _)| key.1);
+        let step = steps.entry((has_adapters, captured_size)).or_insert_with(|| self.capture(batch, forward));
+        self.write_replayed_adapters(batch);
         self.write(&step.table, 0, &describe(batch, &block_tables, captured_size - size));
         let graph = self.choose_graph(step, batch);
         // SAFETY: `Ops::step` has checked the batch against the KV cache that the graph was captured with, and the table

@@ -65,7 +65,9 @@ impl Cuda {
     }
 
     pub(super) fn own_tokens(&self, x: &HiddenStates) -> HiddenStates {
-        with_backing(x, self.own(x.backing().0))
+        let mut owned = with_backing(x, self.own(x.backing().0));
+        owned.adapters.clone_from(&x.adapters);
+        owned
     }
 
     pub(super) fn start_download(&self, arrays: &[Array]) -> Box<dyn Download> {

@@ -8,7 +8,7 @@ use super::{
     block_scaled, lora,
     quantized::{dequantize, multiply},
 };
-use crate::{AroundNorm, Batch, Fused, HiddenStates, Linear, Lora, Matrix, Norm, Pointwise, Storage, Token};
+use crate::{AroundNorm, Batch, Fused, HiddenStates, Linear, Matrix, Norm, Pointwise, Storage, Token};
 
 pub fn embed(table: &Matrix, batch: &Batch<'_>) -> Array {
     let mut ids = indices(batch.tokens.iter().map(|token| if let Token::Id(id) = token { *id as usize } else { 0 }));
@@ -51,7 +51,7 @@ pub fn normalize(x: &Array, norm: &Norm) -> Array {
 }
 
 pub fn linear(x: &HiddenStates, linear: &Linear, fused: Fused<'_>) -> Array {
-    let adapters = Lora::used(&linear.lora, x);
+    let adapters = linear.lora.used(x);
     let x = fused.norm.map_or(x.to_array(), |norm| normalize(&x.to_array(), norm));
     let mut y = Array::concatenate(&linear.parts.iter().map(|part| matmul(&x, part)).collect::<Vec<_>>(), -1);
     if let Some(bias) = &linear.bias {

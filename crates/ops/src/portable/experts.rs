@@ -10,7 +10,7 @@ use super::{
     lora::adapt_gathered,
     quantized::{dequantize, multiply},
 };
-use crate::{Experts, Groups, HiddenStates, Lora, Matrix, Router, Routing, Scoring, Storage, Waves};
+use crate::{Experts, Groups, HiddenStates, Matrix, Router, Routing, Scoring, Storage, Waves};
 
 /// From this many assignments on, sorting them by expert is worth its extra nodes: each expert is then read once.
 const SORT_FROM: usize = 64;
@@ -87,7 +87,7 @@ pub fn mix(x: &HiddenStates, weights: &Array, waves: Waves<'_>, experts: &Expert
 fn each_assignment(x: &HiddenStates, assignments: &Array, experts: &Experts) -> Array {
     let count = x.count();
     let top_k = assignments.dim(1);
-    let adapters = experts.lora.each_ref().map(|all| Lora::used(all, x));
+    let adapters = experts.lora.each_ref().map(|all| all.used(x));
     let mlp = |x: &Array, assignments: &Array, tokens: &dyn Fn() -> Array, sorted| {
         let adapted = |x: &Array, y: Array, index: usize| match &adapters[index][..] {
             [] => y,

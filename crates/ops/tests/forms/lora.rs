@@ -1,53 +1,181 @@
-//! Adapters inside `linear`, on the CPU against the portable form.
+//! Adapters inside `linear` and `experts`, against the portable form.
+
+use std::{cell::Cell, ops::Range};
 
 use tailrace_mlx::Dtype;
-use tailrace_ops::{Activation, Batch, Fused, Linear, Lora, LoraSpan};
+use tailrace_ops::{
+    Activation, Batch, Experts, Fused, HiddenStates, KvCache, Linear, Lora, LoraSet, LoraSpan, Routing, Token,
+};
 use tailrace_types::AdapterId;
 
-use crate::harness::{Maker, compare_on_cpu, no_cache, read, sequences};
+use crate::harness::{DTYPES, Format, Maker, compare, no_cache, read, sequences};
 
-const INPUTS: usize = 128;
-const OUTPUTS: usize = 2200;
+/// Each sequence's tokens and adapter. Zero is the base model, and no matmul has the adapter 9.
+type Mix<'a> = &'a [(usize, u8)];
 
-/// Its spans end inside vectors and blocks, one is longer than a task, and one has no weights.
-fn adapter(make: &Maker, id: u8, rank: usize, is_dora: bool) -> Lora {
-    let up = |outputs: usize| Some(make.array(&[rank, outputs], 0.0, 0.3, make.ops.dtype()));
-    let spans = [(0..37, 0, up(37)), (37..100, 0, None), (100..OUTPUTS, rank, up(OUTPUTS - 100))];
+const DECODES: Mix = &[(1, 2), (1, 1), (1, 0), (1, 9)];
+const CHUNKS: Mix = &[(2, 2), (19, 1), (1, 0), (3, 9), (18, 2)];
+
+fn batch<'a>(cache: &'a mut KvCache, mix: Mix) -> Batch<'a> {
+    let mut batch = Batch::new(cache);
+    batch.sequences = sequences(&mix.iter().map(|&(tokens, _)| (0, tokens)).collect::<Vec<_>>());
+    for (sequence, &(_, id)) in batch.sequences.iter_mut().zip(mix) {
+        sequence.adapter = (id > 0).then_some(AdapterId([id; 32]));
+        batch.positions.resize(sequence.rows.end, [0; 3]);
+    }
+    batch
+}
+
+fn tokens(make: &Maker, mix: Mix, width: usize) -> HiddenStates {
+    let mut cache = no_cache(&make.ops);
+    let batch = batch(&mut cache, mix);
+    make.tokens(batch.token_count(), width).of_batch(&batch)
+}
+
+/// For a matrix or a stack of this shape. Its spans end inside vectors and blocks, and one has no weights.
+fn adapter(make: &Maker, id: u8, rank: usize, shape: &[usize]) -> Lora {
+    let (stack, &[outputs, inputs]) = shape.split_last_chunk().unwrap();
+    let span = |outputs: Range<usize>, first_rank| {
+        let up = make.array(&[stack, &[rank, outputs.len()]].concat(), 0.0, (rank as f32).powf(-0.5), make.ops.dtype());
+        LoraSpan { outputs, first_rank, up: Some(up) }
+    };
     Lora {
         adapter: AdapterId([id; 32]),
-        down: make.matrix(&[2 * rank, INPUTS], None),
-        spans: spans.map(|(outputs, first_rank, up)| LoraSpan { outputs, first_rank, up }).into(),
-        scale: is_dora.then(|| make.vector(OUTPUTS, 1.0)),
-        bias: is_dora.then(|| make.vector(OUTPUTS, 0.0)),
+        down: make.matrix(&[stack, &[2 * rank, inputs]].concat(), None),
+        spans: vec![span(0..37, 0), LoraSpan { outputs: 37..50, first_rank: 0, up: None }, span(50..outputs, rank)],
+        scale: None,
+        bias: None,
     }
+}
+
+/// Its second adapter is DoRA's kind.
+fn linear(make: &Maker, [outputs, inputs]: [usize; 2], formats: &[Format], rank: usize) -> Linear {
+    let parts = formats.iter().map(|&format| make.matrix(&[outputs / formats.len(), inputs], format)).collect();
+    let [scale, bias] = [1.0, 0.0].map(|center| Some(make.vector(outputs, center)));
+    let dora = Lora { scale, bias, ..adapter(make, 2, 1, &[outputs, inputs]) };
+    let lora = vec![adapter(make, 1, rank, &[outputs, inputs]), dora].into();
+    Linear { lora, ..Linear::new(parts, Some(make.vector(outputs, 0.0))) }
+}
+
+/// With each of the things that `linear` fuses.
+fn outputs(make: &Maker, x: &HiddenStates, linear: &Linear) -> Vec<Vec<f32>> {
+    let [rms_norm, layer_norm] = [false, true].map(|centered| make.norm(centered, x.width(), x.width()));
+    let gate = make.logits(x.count(), 1, 2.0);
+    let residual = make.tokens(x.count(), linear.outputs());
+    let plain = Fused::default();
+    let swiglu = Fused { norm: Some(&rms_norm), activation: Some(Activation::Silu), gated: true, ..plain };
+    let added = Fused { scale: 0.7, gate: Some(&gate), residual: Some(&residual), ..plain };
+    let logits = Fused { norm: Some(&layer_norm), f32_output: true, ..plain };
+    [swiglu, added, logits].map(|fused| read(&make.ops.linear(x, linear, fused))).into()
 }
 
 #[test]
 fn adapters_come_before_the_activation_in_any_format_and_batch() {
-    let batches: [&[(usize, usize)]; 2] = [&[(0, 1); 4], &[(0, 2), (0, 19), (0, 1), (0, 3), (0, 18)]];
-    compare_on_cpu(&[Dtype::F32, Dtype::Bf16], |comparison| {
-        for formats in [[None; 2], [Some((4, 64)); 2], [Some((8, 32)), None]] {
-            for lengths in batches {
-                comparison.case(format!("{formats:?} over {lengths:?}"), |make| {
-                    let parts = formats.map(|format| make.matrix(&[OUTPUTS / 2, INPUTS], format)).into();
-                    let lora = vec![adapter(make, 1, 6, false), adapter(make, 2, 1, true)];
-                    let linear = Linear { lora, ..Linear::new(parts, Some(make.vector(OUTPUTS, 0.0))) };
-                    let mut cache = no_cache(&make.ops);
-                    let mut batch = Batch::new(&mut cache);
-                    batch.sequences = sequences(lengths);
-                    // The third adapter does not change this matmul.
-                    for (sequence, id) in batch.sequences.iter_mut().zip([Some(2), Some(1), None, Some(3), Some(2)]) {
-                        sequence.adapter = id.map(|id| AdapterId([id; 32]));
-                        batch.positions.resize(sequence.rows.end, [0; 3]);
-                    }
-                    let x = make.tokens(batch.token_count(), INPUTS).of_batch(&batch);
-                    let norm = make.norm(false, INPUTS, INPUTS);
-                    let activation = Some(Activation::Silu);
-                    let gated = Fused { norm: Some(&norm), activation, gated: true, ..Fused::default() };
-                    let some = make.ops.select_rows(&x, &[3, 0]);
-                    [(&x, gated), (&x, Fused::default()), (&some, Fused::default())]
-                        .map(|(x, fused)| read(&make.ops.linear(x, &linear, fused)))
-                        .into()
+    let layouts: [&[Format]; 3] = [&[None], &[Some((4, 64))], &[Some((8, 32)), None]];
+    compare(&DTYPES, |comparison| {
+        for formats in layouts {
+            for mix in [DECODES, CHUNKS] {
+                comparison.case(format!("{formats:?} over {mix:?}"), |make| {
+                    let linear = linear(make, [300, 128], formats, 6);
+                    let x = tokens(make, mix, 128);
+                    let some = make.ops.linear(&make.ops.select_rows(&x, &[3, 0]), &linear, Fused::default());
+                    [outputs(make, &x, &linear), vec![read(&some)]].concat()
+                });
+            }
+        }
+    });
+}
+
+#[test]
+fn long_rows_high_ranks_and_long_prompts() {
+    let cases: [([usize; 2], usize, Mix); 5] = [
+        ([64, 2176], 40, &[(9, 1), (1, 2)]),
+        ([2200, 128], 6, &[(3, 1), (17, 2)]),
+        ([64, 1088], 3, &[(390, 1), (7, 0), (20, 2)]),
+        ([64, 128], 8, &[(1, 1)]),
+        ([64, 128], 8, &[(2, 0), (1, 9)]),
+    ];
+    compare(&[Dtype::F32, Dtype::Bf16], |comparison| {
+        for (shape, rank, mix) in cases {
+            comparison.case(format!("{shape:?} of rank {rank} over {mix:?}"), |make| {
+                outputs(make, &tokens(make, mix, shape[1]), &linear(make, shape, &[Some((4, 64))], rank))
+            });
+        }
+        comparison.falling_back(|comparison| {
+            comparison.case("rows of no whole octets", |make| {
+                outputs(make, &tokens(make, CHUNKS, 36), &linear(make, [64, 36], &[None], 5))
+            });
+        });
+    });
+}
+
+#[test]
+fn one_graph_serves_every_mix_of_adapters_and_another_serves_none() {
+    let each_its_own: Vec<_> = (0..18).map(|id| (1, 18 - id)).collect();
+    let in_turn: Vec<_> = (0..17).map(|index| (1, index % 3)).collect();
+    let mixes: [Mix; 5] = [&[(1, 9); 18], &each_its_own, &[(1, 0); 18], &in_turn, &[(1, 0); 17]];
+    compare(&[Dtype::F32, Dtype::Bf16], |comparison| {
+        comparison.case("decodes", |make| {
+            let ops = &make.ops;
+            let table = make.matrix(&[18, 64], None);
+            let lora: Vec<_> = (1..=18).filter(|&id| id != 9).map(|id| adapter(make, id, 2, &[64, 64])).collect();
+            let linear = Linear { lora: lora.into(), ..Linear::new(vec![make.matrix(&[64, 64], None)], None) };
+            let norm = make.norm(false, 64, 64);
+            let calls = Cell::new(0);
+            let forward = |batch: &mut Batch<'_>| {
+                calls.update(|calls| calls + 1);
+                let x = ops.embed(&table, 1.0, batch).of_batch(batch);
+                ops.linear(&x, &linear, Fused { norm: Some(&norm), residual: Some(&x), ..Fused::default() })
+            };
+            let mut cache = no_cache(ops);
+            let outputs = mixes.map(|mix| {
+                let tokens = (0..mix.len() as u32).map(Token::Id).collect();
+                read(&ops.step(&mut Batch { tokens, allow_cuda_graph: true, ..batch(&mut cache, mix) }, forward))
+            });
+            assert_eq!(calls.get(), if ops.graph_batch_sizes(18).is_empty() { mixes.len() } else { 2 });
+            outputs.into()
+        });
+    });
+}
+
+#[test]
+fn each_assignment_takes_its_tokens_adapter_of_its_expert() {
+    const STACK: usize = 8;
+    let swiglu = Activation::ClampedSwiglu { alpha: 1.7, limit: 1.5 };
+    // The format, the activation, whether there are biases, and the adapters of each projection.
+    let kinds: [(Format, Activation, bool, [&[u8]; 2]); 4] = [
+        (None, Activation::Silu, false, [&[1, 2], &[1, 2]]),
+        (Some((4, 64)), Activation::Silu, false, [&[2], &[1]]),
+        (Some((4, 64)), swiglu, true, [&[1], &[2]]),
+        (None, Activation::SquaredRelu, false, [&[], &[1]]),
+    ];
+    compare(&[Dtype::F32, Dtype::Bf16], |comparison| {
+        for (format, activation, is_biased, ids) in kinds {
+            for (mix, wave_count) in [(&DECODES[..2], 1), (&DECODES[1..3], 2), (CHUNKS, 1), (CHUNKS, 2)] {
+                comparison.case(format!("{format:?} with {activation:?} over {mix:?} in {wave_count} waves"), |make| {
+                    let outputs = if activation == Activation::SquaredRelu { 128 } else { 256 };
+                    let shapes = [[STACK, outputs, 128], [STACK, 128, 128]];
+                    let set = |index: usize| {
+                        let lora = ids[index].iter().map(|&id| adapter(make, id, 3 * usize::from(id), &shapes[index]));
+                        LoraSet::from(lora.collect::<Vec<_>>())
+                    };
+                    let experts = Experts {
+                        gate_up: Linear::new(vec![make.matrix(&shapes[0], format)], None),
+                        down: make.matrix(&shapes[1], format),
+                        biases: is_biased.then(|| [outputs, 128].map(|width| make.matrix(&[STACK, 1, width], None))),
+                        activation,
+                        lora: [set(0), set(1)],
+                    };
+                    let x = tokens(make, mix, 128);
+                    // One expert has more assignments than a tile holds.
+                    let chosen: Vec<_> = (0..x.count()).flat_map(|_| [3, 4 + make.bits() % 4]).collect();
+                    let wave = |wave| {
+                        let own = chosen.iter().map(|&it| if it % wave_count == wave { it } else { Routing::SKIP });
+                        make.ops.upload(&own.collect::<Vec<_>>(), &[x.count(), 2])
+                    };
+                    let waves = &mut (0..wave_count).map(wave).collect::<Vec<_>>().into_iter();
+                    let weights = make.array(&[x.count(), 2], 0.5, 0.4, Dtype::F32);
+                    vec![read(&make.ops.experts(&x, &weights, waves, &experts, 0.8, &make.tokens(x.count(), 128)))]
                 });
             }
         }

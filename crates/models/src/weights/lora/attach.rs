@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, btree_map::Entry};
 
 use anyhow::{Context, Result, bail, ensure};
 use rayon::prelude::*;
-use tailrace_ops::{Extension, Lora, LoraSpan, Matrix, Storage};
+use tailrace_ops::{Lora, LoraSet, LoraSpan, Matrix, Storage};
 
 use super::{
     Adapter, failure,
@@ -42,9 +42,9 @@ struct Fit<'a> {
 
 impl Weights<'_> {
     /// The adapters of a matmul with these rows and this bias.
-    pub(in crate::weights) fn lora(&self, rows: &[Rows], bias: Option<&[f32]>) -> Result<Vec<Lora>> {
+    pub(in crate::weights) fn lora(&self, rows: &[Rows], bias: Option<&[f32]>) -> Result<LoraSet> {
         if self.precision == Precision::AsStored || self.loader.checkpoint.adapters.is_empty() {
-            return Ok(Vec::new());
+            return Ok(LoraSet::default());
         }
         let modules = self.loader.modules.borrow();
         let pieces = rows.iter().map(|rows| {
@@ -57,15 +57,15 @@ impl Weights<'_> {
             let widest = &mut self.loader.footprint.borrow_mut().widest_matmul;
             *widest = (rows[0].columns + 2 * rows.iter().map(Rows::count).sum::<usize>()).max(*widest);
         }
-        Ok(lora)
+        Ok(lora.into())
     }
 
     /// The same for the LM head, whose rows may be the embeddings'.
-    pub fn head_lora(&self, rows: &Rows, bias: Option<&[f32]>) -> Result<Vec<Lora>> {
+    pub fn head_lora(&self, rows: &Rows, bias: Option<&[f32]>) -> Result<LoraSet> {
         let lora =
             self.loader.lora(&[Piece { rows, place: Place::of(&self.path), module_rows: rows.count() }], bias)?;
         self.loader.footprint.borrow_mut().adapts_head = !lora.is_empty();
-        Ok(lora)
+        Ok(lora.into())
     }
 }
 
@@ -110,7 +110,6 @@ impl Loader<'_> {
         if fit.values.is_empty() {
             return Ok(None);
         }
-        self.require([Extension::Lora]);
         if !self.is_dry_run && fit.values.keys().any(|&module| adapter.modules[module].frozen.is_some()) {
             fit.map_base_rows(|target, row| check_frozen(&adapter.modules[target.module], target.row, row))?;
         }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, bail, ensure};
-use tailrace_ops::{Extension, Lora, LoraSpan, Matrix, Storage};
+use tailrace_ops::{Lora, LoraSet, LoraSpan, Matrix, Storage};
 
 use super::{
     Adapter,
@@ -144,15 +144,15 @@ fn stack(name: &str, tensors: Vec<(Role, Tensor)>, config: &AdapterConfig) -> Re
 
 impl Weights<'_> {
     /// The adapters of this block's experts: those of their gate and up projections, then those of their down projections.
-    pub fn expert_lora(&self, shape: &ExpertShape) -> Result<[Vec<Lora>; 2]> {
+    pub fn expert_lora(&self, shape: &ExpertShape) -> Result<[LoraSet; 2]> {
         let loader = self.loader;
         let mut lora = [Vec::new(), Vec::new()];
-        let Some(layer) = ExpertPlace::layer_of(&self.path) else { return Ok(lora) };
+        let Some(layer) = ExpertPlace::layer_of(&self.path) else { return Ok(Default::default()) };
         for adapter in &loader.checkpoint.adapters {
             let fitted = loader.fit_experts(adapter, layer, shape).with_context(|| failure(&adapter.folder))?;
             lora.iter_mut().zip(fitted).for_each(|(all, own)| all.extend(own));
         }
-        Ok(lora)
+        Ok(lora.map(LoraSet::from))
     }
 }
 
@@ -173,7 +173,6 @@ impl Loader<'_> {
             "{} is square, so nothing tells which of its factors PEFT put first; merge the adapter into its model",
             first.name
         );
-        self.require([Extension::Lora]);
         self.adapted_layers.borrow_mut().insert((adapter.id, layer));
         let (down, gate_up): (Vec<_>, Vec<_>) = modules.into_iter().partition(|it| it.projection == Projection::Down);
         let gate_up_outputs = shape.inner * (1 + usize::from(shape.is_gated));

@@ -1,0 +1,205 @@
+//! Matmuls with LoRA adapters. Two launches go around the base model's matmul, however many adapters the rows use:
+//! `lora_shrink` multiplies by the A matrices, and `lora_expand` adds the product with B and does the epilogue.
+
+mod tables;
+
+use bytemuck::{Pod, Zeroable};
+pub use tables::AdapterSlots;
+use tailrace_mlx::{Array, Dtype};
+
+use super::{
+    device::Cuda,
+    hopper_matmul::Grouping,
+    layout::{Epilogue, Rows, for_format},
+    memory::address,
+};
+use crate::{AroundNorm, Fused, HiddenStates, Linear, LoraSet, Norm};
+
+/// These four are as in `cpp/cuda/lora*`.
+pub const TILE_SIZE: usize = 16;
+const BLOCK_RANKS: usize = 16;
+const ROUND_COLUMNS: usize = 1024;
+const BLOCK_OUTPUTS: usize = 128;
+/// With more tokens the base model's matmul is cuBLASLt's, and its results are rounded so that they take less memory.
+const MOST_IN_F32: usize = 384;
+
+/// `Lora` in `cpp/cuda/lora.cuh`.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct LoraLayout {
+    /// Adapters and spans.
+    tables: [u64; 2],
+    slots: u64,
+    low: u64,
+    experts: u64,
+    /// Tiles and order.
+    grouping: [u64; 2],
+    slot_count: u32,
+    rows: u32,
+    top_k: u32,
+    inputs: u32,
+    splits: u32,
+    pitch: u32,
+}
+
+/// `BaseResults` in `cpp/cuda/lora_expand.cu`.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct BaseResults {
+    data: u64,
+    stride: u32,
+    is_f32: u32,
+}
+
+/// A matmul's adapters, with the tokens that they may apply to.
+pub struct Adapters<'a> {
+    set: &'a LoraSet,
+    slots: u64,
+    /// The most that the tokens can use, and whether any token can use none of them.
+    count: usize,
+    has_base: bool,
+}
+
+/// For experts, whose rows are assignments.
+#[derive(Clone, Copy)]
+pub struct Assignments<'a> {
+    pub experts: &'a Array,
+    /// In tiles of [`TILE_SIZE`]. Without it, each assignment reads its expert's adapter by itself.
+    pub grouping: Option<&'a Grouping>,
+}
+
+/// Inputs that have been through their A matrices.
+pub struct Shrunk<'a> {
+    adapters: &'a Adapters<'a>,
+    layout: LoraLayout,
+    tiles: usize,
+    /// Of a norm whose divisor has yet to be applied.
+    eps: Option<f32>,
+    _low: Array,
+}
+
+impl Cuda {
+    /// None if the base model's matmul is all that the rows of `x` need.
+    pub(super) fn adapters<'a>(&self, set: &'a LoraSet, x: &HiddenStates) -> Option<Adapters<'a>> {
+        let used = set.used(x);
+        let rows = x.adapters.as_ref().filter(|rows| !set.is_empty() && !rows.groups.is_empty())?;
+        // A graph with adapters is replayed for any of them.
+        let (count, has_base) = match self.is_recording() {
+            true => (set.len(), true),
+            false => (used.len(), used.iter().map(|(_, rows)| rows.len()).sum::<usize>() < x.count()),
+        };
+        (count > 0).then(|| Adapters { set, slots: self.row_slots(rows, x.count()), count, has_base })
+    }
+
+    pub(super) fn run_adapted_linear(
+        &self,
+        x: &HiddenStates,
+        linear: &Linear,
+        adapters: &Adapters<'_>,
+        fused: Fused<'_>,
+    ) -> HiddenStates {
+        let mut x = self.own_tokens(x);
+        let [gate, residual] = [fused.gate, fused.residual].map(|x| x.map(|x| self.own_tokens(x)));
+        let fused = Fused { gate: gate.as_ref(), residual: residual.as_ref(), ..fused };
+        let fused_norm = fused.norm.filter(|norm| self.shrink_takes(norm, adapters, &x));
+        if let (Some(norm), None) = (fused.norm, fused_norm) {
+            x = self.run_norm(&x, norm, AroundNorm::default());
+        }
+        let shrunk = self.lora_shrink(adapters, &x, fused_norm, None);
+        let f32_output = fused.f32_output || x.count() <= MOST_IN_F32;
+        let base = self.run_linear(&x, linear, Fused { norm: fused_norm, f32_output, ..Fused::default() });
+        let dtype = if fused.f32_output { Dtype::F32 } else { self.dtype };
+        let out = self.output(x.count(), fused.output_width(linear), dtype);
+        self.lora_expand(&shrunk, &base, Epilogue::of(&fused, 0, &out), &out);
+        out
+    }
+
+    /// `matmul` is the base model's, which has this many `outputs`. The epilogue is that of `out`.
+    pub(super) fn finish_adapted_projection(
+        &self,
+        shrunk: &Shrunk<'_>,
+        outputs: usize,
+        matmul: impl FnOnce(Epilogue, &HiddenStates),
+        epilogue: Epilogue,
+        out: &HiddenStates,
+    ) {
+        let is_in_place = out.dtype() == Dtype::F32 && out.width() == outputs;
+        let base = if is_in_place { out.clone() } else { self.output(out.count(), outputs, Dtype::F32) };
+        matmul(Epilogue::of(&Fused { f32_output: true, ..Fused::default() }, 0, &base), &base);
+        self.lora_expand(shrunk, &base, epilogue, out);
+    }
+
+    /// It multiplies by the norm's weights before it divides by the RMS, which could overflow f16.
+    fn shrink_takes(&self, norm: &Norm, adapters: &Adapters<'_>, x: &HiddenStates) -> bool {
+        let is_plain = !norm.centered && norm.bias.is_none() && address(&norm.weight).is_multiple_of(16);
+        is_plain && self.dtype == Dtype::Bf16 && self.shrinks_on_tensor_cores(adapters, x)
+    }
+
+    fn shrinks_on_tensor_cores(&self, adapters: &Adapters<'_>, x: &HiddenStates) -> bool {
+        adapters.set.iter().all(|lora| self.suits_tensor_cores(&lora.down, Rows::of(x)))
+    }
+
+    /// With `assignments`, `x` has a row for each of them or for each token.
+    pub(super) fn lora_shrink<'a>(
+        &self,
+        adapters: &'a Adapters<'a>,
+        x: &HiddenStates,
+        norm: Option<&Norm>,
+        assignments: Option<Assignments<'_>>,
+    ) -> Shrunk<'a> {
+        let rows = assignments.map_or(x.count(), |it| it.experts.size());
+        let grouping = assignments.and_then(|it| it.grouping);
+        let tiles = assignments.map_or(rows.div_ceil(TILE_SIZE), |_| grouping.map_or(rows, |it| it.tiles.dim(0)));
+        let ranks = adapters.set.iter().map(|lora| lora.down.rows()).max().unwrap_or(0);
+        // The columns are split so that a few tiles still fill the GPU.
+        let most_splits = (2 * self.gpu.multiprocessors).div_ceil(tiles);
+        let split_columns = x.width().div_ceil(most_splits).next_multiple_of(ROUND_COLUMNS);
+        let splits = x.width().div_ceil(split_columns);
+        let low = self.scratch(&[splits, rows, ranks + 1], Dtype::F32);
+        let tables = self.adapter_tables(adapters.set);
+        let layout = LoraLayout {
+            tables: tables.each_ref().map(address),
+            slots: adapters.slots,
+            low: address(&low),
+            experts: assignments.map_or(0, |it| address(it.experts)),
+            grouping: grouping.map_or([0; 2], |it| [&it.tiles, &it.order].map(address)),
+            slot_count: tables[0].dim(0) as u32,
+            rows: rows as u32,
+            top_k: assignments.map_or(1, |it| it.experts.dim(1)) as u32,
+            inputs: x.width() as u32,
+            splits: splits as u32,
+            pitch: low.dim(2) as u32,
+        };
+        let on_tensor_cores = self.shrinks_on_tensor_cores(adapters, x);
+        let name = if on_tensor_cores { c"lora_shrink" } else { c"plain_lora_shrink" };
+        let grid = [splits * ranks.div_ceil(BLOCK_RANKS), tiles, layout.most_groups(adapters.count)];
+        let launch = self.kernels.get(&for_format("lora_shrink.cu", &adapters.set[0].down), name).over(grid, 256);
+        let launch = launch.with(layout).with(Rows::of(x)).with_int(rows / x.count()).with_int(split_columns);
+        let launch = if on_tensor_cores { launch.with(norm.map_or(0, |norm| address(&norm.weight))) } else { launch };
+        // SAFETY: `Ops` has checked every adapter against the matmul, and `low` has room for the widest.
+        unsafe { self.launch(launch) };
+        Shrunk { adapters, layout, tiles, eps: norm.map(|norm| norm.eps), _low: low }
+    }
+
+    /// `base` has the base model's results for each row. The epilogue is that of `out`, which may be `base` itself.
+    fn lora_expand(&self, shrunk: &Shrunk<'_>, base: &HiddenStates, epilogue: Epilogue, out: &HiddenStates) {
+        let Shrunk { adapters, layout, tiles, eps, .. } = *shrunk;
+        let Rows { data, stride } = Rows::of(base);
+        let base = BaseResults { data, stride: stride as u32, is_f32: (base.dtype() == Dtype::F32).into() };
+        let groups = layout.most_groups(adapters.count + usize::from(adapters.has_base));
+        let module = epilogue.specialize(for_format("lora_expand.cu", &adapters.set[0].down));
+        let kernel = self.kernels.get(&module.with("GATED", epilogue.is_gated().into()), c"lora_expand");
+        let launch = kernel.over([out.width().div_ceil(BLOCK_OUTPUTS), tiles, groups], BLOCK_OUTPUTS).with(layout);
+        let launch = launch.with(base).with_int(eps.is_some()).with(eps.unwrap_or(0.0)).with(epilogue);
+        // SAFETY: each adapter's spans cover the columns of `base`, which has a row for each of `out`.
+        unsafe { self.launch(launch) };
+    }
+}
+
+impl LoraLayout {
+    /// In one tile, whose rows are of up to this many kinds.
+    fn most_groups(&self, kinds: usize) -> usize {
+        let is_alone = self.experts != 0 && self.grouping[0] == 0;
+        kinds.min(self.rows as usize).min(if is_alone { 1 } else { TILE_SIZE })
+    }
+}
