@@ -1,4 +1,4 @@
-// Turns stored weights into operands of the matrix instruction, in registers.
+// How stored weights are loaded as operands of the matrix instruction.
 //
 // Weights are its 16-row operand and tokens its 8-column one. A lane loads a chunk of consecutive weights from each of
 // two rows, and a quad's four chunks make a step along those rows. A sum does not care about the order of its terms,
@@ -43,42 +43,21 @@ INLINE Chunk load_chunk(const u32* row, int index) {
   return chunk;
 }
 
-INLINE u32 pair_fma(u32 a, u32 b, u32 c) {
-  u32 result;
-  asm("fma.rn." REAL "x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
-  return result;
-}
+// The scales and biases of a chunk.
+struct ChunkAffines {
+  static constexpr int GROUPS = GROUP < 32 ? 32 / GROUP : 1;
+  Affine groups[GROUPS];
 
-// Eight of a chunk's weights, as four pairs in the order of `arrange`. `affine` is the pair of scale and bias.
-INLINE uint4 unpack(const Chunk& chunk, int octet, u32 affine) {
-  u32 pairs[4];
-  UNROLL for (int i = 0; i < 4; i++) {
-#if BITS == 0
-    pairs[i] = chunk.words[i];
-#elif BITS == 4
-    // In a float whose last mantissa bit is worth one, OR-ing a level into the mantissa adds it, with no conversion.
-    constexpr u32 BASE = DTYPE == BF16 ? 0x43004300 : 0x64006400, ONE = DTYPE == BF16 ? 0x3f803f80 : 0x3c003c00;
-    u32 raised;
-    asm("lop3.b32 %0, %1, 0x000f000f, %2, 0xea;" : "=r"(raised) : "r"(chunk.words[octet] >> 4 * i), "r"(BASE));
-    u32 levels = pair_fma(raised, ONE, BASE | 0x80008000);
-    pairs[i] = pair_fma(levels, __byte_perm(affine, 0, 0x1010), __byte_perm(affine, 0, 0x3232));
-#elif BITS == 8
-    // The same trick in f32, with the byte in the mantissa of 32768.
-    float scale = first_of(affine), offset = second_of(affine) - 32768 * scale;
-    auto weight = [&](int byte) { return __uint_as_float(__byte_perm(chunk.words[2 * octet + i / 2], 0x47000000, 0x7404 | byte << 4)) * scale + offset; };
-    pairs[i] = pair_of(weight(i % 2 * 2), weight(i % 2 * 2 + 1));
-#else
-    float weights[2];
-    UNROLL for (int half = 0; half < 2; half++) {
-      int bit = (octet * 8 + 2 * i + half) * BITS;
-      u32 level = __funnelshift_r(chunk.words[bit / 32], chunk.words[(bit + BITS - 1) / 32], bit % 32) & LEVEL_MASK;
-      // The same trick in f32, as the conversion instruction is slow.
-      weights[half] = (__uint_as_float(level | 0x4b000000) - 8388608.0f) * first_of(affine) + second_of(affine);
-    }
-    pairs[i] = pair_of(weights[0], weights[1]);
-#endif
+  INLINE void load(const Record* scales, const Record* biases, i64 first_group) {
+    UNROLL for (int i = 0; i < GROUPS; i++) groups[i].load(scales, biases, first_group + i);
   }
-  return {pairs[0], pairs[1], pairs[2], pairs[3]};
+
+  INLINE const Affine& of_octet(int octet) const { return groups[octet * GROUPS / 4]; }
+};
+
+template <typename Index>
+INLINE Index first_group(Index chunk) {
+  return chunk * ChunkAffines::GROUPS / ceil_div(GROUP, 32);
 }
 
 // Four-bit weights come out paired with the one four columns on, so eight inputs must be paired likewise.

@@ -3,8 +3,11 @@
 // Each block stays on its multiprocessor and takes one job after another: ROWS rows, up to TOKENS tokens, and some steps
 // of 128 columns. One warpgroup streams weights and inputs into shared memory, running ahead into the next job. Three more
 // unpack 64 rows each in registers, as the first operand of `wgmma`.
-#include "chunks.cuh"
+//
+// With RAGGED a row may end within a step, or within a pair of groups.
+#include "affine_window.cuh"
 #include "matmul.cuh"
+#include "unpack.cuh"
 #include "warpgroups.cuh"
 
 // Each job reads all the inputs of its columns, so fewer rows would make the L2 cache the limit.
@@ -16,12 +19,23 @@ constexpr int WEIGHT_THREADS = 96;
 constexpr bool MOVES_REGISTERS = TOKENS == 128;
 constexpr int DECLARED_THREADS = MOVES_REGISTERS ? 512 : 640, PRODUCER_REGISTERS = 56, CONSUMER_REGISTERS = 152;
 constexpr int INPUT_BYTES = TOKENS * STEP * sizeof(Real), ROW_BYTES = STEP * BITS / 8, STAGE_BYTES = INPUT_BYTES + ROWS * ROW_BYTES;
+#if PAIRED && !RAGGED
 // Scales and biases come 32 bytes of a row at a time, into one of two buffers. Four more bytes spread rows over the banks.
 constexpr int STEP_GROUPS = STEP / GROUP, AFFINE_STEPS = 16 / STEP_GROUPS, AFFINE_PITCH = 18;
 
 struct Affines {
   Real scales[ROWS][AFFINE_PITCH], biases[ROWS][AFFINE_PITCH];
 };
+#else
+// In the same room, as many whole steps and whole records as fit. A job starts on a record.
+constexpr int SPAN = round_up(RECORD_COLUMNS, STEP);
+constexpr int AFFINE_RECORDS = (HAS_BIASES ? 32 : 64) / sizeof(Record) / (SPAN / RECORD_COLUMNS) * (SPAN / RECORD_COLUMNS);
+constexpr int AFFINE_STEPS = AFFINE_RECORDS * RECORD_COLUMNS / STEP;
+using Affines = AffineWindow<ROWS, AFFINE_RECORDS, 4>;
+static_assert(sizeof(Affines) <= 2 * ROWS * 36);
+#endif
+
+INLINE int row_steps(const Matrix& matrix) { return RAGGED ? ceil_div(matrix.columns, STEP) : matrix.columns / STEP; }
 
 struct HopperMatmul {
   Matrix matrix;
@@ -52,7 +66,7 @@ INLINE void each_job(const HopperMatmul& matmul, Visit visit) {
     // Empty tiles come last.
     if (tile.count == 0) return;
     int begin = split * matmul.split_steps;
-    visit(Job{tile, tile_index, index % row_blocks, split, begin, min(matmul.split_steps, matmul.matrix.columns / STEP - begin)});
+    visit(Job{tile, tile_index, index % row_blocks, split, begin, min(matmul.split_steps, row_steps(matmul.matrix) - begin)});
   }
 }
 
@@ -61,6 +75,11 @@ INLINE int matrix_row(const HopperMatmul& matmul, const Job& job, int row) {
   int width = matmul.matrix.rows / 2;
   if (!matmul.swiglu) return min(job.row_block * ROWS + row, matmul.matrix.rows - 1);
   return min(job.row_block * (ROWS / 2) + row / 16 * 8 + row % 8, width - 1) + (row & 8 ? width : 0);
+}
+
+// The same, counted through the stack.
+INLINE i64 stack_row(const HopperMatmul& matmul, const Job& job, int row) {
+  return i64(job.tile.expert) * matmul.matrix.rows + matrix_row(matmul, job, row);
 }
 
 // A place in the ring of stages. Every thread passes through the same ones.
@@ -86,7 +105,7 @@ INLINE void produce_inputs(const HopperMatmul& matmul, const Shared& shared) {
   await_inputs();
   Cursor at;
   each_job(matmul, [&](const Job& job) {
-    const u8* source = matmul.arranged + (i64(job.tile_index) * (matmul.matrix.columns / STEP) + job.begin) * INPUT_BYTES;
+    const u8* source = matmul.arranged + (i64(job.tile_index) * row_steps(matmul.matrix) + job.begin) * INPUT_BYTES;
     int bytes = job.tile.count * PANEL_ROW_BYTES;
     _Pragma("unroll 1") for (int step = 0; step < job.steps; step++, at.advance()) {
       shared.emptied[at.stage].await(at.round - 1);
@@ -103,6 +122,7 @@ INLINE void produce_inputs(const HopperMatmul& matmul, const Shared& shared) {
 }
 
 INLINE void start_affine_copies(const HopperMatmul& matmul, const Job& job, int step, int thread, Affines& affines) {
+#if PAIRED && !RAGGED
   int row_groups = matmul.matrix.columns / GROUP, group = thread % 8 * 2;
   if (group >= (job.steps - step) * STEP_GROUPS) return;
   i64 first = i64(job.tile.expert) * matmul.matrix.rows * row_groups + (job.begin + step) * STEP_GROUPS + group;
@@ -111,6 +131,14 @@ INLINE void start_affine_copies(const HopperMatmul& matmul, const Job& job, int 
     start_word_copy(&affines.scales[row][group], matmul.matrix.scales + source);
     start_word_copy(&affines.biases[row][group], matmul.matrix.biases + source);
   }
+#else
+  int row_records = matmul.matrix.columns / RECORD_COLUMNS, first = (job.begin + step) * STEP / RECORD_COLUMNS;
+  int end = min((job.begin + min(step + AFFINE_STEPS, job.steps)) * STEP / RECORD_COLUMNS, row_records);
+  _Pragma("unroll 1") for (int row = thread / 8; row < ROWS && HAS_SCALES; row += WEIGHT_THREADS / 8) {
+    i64 first_record = stack_row(matmul, job, row) * row_records + first;
+    affines.start_copies<8>(matmul.matrix, row, first_record, end - first, thread % 8);
+  }
+#endif
 }
 
 INLINE void produce_weights(const HopperMatmul& matmul, const Shared& shared, int thread) {
@@ -123,15 +151,23 @@ INLINE void produce_weights(const HopperMatmul& matmul, const Shared& shared, in
   each_job(matmul, [&](const Job& job) {
     // In units of 16 bytes, of which a row has BITS in each step.
     const uint4* first = reinterpret_cast<const uint4*>(row_words(matmul.matrix, i64(job.tile.expert) * matmul.matrix.rows));
+    int row_units = matmul.matrix.columns / CHUNK * BITS / 4;
     u32 offsets[TURNS];
     UNROLL for (int turn = 0; turn < TURNS; turn++) {
       u32 unit = turn * WEIGHT_THREADS + thread;
-      offsets[turn] = (matrix_row(matmul, job, unit / BITS) * (matmul.matrix.columns / STEP) + job.begin) * BITS + unit % BITS;
+      int row = matrix_row(matmul, job, unit / BITS);
+      int start = RAGGED ? row * row_units + job.begin * BITS : (row * row_steps(matmul.matrix) + job.begin) * BITS;
+      offsets[turn] = start + unit % BITS;
     }
     _Pragma("unroll 1") for (int step = 0; step < job.steps; step++, previous = at, at.advance()) {
       shared.emptied[at.stage].await(at.round - 1);
       uint4* target = reinterpret_cast<uint4*>(shared.weights(at)) + thread;
-      UNROLL for (int turn = 0; turn < TURNS; turn++) start_streaming_copy(target + turn * WEIGHT_THREADS, first + step * BITS + offsets[turn]);
+      // Past the last column the stage keeps whatever levels it had, which are all finite and meet inputs of zero.
+      if (!RAGGED || (job.begin + step) * BITS + thread % BITS < row_units) {
+        UNROLL for (int turn = 0; turn < TURNS; turn++) {
+          start_streaming_copy(target + turn * WEIGHT_THREADS, first + step * BITS + offsets[turn]);
+        }
+      }
       if (step % AFFINE_STEPS == 0) {
         // The wait above covers a step that is a whole round behind.
         bool is_recent = (at.round - older_end.round) * STAGES + at.stage - older_end.stage < STAGES;
@@ -155,6 +191,34 @@ INLINE void store_if(bool wanted, Real* target, Real value) {
   asm volatile("{.reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.b16 [%1], %2;}" ::"r"(u32(wanted)), "l"(target), "h"(value.bits));
 }
 
+// Where the scales and biases of this lane's chunks are, in the buffer that serves a step.
+#if PAIRED && !RAGGED
+struct ChunkPlace {
+  int group;
+
+  INLINE ChunkPlace(const HopperMatmul&, const Job&, int step)
+      : group(step % AFFINE_STEPS * STEP_GROUPS + place_in_quad() / (GROUP / 32)) {}
+
+  INLINE u32 read(const Affines& affines, int row) const {
+    return affines.scales[row][group].bits | u32(affines.biases[row][group].bits) << 16;
+  }
+};
+#else
+struct ChunkPlace {
+  const HopperMatmul& matmul;
+  const Job& job;
+  int step;
+
+  INLINE ChunkAffines read(const Affines& affines, int row) const {
+    u32 first_step = job.begin + step - u32(step) % AFFINE_STEPS;
+    u32 row_start = stack_row(matmul, job, row) * (matmul.matrix.columns / RECORD_COLUMNS);
+    u32 chunk = 4 * (job.begin + step) + place_in_quad();
+    if (RAGGED) chunk = min(chunk, matmul.matrix.columns / CHUNK - 1);
+    return affines.of_chunk(row, row_start + first_step * STEP / RECORD_COLUMNS, chunk - 4 * first_step);
+  }
+};
+#endif
+
 struct Consumer {
   const HopperMatmul& matmul;
   const Shared& shared;
@@ -163,17 +227,17 @@ struct Consumer {
   Cursor at;
   int affine_loads = 0;
 
-  INLINE void unpack_step(uint4 (&operands)[8], const Affines& affines, int step) const {
+  INLINE void unpack_step(uint4 (&operands)[8], const Job& job, const Affines& affines, int step) const {
     struct alignas(BITS % 4 ? 4 : 16) StagedChunk : Chunk {};
-    int group = step % AFFINE_STEPS * STEP_GROUPS + place_in_quad() / (GROUP / 32);
+    ChunkPlace place{matmul, job, step};
     Chunk chunks[2];
-    u32 pairs[2];
+    decltype(place.read(affines, row)) own[2];
     UNROLL for (int half = 0; half < 2; half++) {
       chunks[half] = StagedChunk(reinterpret_cast<const StagedChunk*>(shared.weights(at))[4 * (row + 8 * half) + place_in_quad()]);
-      pairs[half] = affines.scales[row + 8 * half][group].bits | u32(affines.biases[row + 8 * half][group].bits) << 16;
+      own[half] = place.read(affines, row + 8 * half);
     }
     UNROLL for (int octet = 0; octet < 4; octet++) {
-      uint4 upper = unpack(chunks[0], octet, pairs[0]), lower = unpack(chunks[1], octet, pairs[1]);
+      uint4 upper = unpack(chunks[0], octet, own[0]), lower = unpack(chunks[1], octet, own[1]);
       operands[2 * octet] = {upper.x, lower.x, upper.y, lower.y};
       operands[2 * octet + 1] = {upper.z, lower.z, upper.w, lower.w};
     }
@@ -182,12 +246,15 @@ struct Consumer {
   // Multiplies by the tile's first N tokens, of which those past its count hold anything and are dropped.
   template <int N>
   INLINE void run(const Job& job) {
-    float sums[N / 8][4] = {};
+    float sums[N / 8][4] = {}, sum_scales[2];
+    UNROLL for (int half = 0; half < 2; half++) {
+      sum_scales[half] = sum_scale(matmul.matrix, stack_row(matmul, job, row + 8 * half));
+    }
     _Pragma("unroll 1") for (int step = 0; step < job.steps; step++, at.advance()) {
       affine_loads += step % AFFINE_STEPS == 0;
       shared.filled[at.stage].await(at.round);
       uint4 operands[8];
-      unpack_step(operands, shared.affines(affine_loads - 1), step);
+      unpack_step(operands, job, shared.affines(affine_loads - 1), step);
       u64 inputs = describe_panels<TOKENS>(shared.inputs(at));
       pin(operands);
       pin(sums);
@@ -198,6 +265,7 @@ struct Consumer {
       pin(sums);
       if (lane_index() == 0) shared.emptied[at.stage].arrive();
     }
+    UNROLL for (int i = 0; i < N / 2; i++) sums[i / 4][i % 4] *= sum_scales[i % 4 / 2];
     store(job, sums);
   }
 

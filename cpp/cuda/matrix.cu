@@ -50,16 +50,19 @@ KERNEL(256) dequantize(Matrix matrix, i64 first, int count, Real* out) {
   UNROLL for (int i = 0; i < 4; i++) {
     u64 octet = first + min(int(blockIdx.x * 1024 + i * 256 + threadIdx.x), count - 1);
     levels[i] = octet_levels(matrix, octet);
-    scales[i] = widen(matrix.scales[octet / (GROUP / 8)]);
-    biases[i] = widen(matrix.biases[octet / (GROUP / 8)]);
+    Affine affine;
+    affine.load(matrix.scales, matrix.biases, octet / (GROUP / 8));
+    scales[i] = affine.scale() * row_scale(matrix, octet / (matrix.columns / 8));
+    biases[i] = affine.bias();
   }
   await_inputs();
   UNROLL for (int i = 0; i < 4; i++) {
     float weights[8];
     UNROLL for (int j = 0; j < 8; j++) {
-      // Written into a mantissa, as the conversion instruction is slow.
-      float level = __uint_as_float(u32(levels[i] >> j * BITS) & LEVEL_MASK | 0x4b000000) - 8388608.0f;
-      weights[j] = level * scales[i] + biases[i];
+      u32 level = u32(levels[i] >> j * BITS) & LEVEL_MASK;
+      // An integer is written into a mantissa, as the conversion instruction is slow.
+      float value = FLOAT_LEVELS ? float_level(level) : __uint_as_float(level | 0x4b000000) - 8388608.0f;
+      weights[j] = value * scales[i] + biases[i];
     }
     Octet octet;
 #if DTYPE == F32

@@ -53,6 +53,14 @@ INLINE void start_word_copy(void* target, const void* source) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(target)), "l"(source) : "memory");
 }
 
+// Reads only the first `length` of the BYTES, and fills the rest with zeros.
+template <int BYTES>
+INLINE void start_partial_copy(void* target, const void* source, int length) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(shared_address(target)), "l"(source), "n"(BYTES),
+               "r"(length)
+               : "memory");
+}
+
 INLINE void close_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits until the whole block has finished all but its last PENDING groups.

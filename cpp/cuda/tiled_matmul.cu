@@ -2,8 +2,8 @@
 //
 // A block takes 128 rows and TOKENS tokens. Its warps share the inputs through shared memory, and each streams its own
 // 32 rows through registers.
-#include "chunks.cuh"
 #include "matmul.cuh"
+#include "unpack.cuh"
 
 constexpr int THREADS = 128;
 constexpr int DEPTH = 2;
@@ -13,7 +13,7 @@ constexpr int STAGE_OCTETS = STAGE_STEPS * STEP / 8;
 // A stage of a lane's four rows.
 struct Weights {
   Chunk chunks[STAGE_STEPS][4];
-  Real scales[4], biases[4];
+  ChunkAffines affines[4];
 };
 
 // Past the last column it reads the last chunk again, which meets inputs of zero.
@@ -22,11 +22,7 @@ INLINE void load_weights(Weights& weights, const Matrix& matrix, const i64 (&row
     int chunk = min((stage * STAGE_STEPS + step) * 4 + place_in_quad(), matrix.columns / CHUNK - 1);
     UNROLL for (int i = 0; i < 4; i++) {
       weights.chunks[step][i] = load_chunk(row_words(matrix, rows[i]), chunk);
-      if (BITS) {
-        i64 group = rows[i] * (matrix.columns / GROUP) + chunk / (GROUP / 32);
-        weights.scales[i] = matrix.scales[group];
-        weights.biases[i] = matrix.biases[group];
-      }
+      weights.affines[i].load(matrix.scales, matrix.biases, rows[i] * (matrix.columns / GROUP) + first_group(chunk));
     }
   }
 }
@@ -83,8 +79,7 @@ KERNEL(THREADS) tiled_matmul(Matmul matmul) {
       UNROLL for (int octet = 0; octet < STAGE_OCTETS / 4; octet++) {
         uint4 unpacked[4];
         UNROLL for (int i = 0; i < 4; i++) {
-          u32 affine = BITS ? weights.scales[i].bits | u32(weights.biases[i].bits) << 16 : 0;
-          unpacked[i] = unpack(weights.chunks[octet / CHUNK_OCTETS][i], octet % CHUNK_OCTETS, affine);
+          unpacked[i] = unpack(weights.chunks[octet / CHUNK_OCTETS][i], octet % CHUNK_OCTETS, weights.affines[i]);
         }
         // Skip empty tokens 16 at a time. An expert's tile is seldom full, but a branch for every 8 would leave too
         // little to overlap.
@@ -99,13 +94,15 @@ KERNEL(THREADS) tiled_matmul(Matmul matmul) {
     }
   }
 
+  float sum_scales[4];
+  UNROLL for (int i = 0; i < 4; i++) sum_scales[i] = sum_scale(matrix, rows[i]);
   UNROLL for (int tile = 0; tile < TOKENS / 8; tile++) {
     UNROLL for (int odd = 0; odd < 2; odd++) {
       int token = 8 * tile + 2 * place_in_quad() + odd;
       if (token >= share.count) continue;
       float* out = share.out + i64(output_rows[token]) * matmul.out_stride;
       UNROLL for (int i = 0; i < 4; i++) {
-        if (first_row + 8 * i < matrix.rows) out[first_row + 8 * i] = sums[tile][i / 2][i % 2 * 2 + odd];
+        if (first_row + 8 * i < matrix.rows) out[first_row + 8 * i] = sums[tile][i / 2][i % 2 * 2 + odd] * sum_scales[i];
       }
     }
   }

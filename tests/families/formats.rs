@@ -59,9 +59,6 @@ pub fn check_logprobs(model: &Path, reference: &Path, tolerance: f32) {
             let settings = Settings { dtype, ..settings.clone() };
             let footprint = plan(model, &settings).footprint;
             assert_eq!(footprint.unexplained, [""; 0]);
-            if footprint.has_fine_scales && settings.device == Device::Cuda && settings.form == Form::Tuned {
-                continue;
-            }
             let what = format!("{:?} in {dtype:?}", settings.form);
             let logprobs = Running::new(model, settings).prompt_logprobs(reference.tokens.clone()).prompt_logprobs;
             if dtype.is_some() {
@@ -139,17 +136,24 @@ fn every_format_runs_as_transformers_runs_those_weights() {
 
 #[test]
 fn scales_are_widened_only_where_16_bits_would_round_them() {
-    let has_fine_scales =
-        |name, dtype| plan(&folder(name), &Settings { dtype, ..portable() }).footprint.has_fine_scales;
-    assert!(!has_fine_scales("gptq-symmetric", None));
-    assert!(has_fine_scales("gptq-symmetric", Some(Dtype::Bf16)) && has_fine_scales("awq", None));
+    let scales = |name, dtype| {
+        let checkpoint = Checkpoint::open(&folder(name)).unwrap();
+        let ops = Ops::new(Device::best(), Form::Portable, dtype, 1);
+        let matrix =
+            load_matrix(&checkpoint, &ops, &LoadOptions::default(), "model.layers.0.self_attn.q_proj", &[64, 64]);
+        matrix.unwrap().arrays()[1].dtype()
+    };
+    assert_eq!(scales("gptq-symmetric", Dtype::F16), Dtype::F16);
+    assert_eq!(scales("gptq-symmetric", Dtype::Bf16), Dtype::F32);
+    assert_eq!(scales("awq", Dtype::F16), Dtype::F32);
 }
 
 #[test]
 fn fp8_and_fp4_stay_as_small_as_they_are_stored() {
-    let on_cpu = Settings { device: Device::Cpu, dtype: None, ..settings() };
+    let device = if Device::best() == Device::Metal { Device::Cpu } else { Device::best() };
+    let tuned = Settings { device, dtype: None, ..settings() };
     // The matrices have 30,720 weights in 448 rows. The embeddings and the norms take 4,864 bytes.
-    let weights = |name| plan(&folder(name), &on_cpu).footprint.resident - 4864;
+    let weights = |name| plan(&folder(name), &tuned).footprint.resident - 4864;
     // An f32 for each row of q, k, gate and up, for each 32 weights of v and o, and for three in each row of down.
     assert_eq!(weights("compressed-tensors-fp8"), 30_720 + 4 * (288 + 192 + 192));
     // NVFP4 in q, k, up and down: 18,432 weights in 256 rows. The rest is MXFP4.

@@ -80,9 +80,9 @@ impl Ops {
     /// Whether a matrix with this many columns may be given in this format. If not, it is widened while it loads.
     pub fn reads(&self, format: BlockFormat, columns: usize) -> bool {
         match (self.device(), format) {
-            // The tuned kernels read none. The portable form is how a model is surveyed for them, so it must agree.
+            _ if self.form() == Form::Tuned => true,
+            // There the portable form avoids MLX's quantised matmuls, which are slow to compile.
             (Device::Cuda, _) => false,
-            (Device::Cpu, _) if self.form() == Form::Tuned => true,
             (_, BlockFormat::Mxfp4 | BlockFormat::Nvfp4) => true,
             // Stock MLX has no matmul for f32 scales along a row, so every step would widen the whole matrix.
             (device, BlockFormat::Fp8 { group }) => group == columns || device == Device::Cpu,

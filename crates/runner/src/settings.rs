@@ -90,12 +90,6 @@ impl Settings {
         }
         let portable = ops(Form::Portable)?;
         let footprint = survey(&portable)?;
-        if footprint.has_fine_scales {
-            tracing::warn!(
-                "the tuned CUDA ops cannot read this checkpoint's f32 scales or groups of 16, so it runs in the slower portable form"
-            );
-            return Ok(portable);
-        }
         let tuned = ops(Form::Tuned)?;
         let missing: Vec<_> = footprint.extensions.into_iter().filter(|&it| !tuned.implements(it)).collect();
         if missing.is_empty() {

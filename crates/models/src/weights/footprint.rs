@@ -26,9 +26,6 @@ pub struct Footprint {
     pub adapts_head: bool,
     /// Whether the text model's matrices are stored as floats, which `--quantize` can shrink.
     pub has_floats: bool,
-    /// Whether a matrix has groups of 16, or scales that are not in the model's precision, which the tuned CUDA ops
-    /// cannot read.
-    pub has_fine_scales: bool,
     /// What it needs of the ops that a tuned form may lack.
     pub extensions: BTreeSet<Extension>,
     /// Tensors that are never read, with their stored sizes.

@@ -42,7 +42,7 @@ impl Layout {
         self.members[0][0].columns
     }
 
-    pub(super) fn scheme(&self) -> QuantScheme {
+    fn scheme(&self) -> QuantScheme {
         self.members[0][0].scheme
     }
 

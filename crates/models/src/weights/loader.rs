@@ -6,9 +6,9 @@ use std::{
     rc::Rc,
 };
 
-use anyhow::{Context, Result, ensure};
-use tailrace_mlx::{Array, Dtype, device::Device};
-use tailrace_ops::{BlockFormat, Extension, Form, Matrix, Ops};
+use anyhow::{Context, Result};
+use tailrace_mlx::{Array, Dtype};
+use tailrace_ops::{BlockFormat, Extension, Matrix, Ops};
 use tailrace_types::AdapterId;
 
 use super::{
@@ -169,14 +169,6 @@ impl<'a> Loader<'a> {
 
     /// Allocates a matrix for each layout, and reads the first `filled` members in.
     pub fn load(&self, layouts: &[Layout], slots: Option<usize>, filled: usize) -> Result<Vec<Matrix>> {
-        if layouts.iter().any(|layout| !layout.scheme().suits_cuda_kernels(self.ops.dtype())) {
-            self.footprint.borrow_mut().has_fine_scales = true;
-            let runs_cuda_kernels = self.ops.device() == Device::Cuda && self.ops.form() == Form::Tuned;
-            ensure!(
-                !runs_cuda_kernels,
-                "the tuned CUDA ops cannot read f32 scales or groups of 16; use --ops portable"
-            );
-        }
         // MLX allocates nothing for an array that is never evaluated.
         let new = |shape: &[usize], dtype| {
             if self.is_dry_run { Array::zeros(shape, dtype) } else { self.ops.zeros(shape, dtype) }

@@ -27,13 +27,4 @@ impl QuantScheme {
             Self::BlockScaled(format) => format.arrays(columns),
         }
     }
-
-    /// Whether the tuned CUDA kernels can read it. They take scales in the model's precision, for 32 weights or more.
-    pub fn suits_cuda_kernels(self, dtype: Dtype) -> bool {
-        match self {
-            Self::Dense => true,
-            Self::Affine { group, scales, .. } => group >= 32 && scales == dtype,
-            Self::BlockScaled(_) => false,
-        }
-    }
 }

@@ -17,6 +17,7 @@ macro_rules! embedded {
 }
 
 const SOURCES: &[(&str, &str)] = embedded![
+    "affine_window.cuh",
     "attention.cuh",
     "attention_decode.cu",
     "attention_hopper.cu",
@@ -35,6 +36,7 @@ const SOURCES: &[(&str, &str)] = embedded![
     "copies.cu",
     "epilogue.cuh",
     "finish.cu",
+    "formats.cuh",
     "fused_linear.cu",
     "heads.cuh",
     "hopper_inputs.cu",
@@ -64,6 +66,7 @@ const SOURCES: &[(&str, &str)] = embedded![
     "step.cuh",
     "tensor_cores.cuh",
     "tiled_matmul.cu",
+    "unpack.cuh",
     "warpgroups.cuh"
 ];
 

@@ -171,7 +171,7 @@ impl Cuda {
     ) {
         match method {
             Method::Fused(experts) => {
-                self.fused_linear(&stacks.parts[0], Inputs::Assignments { x, experts, top_k }, epilogue);
+                self.fused_linear(&stacks.parts, Inputs::Assignments { x, experts, top_k }, epilogue);
             }
             Method::Hopper(grouping) => {
                 let inputs = self.arrange_assignments(x, top_k, grouping, &stacks.parts[0]);

@@ -1,20 +1,25 @@
 //! The one kernel that does a whole `linear`, or one projection of the experts, for a few tokens.
 
+use std::ops::Range;
+
 use tailrace_mlx::Array;
 
 use super::{
     device::Cuda,
-    layout::{self, Epilogue, Rows, bits, for_format},
+    format::{bits, for_format},
+    layout::{self, Epilogue, Rows},
     memory::address,
 };
 use crate::{HiddenStates, Matrix, Norm};
 
 /// The matrix instruction has this many columns.
 const MOST_TOKENS: usize = 8;
-/// The scales and biases of a block's rows must fit in shared memory.
 const MOST_COLUMNS: usize = 20480;
+/// Of one row. The scales and biases of a block's rows must fit in shared memory.
+const MOST_AFFINE_BYTES: usize = 2560;
 const WARPS_PER_MULTIPROCESSOR: usize = 32;
 
+#[derive(Clone, Copy)]
 pub enum Inputs<'a> {
     /// With an RMS norm, or none.
     HiddenStates(&'a HiddenStates, Option<&'a Norm>),
@@ -29,10 +34,22 @@ impl Cuda {
         let most_inputs = if bits(matrix) == 0 { 32768 } else { 24576 };
         let fits =
             tokens <= MOST_TOKENS && matrix.columns() <= MOST_COLUMNS && tokens * matrix.columns() <= most_inputs;
-        fits && self.suits_tensor_cores(matrix, Rows::of(x))
+        let affine_bytes: usize = matrix.arrays()[1..].iter().map(|array| array.dim(-1) * array.dtype().size()).sum();
+        fits && affine_bytes <= MOST_AFFINE_BYTES && self.suits_tensor_cores(matrix, Rows::of(x))
     }
 
-    pub(super) fn fused_linear(&self, matrix: &Matrix, inputs: Inputs<'_>, epilogue: Epilogue) {
+    /// With a launch for each part. A gated layer must have only one.
+    pub(super) fn fused_linear(&self, parts: &[Matrix], inputs: Inputs<'_>, epilogue: Epilogue) {
+        let outputs = parts.iter().map(Matrix::rows).sum::<usize>() / if epilogue.is_gated() { 2 } else { 1 };
+        let mut first = 0;
+        for part in parts {
+            self.fused_part(part, first..outputs, inputs, epilogue);
+            first += part.rows();
+        }
+    }
+
+    /// `outputs` goes from the part's first to the end of the layer's.
+    fn fused_part(&self, matrix: &Matrix, outputs: Range<usize>, inputs: Inputs<'_>, epilogue: Epilogue) {
         let (x, tokens, norm, experts, top_k) = match inputs {
             Inputs::HiddenStates(x, norm) => (x, x.count(), norm, None, 1),
             Inputs::Assignments { x, experts, top_k } => (x, 1, None, Some(experts), top_k),
@@ -53,7 +70,8 @@ impl Cuda {
 
         let shape = [("HEIGHT", rows), ("COLUMNS", columns), ("WARPS", warps), ("TILES", tiles), ("DEPTH", depth)];
         let flags = [("GATED", epilogue.is_gated()), ("NORMED", norm.is_some()), ("EXPERTS", experts.is_some())];
-        let constants = shape.into_iter().chain(flags.map(|(name, flag)| (name, flag.into())));
+        let place = [("FIRST_OUTPUT", outputs.start), ("OUTPUTS", outputs.end)];
+        let constants = shape.into_iter().chain(place).chain(flags.map(|(name, flag)| (name, flag.into())));
         let module =
             constants.fold(for_format("fused_linear.cu", matrix), |module, (name, value)| module.with(name, value));
         let module = epilogue.specialize(module);

@@ -1,16 +1,19 @@
 //! Matmuls of quantised weights with tens or hundreds of tokens, or with experts, on Hopper.
 
+use std::slice;
+
 use bytemuck::{Pod, Zeroable};
 use tailrace_mlx::{Array, Dtype};
 
 use super::{
     device::Cuda,
+    format::{Format, bits, for_format},
     kernels::Module,
-    layout::{self, Epilogue, Rows, bits, for_format},
+    layout::{self, Epilogue, Rows},
     matmul::by_part,
     memory::address,
 };
-use crate::{HiddenStates, Linear, Matrix, Norm, Storage};
+use crate::{HiddenStates, Linear, Matrix, Norm};
 
 /// The most tokens in a job.
 const TILE_SIZES: [usize; 3] = [32, 64, 128];
@@ -61,21 +64,14 @@ pub fn tile_size(tokens: usize) -> usize {
 impl Cuda {
     /// Given that the matrices suit tensor cores at all. They must read their inputs in the same order.
     pub(super) fn suits_hopper(&self, parts: &[Matrix]) -> bool {
-        let suits = |part: &Matrix| {
-            // Scales are copied in pairs.
-            let is_whole = part.columns().is_multiple_of(STEP.max(2 * group(part)));
-            self.has_hopper_format(part) && is_whole && bits(part) == bits(&parts[0])
-        };
-        parts.iter().all(suits)
-    }
-
-    fn has_hopper_format(&self, matrix: &Matrix) -> bool {
-        self.gpu.is_hopper() && self.dtype != Dtype::F32 && bits(matrix) > 0 && STEP.is_multiple_of(group(matrix))
+        let suits = |part: &Matrix| is_readable(part) && bits(part) == bits(&parts[0]);
+        self.gpu.is_hopper() && self.dtype != Dtype::F32 && parts.iter().all(suits)
     }
 
     pub(super) fn prepare_hopper_matmuls(&self, matrix: &Matrix) {
-        if self.has_hopper_format(matrix) {
-            self.kernels.prepare(&for_format("hopper_inputs.cu", matrix));
+        let inputs = for_hopper("hopper_inputs.cu", matrix);
+        if self.suits_hopper(slice::from_ref(matrix)) && self.formats.borrow_mut().insert(inputs.clone()) {
+            self.kernels.prepare(&inputs);
             TILE_SIZES.into_iter().for_each(|size| self.kernels.prepare(&self.hopper_module(matrix, size).0));
         }
     }
@@ -83,14 +79,15 @@ impl Cuda {
     /// `norm` is an RMS norm with no bias, whose weights are aligned.
     pub(super) fn arrange_tokens(&self, x: &HiddenStates, norm: Option<&Norm>, matrix: &Matrix) -> Arranged<'static> {
         let tokens = x.count();
-        let steps = x.width() / STEP;
+        let steps = x.width().div_ceil(STEP);
         let tile_size = tile_size(tokens);
-        let array = self.scratch(&[tokens.div_ceil(tile_size), tile_size, x.width()], self.dtype);
+        let array = self.scratch(&[tokens.div_ceil(tile_size), tile_size, steps * STEP], self.dtype);
         let (norm_weight, eps) = norm.map_or((0, 0.0), |norm| (address(&norm.weight), norm.eps));
-        let kernel = self.kernels.get(&for_format("hopper_inputs.cu", matrix), c"arrange_tokens");
+        let kernel = self.kernels.get(&for_hopper("hopper_inputs.cu", matrix), c"arrange_tokens");
         let launch = kernel.over([tokens, (4 * steps).div_ceil(128), 1], 128).with(Rows::of(x)).with_int(steps);
-        // SAFETY: the rows of `x` are aligned and a whole number of steps, and `array` has whole tiles of them.
-        unsafe { self.launch(launch.with_int(tile_size).with(norm_weight).with(eps).with(address(&array))) };
+        let launch = launch.with_int(tile_size).with(norm_weight).with(eps).with(address(&array));
+        // SAFETY: the rows of `x` are aligned, and `array` has whole tiles and steps of them.
+        unsafe { self.launch(launch.with_int(x.width())) };
         Arranged { array, tokens, tile_size, grouping: None }
     }
 
@@ -103,19 +100,19 @@ impl Cuda {
         matrix: &Matrix,
     ) -> Arranged<'a> {
         let Grouping { order, tiles, tile_size } = grouping;
-        let steps = x.width() / STEP;
-        let array = self.scratch(&[tiles.dim(0), *tile_size, x.width()], self.dtype);
-        let kernel = self.kernels.get(&for_format("hopper_inputs.cu", matrix), c"arrange_assignments");
+        let steps = x.width().div_ceil(STEP);
+        let array = self.scratch(&[tiles.dim(0), *tile_size, steps * STEP], self.dtype);
+        let kernel = self.kernels.get(&for_hopper("hopper_inputs.cu", matrix), c"arrange_assignments");
         let launch = kernel.over([tiles.dim(0), (tile_size * steps).div_ceil(256), 1], 256).with(Rows::of(x));
         let launch = launch.with_int(steps).with_int(*tile_size).with(address(tiles)).with(address(order));
         // SAFETY: as for tokens, and the grouping is of `top_k` assignments for each row of `x`.
-        unsafe { self.launch(launch.with_int(top_k).with(address(&array))) };
+        unsafe { self.launch(launch.with_int(top_k).with(address(&array)).with_int(x.width())) };
         Arranged { array, tokens: order.size(), tile_size: *tile_size, grouping: Some(grouping) }
     }
 
     /// The epilogue is that of `out`.
     pub(super) fn hopper_linear(&self, inputs: &Arranged<'_>, linear: &Linear, epilogue: Epilogue, out: &HiddenStates) {
-        let steps = linear.inputs() / STEP;
+        let steps = linear.inputs().div_ceil(STEP);
         let split_steps = if inputs.grouping.is_some() { steps } else { self.split_steps(inputs, linear) };
         let splits = steps.div_ceil(split_steps);
         match &linear.parts[..] {
@@ -157,9 +154,9 @@ impl Cuda {
 
     /// The columns are split so that a short matrix still fills the GPU.
     fn split_steps(&self, inputs: &Arranged<'_>, linear: &Linear) -> usize {
-        let steps = linear.inputs() / STEP;
+        let steps = linear.inputs().div_ceil(STEP);
         let jobs = linear.parts[0].rows().div_ceil(ROWS) * inputs.array.dim(0);
-        let unit = if linear.parts.iter().any(|part| group(part) == STEP) { 2 } else { 1 };
+        let unit = if linear.parts.iter().any(|part| copied_columns(part) > STEP) { 2 } else { 1 };
         let duration = |&length: &usize| {
             let splits = steps.div_ceil(length);
             (jobs * splits).div_ceil(self.gpu.multiprocessors) * (length + JOB_OVERHEAD) + splits / 2
@@ -174,11 +171,31 @@ impl Cuda {
         let stage_bytes = STEP * (2 * tile_size + ROWS * bits(matrix) / 8);
         // A little is left for the kernel's barriers, and for the small kernels that run just before and after it.
         let stages = ((self.gpu.shared_bytes - FIXED_SHARED_BYTES - 2560) / stage_bytes).min(8);
-        let module = for_format("hopper_matmul.cu", matrix).with("TOKENS", tile_size).with("STAGES", stages);
+        let module = for_hopper("hopper_matmul.cu", matrix).with("TOKENS", tile_size).with("STAGES", stages);
         (module, FIXED_SHARED_BYTES + stages * stage_bytes)
     }
 }
 
-fn group(matrix: &Matrix) -> usize {
-    if let Storage::Quantized(quantized) = &matrix.storage { quantized.group } else { STEP }
+/// A source file, compiled for the matrix's format and for how its rows end.
+fn for_hopper(file: &'static str, matrix: &Matrix) -> Module {
+    for_format(file, matrix).with("RAGGED", is_ragged(matrix).into())
+}
+
+fn is_readable(matrix: &Matrix) -> bool {
+    let format = Format::of(matrix);
+    // Weights are copied 16 bytes at a time.
+    let has_whole_units = (matrix.columns() * format.bits).is_multiple_of(128);
+    // The ragged kernel has not been timed against `tiled_matmul` and cuBLASLt. Experts lack the second of those.
+    let is_left_out = is_ragged(matrix) && format.is_paired() && matrix.count() == 1;
+    format.bits > 0 && has_whole_units && (2 * STEP).is_multiple_of(copied_columns(matrix)) && !is_left_out
+}
+
+fn is_ragged(matrix: &Matrix) -> bool {
+    !matrix.columns().is_multiple_of(STEP.max(copied_columns(matrix)))
+}
+
+/// The fewest columns whose scales are copied together. A job starts on a multiple of them.
+fn copied_columns(matrix: &Matrix) -> usize {
+    let format = Format::of(matrix);
+    if format.is_paired() { 2 * format.group } else { format.record_columns() }
 }

@@ -5,6 +5,7 @@ use bytemuck::{Pod, Zeroable};
 use tailrace_mlx::Array;
 
 use super::{
+    format::{Format, Kind},
     kernels::Module,
     memory::{address, optional_address},
 };
@@ -45,7 +46,11 @@ pub struct Matrix {
 
 impl Matrix {
     pub fn of(matrix: &crate::Matrix) -> Self {
-        let [words, scales, biases] = entries(&matrix.storage);
+        let [words, mut scales, mut biases] = entries(&matrix.storage);
+        // A scale for each row takes the place of biases, where NVFP4 has it.
+        if Format::of(matrix).kind == Kind::Fp8ByRow {
+            std::mem::swap(&mut scales, &mut biases);
+        }
         Self { words, scales, biases, rows: matrix.rows() as u32, columns: matrix.columns() as u32 }
     }
 
@@ -61,24 +66,13 @@ pub fn entries(storage: &Storage) -> Entries {
     match storage {
         Storage::Dense(array) => [address(array), 0, 0],
         Storage::Quantized(quantized) => quantized.arrays().map(address),
-        Storage::BlockScaled(blocks) => panic!("the CUDA kernels cannot read {:?}", blocks.format),
+        Storage::BlockScaled(blocks) => std::array::from_fn(|at| blocks.arrays.get(at).map_or(0, address)),
     }
 }
 
 /// Zero for floats.
 pub fn stored_bits(storage: &Storage) -> usize {
     if let Storage::Quantized(quantized) = storage { quantized.bits } else { 0 }
-}
-
-/// Zero for a dense matrix.
-pub fn bits(matrix: &crate::Matrix) -> usize {
-    stored_bits(&matrix.storage)
-}
-
-/// A source file, compiled for the matrix's format.
-pub fn for_format(file: &'static str, matrix: &crate::Matrix) -> Module {
-    let group = if let Storage::Quantized(quantized) = &matrix.storage { quantized.group } else { 32 };
-    Module::new(file).with("BITS", bits(matrix)).with("GROUP", group)
 }
 
 #[derive(Clone, Copy, Default, Pod, Zeroable)]

@@ -6,9 +6,10 @@ use tailrace_mlx::Dtype;
 
 use super::{
     device::{Cuda, finish_module},
+    format::{Format, bits},
     fused::Inputs,
     launch::Launch,
-    layout::{Epilogue, Rows, bits},
+    layout::{Epilogue, Rows},
     matmul::{Operands, by_part},
     memory::{address, optional_address},
 };
@@ -33,7 +34,10 @@ impl Cuda {
         }
         linear.parts.iter().for_each(|part| self.prepare_matmuls(part));
         let epilogue = Epilogue::of(&fused, optional_address(&linear.bias), &out);
-        let fuses = linear.parts.len() == 1 && self.can_fuse(&linear.parts[0], &x, tokens);
+        // GGUF often gives the values more bits than the queries and keys that they are joined to.
+        let fuses_by_part = !epilogue.is_gated() && linear.parts.iter().any(|part| !Format::of(part).is_paired());
+        let fuses = (linear.parts.len() == 1 || fuses_by_part)
+            && linear.parts.iter().all(|part| self.can_fuse(part, &x, tokens));
         let on_hopper = !fuses
             && tokens <= if epilogue.is_bare_swiglu() { MOST_SWIGLU_ON_HOPPER } else { MOST_ON_HOPPER }
             && self.suits_hopper(&linear.parts)
@@ -55,7 +59,7 @@ impl Cuda {
             (false, false) => 8,
         };
         if fuses {
-            self.fused_linear(&linear.parts[0], Inputs::HiddenStates(&x, fused_norm), epilogue);
+            self.fused_linear(&linear.parts, Inputs::HiddenStates(&x, fused_norm), epilogue);
         } else if on_hopper {
             self.hopper_linear(&self.arrange_tokens(&x, fused_norm, &linear.parts[0]), linear, epilogue, &out);
         } else if tokens <= most_tiled {

@@ -6,8 +6,9 @@ use tailrace_mlx::Dtype;
 use super::{
     blas::Gemm,
     device::Cuda,
+    format::{bits, for_format},
     kernels::Module,
-    layout::{self, Rows, bits, for_format},
+    layout::{self, Rows},
     memory::address,
 };
 use crate::{HiddenStates, Linear, Matrix};
@@ -97,8 +98,8 @@ impl Cuda {
             for size in TILE_SIZES.into_iter().filter(|_| self.dtype != Dtype::F32) {
                 self.kernels.prepare(&tiled_module(matrix, size));
             }
-            self.prepare_hopper_matmuls(matrix);
         }
+        self.prepare_hopper_matmuls(matrix);
     }
 
     /// A bare matmul in f32, over this many tiles of tokens and heads.

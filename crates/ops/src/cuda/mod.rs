@@ -12,6 +12,7 @@ mod compiler;
 mod device;
 pub mod driver;
 mod experts;
+mod format;
 mod fused;
 mod gpu;
 mod graph;

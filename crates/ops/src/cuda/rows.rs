@@ -2,8 +2,9 @@
 
 use super::{
     device::Cuda,
+    format::for_format,
     kernels::Module,
-    layout::{self, Rows, for_format},
+    layout::{self, Rows},
 };
 use crate::{AroundNorm, Batch, HiddenStates, Matrix, Norm};
 

@@ -8,6 +8,7 @@ mod block_scaled;
 mod cache;
 mod cacheless;
 mod dense;
+mod encodings;
 mod experts;
 mod failures;
 mod fusion;

@@ -1,0 +1,115 @@
+// Turns a chunk's levels into weights in the model's precision, in registers. Each weight is rounded once, so a scale
+// that is finer than that precision is never rounded by itself.
+#pragma once
+#include "chunks.cuh"
+
+INLINE u32 pair_fma(u32 a, u32 b, u32 c) {
+  u32 result;
+  asm("fma.rn." REAL "x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+  return result;
+}
+
+// Eight of a chunk's weights, as four pairs in the order of `arrange`. `affine` is the pair of scale and bias.
+INLINE uint4 unpack(const Chunk& chunk, int octet, u32 affine) {
+  u32 pairs[4];
+  UNROLL for (int i = 0; i < 4; i++) {
+#if BITS == 0
+    pairs[i] = chunk.words[i];
+#elif BITS == 4
+    // In a float whose last mantissa bit is worth one, OR-ing a level into the mantissa adds it, with no conversion.
+    constexpr u32 BASE = DTYPE == BF16 ? 0x43004300 : 0x64006400, ONE = DTYPE == BF16 ? 0x3f803f80 : 0x3c003c00;
+    u32 raised;
+    asm("lop3.b32 %0, %1, 0x000f000f, %2, 0xea;" : "=r"(raised) : "r"(chunk.words[octet] >> 4 * i), "r"(BASE));
+    u32 levels = pair_fma(raised, ONE, BASE | 0x80008000);
+    pairs[i] = pair_fma(levels, __byte_perm(affine, 0, 0x1010), __byte_perm(affine, 0, 0x3232));
+#elif BITS == 8
+    // The same trick in f32, with the byte in the mantissa of 32768.
+    float scale = first_of(affine), offset = second_of(affine) - 32768 * scale;
+    auto weight = [&](int byte) { return __uint_as_float(__byte_perm(chunk.words[2 * octet + i / 2], 0x47000000, 0x7404 | byte << 4)) * scale + offset; };
+    pairs[i] = pair_of(weight(i % 2 * 2), weight(i % 2 * 2 + 1));
+#else
+    float weights[2];
+    UNROLL for (int half = 0; half < 2; half++) {
+      int bit = (octet * 8 + 2 * i + half) * BITS;
+      u32 level = __funnelshift_r(chunk.words[bit / 32], chunk.words[(bit + BITS - 1) / 32], bit % 32) & LEVEL_MASK;
+      // The same trick in f32, as the conversion instruction is slow.
+      weights[half] = (__uint_as_float(level | 0x4b000000) - 8388608.0f) * first_of(affine) + second_of(affine);
+    }
+    pairs[i] = pair_of(weights[0], weights[1]);
+#endif
+  }
+  return {pairs[0], pairs[1], pairs[2], pairs[3]};
+}
+
+// Small floats are unpacked with bf16's lowest exponents, and the scale that undoes that could overflow. So their
+// weights stay too small by this much.
+constexpr float SHORTFALL = FLOAT_LEVELS && DTYPE == BF16 ? 0x1p32f : 1;
+
+// What a row's sums must be multiplied by, in f32.
+INLINE float sum_scale(Matrix matrix, i64 row) { return SHORTFALL * row_scale(matrix, row); }
+
+INLINE u32 both(float x) { return pair_of(x, x); }
+
+// Pair `i` of an octet. Small floats are moved into place as in `from_e4m3`, two at a time.
+#if E4M3_LEVELS
+INLINE u32 unpack_pair(const Chunk& chunk, int octet, int i, const Affine& affine) {
+  // Two bytes, each extended by its sign.
+  u32 extended;
+  asm("prmt.b32 %0, %1, 0, %2;" : "=r"(extended) : "r"(chunk.words[2 * octet + i / 2]), "r"(i % 2 ? 0xb3a2 : 0x9180));
+  u32 levels = DTYPE == BF16 ? extended << 4 & 0x87f087f0 : extended << 7 & 0xbf80bf80;
+  float scale = affine.scale() * (DTYPE == BF16 ? 0x1p120f / SHORTFALL : 0x1p8f);
+  // An f32 scale is the sum of its rounding and a remainder.
+  u32 remainders = HAS_SCALES ? pair_fma(levels, both(scale - first_of(both(scale))), 0) : 0;
+  return pair_fma(levels, both(scale), remainders);
+}
+#elif E2M1_LEVELS
+// A level times its scale has at most six significant bits, so nothing is rounded.
+INLINE u32 unpack_pair(const Chunk& chunk, int octet, int i, const Affine& affine) {
+  u32 word = chunk.words[octet];
+  if (DTYPE == BF16) {
+    // One multiplication makes two copies of each nibble: one gives the sign, and the other the magnitude.
+    u32 nibbles = word >> i / 2 * 8 & 0x000f000f << i % 2 * 4;
+    u32 levels = nibbles * (0x1040 >> i % 2 * 4) & 0x81c081c0;
+    return pair_fma(levels, both(affine.scale() * (0x1p126f / SHORTFALL)), 0);
+  }
+  u32 levels = (word << 12 - 4 * i & 0x80008000) | (word >> 4 * i << 9 & 0x0e000e00);
+  return pair_fma(pair_fma(levels, both(0x1p14f), 0), both(affine.scale()), 0);
+}
+#else
+constexpr int RAISED_BITS = BITS == 4 ? 7 : BITS;
+
+// A level plus 2^RAISED_BITS. It is written at the top of the mantissa, so that taking that off again rounds little.
+INLINE float raised_level(const Chunk& chunk, int octet, int place) {
+  constexpr u32 BASE = (127 + RAISED_BITS) << 23;
+  if (BITS == 4) {
+    u32 bytes = chunk.words[octet] >> place % 2 * 4 & 0x0f0f0f0f;
+    return __uint_as_float(__byte_perm(bytes, BASE, 0x7044 | place / 2 << 8));
+  }
+  int bit = (octet * 8 + place) * BITS, shift = bit % 32 - (23 - BITS);
+  u32 low = chunk.words[bit / 32], high = chunk.words[(bit + BITS - 1) / 32];
+  u32 moved = shift < 0 ? low << -shift : __funnelshift_r(low, high, shift), raised;
+  asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(raised) : "r"(moved), "n"(LEVEL_MASK << 23 - BITS), "r"(BASE));
+  return __uint_as_float(raised);
+}
+
+INLINE u32 unpack_pair(const Chunk& chunk, int octet, int i, const Affine& affine) {
+  float offset = affine.bias() - (1 << RAISED_BITS) * affine.scale();
+  auto weight = [&](int place) { return raised_level(chunk, octet, place) * affine.scale() + offset; };
+  return BITS == 4 ? pair_of(weight(i), weight(i + 4)) : pair_of(weight(2 * i), weight(2 * i + 1));
+}
+#endif
+
+// The same eight weights in any format, but for `sum_scale`.
+INLINE uint4 unpack(const Chunk& chunk, int octet, const ChunkAffines& affines) {
+  const Affine& affine = affines.of_octet(octet);
+#if FORMAT == AFFINE
+  return unpack(chunk, octet, BITS ? affine.stored_scale.bits | u32(affine.stored_bias.bits) << 16 : 0);
+#else
+  // Here a pair holds the scale and the bias exactly, and takes fewer instructions.
+  if (FORMAT == SYMMETRIC && DTYPE == F16 && BITS % 4 == 0) {
+    return unpack(chunk, octet, pair_of(affine.scale(), affine.bias()));
+  }
+  auto pair = [&](int i) { return unpack_pair(chunk, octet, i, affine); };
+  return {pair(0), pair(1), pair(2), pair(3)};
+#endif
+}
