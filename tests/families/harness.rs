@@ -5,12 +5,13 @@ use std::{
     fs,
     path::{Path, PathBuf},
     sync::Arc,
+    thread,
     time::Duration,
 };
 
 use serde::Deserialize;
 use serde_json::Value;
-use tailrace_engine::{Config, DiskCache, Engine, EventStream, Runner};
+use tailrace_engine::{Config, DiskCache, Engine, EventStream, Health, Runner, Worker};
 use tailrace_mlx::{Dtype, device::Device};
 use tailrace_models::{Checkpoint, LoadOptions};
 use tailrace_ops::Form;
@@ -92,7 +93,8 @@ pub fn settings() -> Settings {
         device: Device::best(),
         form: Form::Tuned,
         dtype: Some(Dtype::F32),
-        threads: 2,
+        // Tests run side by side, and a helper thread would spin on the core that another test needs.
+        threads: 1,
         load: LoadOptions::default(),
         memory_limit: Some(8 << 30),
         shared_limit: None,
@@ -136,12 +138,30 @@ pub fn config(settings: &Settings) -> Config {
     }
 }
 
-/// An engine that stops with the test, so that no worker outlives the process's MLX.
+/// Stops with the test, so that no worker outlives the process's MLX.
+struct TestWorker(Worker);
+
+impl Drop for TestWorker {
+    fn drop(&mut self) {
+        self.0.shutdown();
+    }
+}
+
+thread_local! {
+    /// One for all of a test's engines. MLX keeps a thread for each worker there has been, and thousands slow every op.
+    static WORKER: TestWorker = TestWorker(Worker::start(Duration::ZERO, || {}));
+}
+
+/// An engine that has been unloaded, with its disk cache written, by the time that it is dropped.
 pub struct Running(pub Engine);
 
 impl Drop for Running {
     fn drop(&mut self) {
-        self.0.shutdown();
+        self.0.lease().stop();
+        while !matches!(self.0.health(), Health::Dead(_)) {
+            thread::sleep(Duration::from_millis(1));
+        }
+        self.0.lease().worker().call(|| ());
     }
 }
 
@@ -181,7 +201,8 @@ impl Running {
         change: impl FnOnce(ModelRunner) -> ModelRunner + Send + 'static,
     ) -> Self {
         let settings = Settings { max_kv_size: config.max_kv_size, ..settings };
-        let engine = Engine::start_with_disk(config, disk, move || {
+        let worker = WORKER.with(|worker| worker.0.clone());
+        let engine = Engine::start_on(&worker, config, disk, move || {
             let runner = ModelRunner::load(&checkpoint, &settings).map_err(|error| format!("{error:#}"))?;
             // A silent fall-back would leave the tuned form untested.
             assert!(runner.ops().form() == settings.form || may_be_portable(&runner));

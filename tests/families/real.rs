@@ -19,7 +19,7 @@ fn check(model: &str, precisions: &[(Dtype, f32, f32)]) {
     let name = model.split_once('/').unwrap().1;
     let reference: Reference = read_json(&fixtures_folder().join("real").join(name).join("reference.json"));
     for &(dtype, for_text, for_images) in precisions {
-        let engine = Running::new(&folder, Settings { dtype: Some(dtype), ..settings() });
+        let engine = Running::new(&folder, Settings { dtype: Some(dtype), threads: 2, ..settings() });
         let worst = assert_close(
             &engine.prompt_logprobs(reference.tokens.clone()).prompt_logprobs,
             &reference.logprobs,

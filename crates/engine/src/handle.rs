@@ -18,15 +18,7 @@ pub struct Engine {
 impl Engine {
     /// Returns at once, while `load` runs on a new worker thread.
     pub fn start(config: Config, load: impl FnOnce() -> Result<Box<dyn Runner>, String> + Send + 'static) -> Self {
-        Self::start_with_disk(config, None, load)
-    }
-
-    pub fn start_with_disk(
-        config: Config,
-        disk: Option<DiskCache>,
-        load: impl FnOnce() -> Result<Box<dyn Runner>, String> + Send + 'static,
-    ) -> Self {
-        Self::start_on(&Worker::start(config.stall_timeout, || {}), config, disk, load)
+        Self::start_on(&Worker::start(config.stall_timeout, || {}), config, None, load)
     }
 
     /// Beside the worker's other models.
