@@ -60,6 +60,12 @@ INLINE Index first_group(Index chunk) {
   return chunk * ChunkAffines::GROUPS / ceil_div(GROUP, 32);
 }
 
+INLINE u32 pair_fma(u32 a, u32 b, u32 c) {
+  u32 result;
+  asm("fma.rn." REAL "x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+  return result;
+}
+
 // Four-bit weights come out paired with the one four columns on, so eight inputs must be paired likewise.
 INLINE uint4 arrange(uint4 x) {
   if (BITS != 4) return x;

@@ -3,12 +3,6 @@
 #pragma once
 #include "chunks.cuh"
 
-INLINE u32 pair_fma(u32 a, u32 b, u32 c) {
-  u32 result;
-  asm("fma.rn." REAL "x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
-  return result;
-}
-
 // Eight of a chunk's weights, as four pairs in the order of `arrange`. `affine` is the pair of scale and bias.
 INLINE uint4 unpack(const Chunk& chunk, int octet, u32 affine) {
   u32 pairs[4];
