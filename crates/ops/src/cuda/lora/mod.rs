@@ -9,8 +9,9 @@ use tailrace_mlx::{Array, Dtype};
 
 use super::{
     device::Cuda,
+    format::for_format,
     hopper_matmul::Grouping,
-    layout::{Epilogue, Rows, for_format},
+    layout::{Epilogue, Rows},
     memory::address,
 };
 use crate::{AroundNorm, Fused, HiddenStates, Linear, LoraSet, Norm};
