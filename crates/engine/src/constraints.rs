@@ -2,16 +2,27 @@
 
 use std::{
     collections::HashMap,
+    iter,
     panic::{AssertUnwindSafe, catch_unwind},
+    sync::{LazyLock, Mutex, PoisonError},
     thread,
 };
 
+use rayon::{ThreadPool, ThreadPoolBuilder};
 use tailrace_types::{Constraint, TokenId};
 
 use crate::shared::RequestId;
 
 /// Grammars are followed by recursion.
 const STACK_BYTES: usize = 64 << 20;
+const MOST_MASK_THREADS: usize = 8;
+
+/// They start with the first constraint. Half of the cores are left to the step and the server.
+static MASK_THREADS: LazyLock<Option<ThreadPool>> = LazyLock::new(|| {
+    let threads = (thread::available_parallelism().map_or(1, usize::from) / 2).clamp(1, MOST_MASK_THREADS);
+    let builder = ThreadPoolBuilder::new().num_threads(threads).thread_name(|_| "masks".into());
+    builder.stack_size(STACK_BYTES).build().ok()
+});
 
 type Mask = Option<Vec<u32>>;
 
@@ -41,18 +52,27 @@ impl Constraints {
         self.0.get_mut(&id).map_or(Ok(()), |stepped| stepped.prepare(generated).map(drop))
     }
 
-    /// Does the same for these replies on another thread, while `work` runs on this one.
-    pub fn prepare_beside<T>(&mut self, mut replies: Vec<(RequestId, &[TokenId])>, work: impl FnOnce() -> T) -> T {
-        replies.retain(|(id, generated)| self.0.get(id).is_some_and(|stepped| !stepped.is_prepared(generated)));
-        if replies.is_empty() {
-            return work();
-        }
-        thread::scope(|scope| {
-            let prepare = || replies.into_iter().for_each(|(id, generated)| drop(self.prepare(id, generated)));
-            // What this leaves undone is done before sampling.
-            thread::Builder::new().name("masks".into()).stack_size(STACK_BYTES).spawn_scoped(scope, prepare).ok();
-            work()
+    /// Does the same for these replies on other threads, while `work` runs on this one, which then joins in.
+    pub fn prepare_beside<T>(&mut self, replies: &HashMap<RequestId, &[TokenId]>, work: impl FnOnce() -> T) -> T {
+        let jobs = self.0.iter_mut().filter_map(|(id, stepped)| Some((stepped, *replies.get(id)?)));
+        let jobs: Vec<_> = jobs.filter(|(stepped, generated)| !stepped.is_prepared(generated)).collect();
+        // What this leaves undone is done before sampling.
+        let Some(pool) = jobs.first().and_then(|_| MASK_THREADS.as_ref()) else { return work() };
+        let threads = jobs.len().min(pool.current_num_threads());
+        let jobs = Mutex::new(jobs);
+        let next_job = || jobs.lock().unwrap_or_else(PoisonError::into_inner).pop();
+        let prepare = || iter::from_fn(next_job).for_each(|(stepped, generated)| drop(stepped.prepare(generated)));
+        pool.in_place_scope(|scope| {
+            (0..threads).for_each(|_| scope.spawn(|_| prepare()));
+            let outcome = work();
+            prepare();
+            outcome
         })
+    }
+
+    /// How many requests have a constraint.
+    pub fn count(&self) -> usize {
+        self.0.len()
     }
 
     /// The prepared mask for the token after this many drafts.

@@ -2,6 +2,7 @@
 
 use std::{
     borrow::Cow,
+    collections::HashMap,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -163,9 +164,8 @@ impl Stepper {
         let Self { scheduler, constraints, runner, speculator, in_flight, .. } = self;
         speculator.add_drafts(&mut plan, Stepping { scheduler, constraints, runner: runner.as_mut() })?;
         // With a step in flight, masks must wait for its tokens. They are then made while the device runs this one.
-        let known = scheduler.sampling_sequences().filter(|_| !*in_flight);
-        let replies = known.filter_map(|(id, _)| Some((id, scheduler.sampling_context(id)?.generated)));
-        constraints.prepare_beside(replies.collect(), || runner.submit(&plan))?;
+        let known = if *in_flight || constraints.count() == 0 { HashMap::new() } else { replies(scheduler) };
+        constraints.prepare_beside(&known, || runner.submit(&plan))?;
         self.finish_step()?;
         self.sample()?;
         self.in_flight = true;
@@ -185,6 +185,10 @@ impl Stepper {
     }
 
     fn sample(&mut self) -> Result<(), StepError> {
+        // A lone mask is not worth waking a thread for.
+        if self.constraints.count() > 1 {
+            self.constraints.prepare_beside(&replies(&self.scheduler), || ());
+        }
         let ids: Vec<_> = self.scheduler.sampling_sequences().map(|(id, _)| id).collect();
         ids.iter().for_each(|&id| self.prepare_mask(id));
         // A sequence that has ended since the step was planned still has its rows, whose tokens are ignored.
@@ -238,4 +242,9 @@ impl Stepper {
         drop(inbox);
         ended.into_iter().for_each(|id| self.forget(id));
     }
+}
+
+/// Of the sequences that the step last planned samples for.
+fn replies(scheduler: &Scheduler) -> HashMap<RequestId, &[TokenId]> {
+    scheduler.sampling_sequences().filter_map(|(id, _)| Some((id, scheduler.sampling_context(id)?.generated))).collect()
 }

@@ -1,6 +1,11 @@
 //! The engine's own drafts, on a runner whose steps all take the same time.
 
-use std::time::Duration;
+use std::{
+    collections::HashSet,
+    sync::{Arc, Mutex},
+    thread::{self, ThreadId},
+    time::Duration,
+};
 
 use tailrace_engine::{
     Drafting, StepError,
@@ -115,5 +120,40 @@ fn a_constraint_masks_the_row_after_each_draft_and_may_draft_itself() {
         let (tokens, steps) = run(sound(), Drafting::Lookup, request);
         assert_eq!(tokens, threes);
         assert!(longest_draft(&steps) >= 4, "{steps:?}");
+    }
+}
+
+/// Notes the threads that make its masks.
+#[derive(Debug)]
+struct Watched(Threes, Arc<Mutex<HashSet<ThreadId>>>);
+
+impl Constraint for Watched {
+    fn allowed(&mut self) -> Result<Option<Vec<u32>>, String> {
+        self.1.lock().unwrap().insert(thread::current().id());
+        self.0.allowed()
+    }
+
+    fn accept(&mut self, token: TokenId) -> Result<(), String> {
+        self.0.accept(token)
+    }
+}
+
+#[test]
+fn the_masks_of_many_streams_come_from_a_few_lasting_threads() {
+    for asynchronous in [false, true] {
+        let threads = Arc::<Mutex<HashSet<_>>>::default();
+        let constrained = |first: TokenId| {
+            let constraint = Watched(Threes { next: 3 * first, tells: false }, threads.clone());
+            Request { constraint: Some(Box::new(constraint)), ..request(&[100], REPLY) }
+        };
+        let mut runner = sound();
+        runner.asynchronous = asynchronous;
+        runner.step_time = Duration::from_millis(1);
+        let engine = runner.start(config());
+        for (stream, first) in engine.submit((1..=4).map(constrained).collect()).unwrap().into_iter().zip(1u32..) {
+            assert_eq!(collect(stream).0, (3 * first..).step_by(3).take(REPLY).collect::<Vec<_>>());
+        }
+        // The worker, and up to eight more.
+        assert!(threads.lock().unwrap().len() <= 9);
     }
 }
