@@ -1,23 +1,40 @@
 //! Prompt lookup: finds where the reply's last tokens occurred before, and guesses that the same will follow.
 //!
-//! It scans, and keeps no index, so a request costs no memory and a long prompt holds no step up while it is indexed.
+//! Each text has an index, and a guess weighs only so many places, so its cost does not grow with the prompt.
 
 use std::sync::Arc;
 
 use tailrace_types::TokenId;
 
-use super::acceptance::{Evidence, Guess};
+use super::{
+    acceptance::{Evidence, Guess},
+    ngrams::Ngrams,
+};
 
 /// Longer matches are no better evidence.
 const LONGEST_MATCH: usize = 32;
 /// After a match this long, the reply is taken to be copying, and to take up the same place again after an edit.
 const COPYING: usize = 8;
+/// The places weighed for each n-gram. An older match is found once the reply reaches a rarer n-gram of it.
+const LATEST_PLACES: usize = 64;
+/// These are weighed too, so that a copy resumes after an edit even at a common n-gram.
+const PLACES_PAST_CURSOR: usize = 512;
 
 #[derive(Default)]
 pub(super) struct Lookup {
     prediction: Arc<[TokenId]>,
     /// Where it was last copying: a text, and the index of the next token.
     cursor: (Text, usize),
+    /// The last match of any length: its text, and how far its next token's index is ahead of the reply's length.
+    followed: Option<(Text, isize)>,
+    /// By text.
+    indices: [Index; 3],
+}
+
+#[derive(Default)]
+struct Index {
+    unigrams: Ngrams<1>,
+    trigrams: Ngrams<3>,
 }
 
 /// In order of preference, last first.
@@ -34,16 +51,34 @@ impl Lookup {
         Self { prediction, ..Self::default() }
     }
 
+    /// Brings the indices up to date. Only the first call takes long, about as long as a few scans of the prompt.
+    pub fn index(&mut self, prompt: &[TokenId], generated: &[TokenId]) {
+        for (index, tokens) in self.indices.iter_mut().zip([prompt, generated, &self.prediction]) {
+            index.unigrams.extend(tokens);
+            index.trigrams.extend(tokens);
+        }
+    }
+
+    /// The prompt must stay the same, and the reply may only grow.
     pub fn propose(&mut self, prompt: &[TokenId], generated: &[TokenId], most: usize) -> Vec<Guess> {
-        let ending: Vec<_> = prompt.iter().chain(generated).rev().take(LONGEST_MATCH).copied().collect();
+        self.index(prompt, generated);
+        let mut ending: Vec<_> = prompt.iter().chain(generated).rev().take(LONGEST_MATCH).copied().collect();
+        ending.reverse();
         let mut best = None;
         for (text, tokens) in [(Text::Prediction, &*self.prediction), (Text::Reply, generated), (Text::Prompt, prompt)]
         {
             let is_cursor_text = text == self.cursor.0;
-            for next in (1..tokens.len()).filter(|next| tokens[next - 1] == ending[0]) {
-                let length = tokens[..next].iter().rev().zip(&ending).take_while(|(a, b)| a == b).count();
+            let Index { unigrams, trigrams } = &self.indices[text as usize];
+            let latest =
+                trigrams.places(&ending).take(LATEST_PLACES).chain(unigrams.places(&ending).take(LATEST_PLACES));
+            let past_cursor = (self.cursor.1..).take(if is_cursor_text { PLACES_PAST_CURSOR } else { 0 });
+            let in_step = (text == Text::Prediction).then_some(generated.len());
+            let followed = self.followed.filter(|it| it.0 == text).map(|it| generated.len().wrapping_add_signed(it.1));
+            let matches = |&next: &usize| (1..tokens.len()).contains(&next) && ending.last() == Some(&tokens[next - 1]);
+            for next in latest.chain(past_cursor).chain(in_step).chain(followed).filter(matches) {
+                let length = tokens[..next].iter().rev().zip(ending.iter().rev()).take_while(|(a, b)| a == b).count();
                 // A reply that has kept to the prediction from its start has matched all that there is.
-                let is_whole = text == Text::Prediction && next == generated.len() && length >= next;
+                let is_whole = in_step == Some(next) && length >= next;
                 let length = if is_whole { length.max(COPYING) } else { length };
                 // Of equal matches, the first past the cursor; failing that, the latest.
                 let nearness = next.checked_sub(self.cursor.1).filter(|_| is_cursor_text).map(std::cmp::Reverse);
@@ -51,6 +86,7 @@ impl Lookup {
             }
         }
         let Some((length, _, text, next, tokens)) = best else { return Vec::new() };
+        self.followed = Some((text, next as isize - generated.len() as isize));
         if length >= COPYING {
             self.cursor = (text, next);
         }
@@ -72,11 +108,25 @@ mod tests {
 
     #[test]
     fn the_longest_match_wins_and_then_the_latest() {
+        let propose = |prompt: &[_], generated: &[_], most| tokens(Lookup::default().propose(prompt, generated, most));
+        assert_eq!(propose(&[1, 2, 3, 4, 9, 2, 5, 6], &[1, 2], 2), [3, 4]);
+        assert_eq!(propose(&[1, 2, 3, 4, 9, 2, 5, 6], &[7, 2], 4), [5, 6]);
+        assert_eq!(propose(&[1, 2, 3], &[7, 8], 4), []);
+        assert_eq!(propose(&[1], &[7, 8, 7], 5), [8, 7, 8, 7, 8]);
+    }
+
+    /// Each line is its number, then an indent that all have.
+    #[test]
+    fn a_copy_from_early_in_a_long_prompt_is_found_and_followed_through_common_ngrams() {
+        let file: Vec<TokenId> = (100..10_100).flat_map(|line| [line, 1, 2, 3, 4, 5, 6, 7, 8, 9]).collect();
         let mut lookup = Lookup::default();
-        assert_eq!(tokens(lookup.propose(&[1, 2, 3, 4, 9, 2, 5, 6], &[1, 2], 2)), [3, 4]);
-        assert_eq!(tokens(lookup.propose(&[1, 2, 3, 4, 9, 2, 5, 6], &[7, 2], 4)), [5, 6]);
-        assert_eq!(tokens(lookup.propose(&[1, 2, 3], &[7, 8], 4)), []);
-        assert_eq!(tokens(lookup.propose(&[1], &[7, 8, 7], 5)), [8, 7, 8, 7, 8]);
+        let start = 57;
+        for end in start + 4..start + 200 {
+            assert_eq!(tokens(lookup.propose(&file, &file[start..end], 12)), file[end..][..12], "at token {end}");
+        }
+        // A line is inserted, and only the cursor tells which of 10,000 indents comes next.
+        let edited = [&file[start..260], &[50, 51, 1]].concat();
+        assert_eq!(tokens(lookup.propose(&file, &edited, 12)), file[262..][..12]);
     }
 
     #[test]

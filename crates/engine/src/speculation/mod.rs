@@ -6,6 +6,7 @@ mod acceptance;
 mod costs;
 mod lookup;
 mod model;
+mod ngrams;
 mod stream;
 
 use std::{
@@ -98,6 +99,7 @@ impl Speculator {
             self.in_flight.push_back(None);
             return Ok(());
         };
+        self.index(&batch, stepping.scheduler);
         let rows = stepping.scheduler.spare_rows();
         let start = Instant::now();
         let mut drafting = Duration::ZERO;
@@ -145,6 +147,15 @@ impl Speculator {
 
     fn has_own_drafter(&self, batch: &[RequestId]) -> bool {
         batch.iter().any(|id| self.streams.get(id).is_some_and(|stream| stream.own_drafter.is_some()))
+    }
+
+    /// A long prompt is indexed in its first plain step, so that the time does not count as guessing in vain.
+    fn index(&mut self, batch: &[RequestId], scheduler: &Scheduler) {
+        for &id in batch {
+            if let (Some(stream), Some(context)) = (self.streams.get_mut(&id), scheduler.sampling_context(id)) {
+                stream.lookup.index(context.prompt, context.generated);
+            }
+        }
     }
 
     /// Brings the guesses up to date. False if the step must be a plain one.

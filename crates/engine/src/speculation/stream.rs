@@ -12,7 +12,7 @@ use super::{
 pub(super) struct Stream {
     pub own_drafter: Option<Box<dyn Drafter>>,
     pub acceptance: Acceptance,
-    lookup: Lookup,
+    pub lookup: Lookup,
     /// The length of the reply that the guesses follow.
     guessed_at: Option<usize>,
     forced: Vec<Guess>,
