@@ -13,7 +13,7 @@ INLINE void merge_partials(const Attention& attention, const Step& step, const P
   TokenPlan own_plan = plan.of(row);
   Sequence sequence = step.sequences[SPARSE || plan.tokens ? step.tokens[row].sequence : row];
   int count = own_plan.item_partials;
-  if ((SPARSE ? sequence.count > 0 : sequence.count == 1) && plan.decode_splits + count > 1) {
+  if ((SPARSE ? sequence.count > 0 : sequence.count == 1) && plan.decode_splits > 0 && plan.decode_splits + count > 1) {
     int2 visible = attention.visible(sequence, SPARSE ? row - sequence.row : 0);
     Splits splits = plan.splits_of(own_plan, visible);
     count += ceil_div(visible.y - splits.begin, splits.length);

@@ -13,6 +13,12 @@ KERNEL(256) select_rows(const u16* x, i64 stride, int width, const __grid_consta
   if (column < width) out[i64(blockIdx.x) * width + column] = x[list.rows[blockIdx.x] * stride + column];
 }
 
+KERNEL(256) copy_columns(Rows x, int width, Rows out) {
+  await_inputs();
+  int column = blockIdx.y * 256 + threadIdx.x;
+  if (column < width) out[blockIdx.x][column] = x[blockIdx.x][column];
+}
+
 // `[heads, pool_rows, row_bytes]` in the pool, and `[heads, copied rows, row_bytes]` outside it.
 struct ArrayPair {
   u8* pool;

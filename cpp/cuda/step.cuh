@@ -19,6 +19,7 @@ struct Sequence {
   const u32* full;
   const u32* sliding;
   // `count` is zero for one that only pads a batch to the size of a graph. Such a sequence has no blocks and no slot.
+  // The rows and spans that pad a batch belong to one of them.
   int kv_len, row, count;
   int slot, has_drafts, padding;
 };

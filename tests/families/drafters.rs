@@ -52,10 +52,8 @@ fn with_head(name: &str) -> (Fixture, HeadReference, TempDir) {
     (Fixture { folder: copy.path().into(), ..fixture }, reference, copy)
 }
 
-/// A head is not used on CUDA.
 fn auto(settings: Settings) -> Settings {
-    let device = if settings.device == Device::Cuda { Device::Cpu } else { settings.device };
-    Settings { speculation: Speculation::Auto, device, ..settings }
+    Settings { speculation: Speculation::Auto, ..settings }
 }
 
 fn drafted_by(folder: &Path, settings: Settings) -> Settings {
@@ -145,6 +143,34 @@ fn a_draft_model_guesses_as_it_would_answer() {
         guesses_as(&Fixture { folder: fixture("qwen3").folder, ..draft }, &settings, |start| {
             logprobs[start..][..DEPTH].into()
         });
+    }
+}
+
+/// A step that is captured or launched op by op calls its ops, and of these models only the head has no recurrent one.
+#[test]
+fn on_cuda_drafting_verifying_and_committing_only_replay_graphs_from_the_start() {
+    if Device::best() != Device::Cuda {
+        return;
+    }
+    let (fixture, _, _folder) = with_head("qwen3_5_text");
+    let tokens = &fixture.reference.tokens;
+    for settings in [auto(settings()), drafted_by(&fixture.folder, settings())] {
+        let mut runner = load(&fixture, &settings);
+        let mut starts = [3, 4];
+        let first = prefill(&runner, &fixture, &starts);
+        force(&mut runner, &fixture, &first);
+        assert!(runner.ops().take_times().ops.contains_key("gated_delta"));
+        for drafts in [[0, 0], [2, 0], [3, 4]] {
+            guess(&mut runner, &fixture, &starts);
+            let verify = |index: usize| {
+                let drafts = tokens[starts[index] + 1..][..drafts[index]].to_vec();
+                chunk(&runner, index, starts[index], Input::LastSampled, drafts)
+            };
+            let step = Plan { actions: Vec::new(), chunks: [0, 1].map(verify).into() };
+            force(&mut runner, &fixture, &step);
+            starts = [0, 1].map(|index| starts[index] + 1 + drafts[index]);
+        }
+        assert!(!runner.ops().take_times().ops.contains_key("gated_delta"));
     }
 }
 

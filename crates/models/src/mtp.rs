@@ -2,7 +2,6 @@
 //! embedding of the next, and guesses the token after that.
 
 use anyhow::{Context, Result};
-use tailrace_mlx::Array;
 use tailrace_ops::{AroundNorm, Batch, Fused, HiddenStates, Linear, Matrix, Norm, Ops};
 
 use crate::{
@@ -43,10 +42,9 @@ impl MtpHead {
     /// The first half, which writes the head's keys and values. The batch has the token that follows each row.
     pub fn attend(&self, ops: &Ops, hidden: &HiddenStates, batch: &mut Batch<'_>) -> HiddenStates {
         let embedded = ops.embed(&self.embedding, 1.0, batch);
-        let normed = |x, norm| ops.norm(x, norm, AroundNorm::default()).to_array();
-        let joined =
-            Array::concatenate(&[normed(&embedded, &self.embedding_norm), normed(hidden, &self.hidden_norm)], 1);
-        let x = ops.linear(&HiddenStates::new(joined).of_batch(batch), &self.projection, Fused::default());
+        let normed = |x, norm| ops.norm(x, norm, AroundNorm::default());
+        let joined = ops.concatenate(&[&normed(&embedded, &self.embedding_norm), &normed(hidden, &self.hidden_norm)]);
+        let x = ops.linear(&joined.of_batch(batch), &self.projection, Fused::default());
         let mut context = ForwardContext { cache_layer: self.cache_layer, ..ForwardContext::new(ops, batch) };
         self.layer.mixer.mix(&mut context, &x)
     }

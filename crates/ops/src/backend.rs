@@ -3,9 +3,9 @@
 use tailrace_mlx::{Array, Dtype, device::Memory};
 
 use crate::{
-    AroundNorm, Attention, Batch, CachelessAttention, Conv, Experts, Extension, Fused, GatedDelta, HiddenStates,
-    Indexer, Linear, Matrix, Norm, Pointwise, Projections, Router, Routing, SamplingParams, SelectiveScan, Ssm,
-    Streams, Waves, store::Store,
+    AroundNorm, Attention, Batch, CachelessAttention, Conv, Experts, Extension, Fused, GatedDelta, GraphKind,
+    HiddenStates, Indexer, Linear, Matrix, Norm, Pointwise, Projections, Router, Routing, SamplingParams,
+    SelectiveScan, Ssm, Streams, Waves, store::Store,
 };
 
 /// One form of every op. [`crate::Ops`] has checked shapes and types, and failures unwind to `tailrace_mlx::catch`.
@@ -39,11 +39,24 @@ pub(crate) trait Backend: Store {
     /// step that allows a CUDA graph is valid until the next one.
     fn step(&self, batch: &mut Batch<'_>, forward: &mut dyn FnMut(&mut Batch<'_>) -> HiddenStates) -> HiddenStates;
 
+    /// Only if the step is being recorded for a graph, calls `commit`, and records its ops as a graph of their own.
+    fn record_commit(&self, _commit: &mut dyn FnMut()) {}
+
+    /// Replays that graph after this replay of its step. The sequences' rows are those of the step, with gaps.
+    fn replay_commit(&self, _batch: &mut Batch<'_>, _replay: u64) {
+        unreachable!("the form replays no step")
+    }
+
     /// The table's rows for the batch's tokens, times `scale`.
     fn embed(&self, table: &Matrix, scale: f32, batch: &Batch<'_>) -> HiddenStates;
 
     /// The given rows of `x`, in the same type. There may be none.
     fn select_rows(&self, x: &HiddenStates, rows: &[usize]) -> HiddenStates;
+
+    /// The parts' columns, side by side.
+    fn concatenate(&self, parts: &[&HiddenStates]) -> HiddenStates {
+        HiddenStates::new(Array::concatenate(&parts.iter().map(|part| part.to_array()).collect::<Vec<_>>(), 1))
+    }
 
     fn norm(&self, x: &HiddenStates, norm: &Norm, around: AroundNorm<'_>) -> HiddenStates;
 
@@ -163,8 +176,8 @@ pub(crate) trait Backend: Store {
         tailrace_mlx::device::limit_memory(total, pool);
     }
 
-    /// The sizes of the decode batches to run at start, in this order, so that no later one has to be captured.
-    fn graph_batch_sizes(&self, _max_sequences: usize) -> Vec<usize> {
+    /// See [`crate::Ops::graph_sizes`].
+    fn graph_sizes(&self, _kind: GraphKind, _most_rows: usize) -> Vec<usize> {
         Vec::new()
     }
 

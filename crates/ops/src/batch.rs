@@ -2,13 +2,22 @@
 
 use tailrace_mlx::Array;
 
-use crate::{BatchSequence, KvCache, Uncommitted};
+use crate::{BatchSequence, HiddenStates, KvCache, Uncommitted};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Token {
     Id(u32),
     /// This row of [`Batch::last_sampled`]. If that is [`crate::NO_TOKEN`], any row of the table is embedded.
     Sampled(usize),
+}
+
+/// The steps that one CUDA graph can stand for, if they have about as many rows.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum GraphKind {
+    /// Each sequence has one token.
+    Decode,
+    /// The rows are divided among sequences in any way, as they are when some have drafts.
+    Ragged,
 }
 
 /// A ragged batch: the sequences' tokens lie one after another.
@@ -21,14 +30,16 @@ pub struct Batch<'a> {
     pub positions: Vec<[i32; 3]>,
     /// What `sample` returned in the step before.
     pub last_sampled: Option<Array>,
-    /// Lets CUDA capture the step as a graph, and replay that for later such steps with as many sequences.
+    /// Lets CUDA capture the step as a graph, and replay that for later steps of its [`GraphKind`] on this KV cache.
     ///
-    /// Each sequence must have one token, and the step must call no stock op: both are checked. It should also call the
-    /// same ops with the same weights every time. If it does not, the result is the captured step's, which is wrong but
+    /// The step must call no stock op, which is checked. It should also call the same ops with the same weights every
+    /// time, and give a result for each token. If it does not, the result is the captured step's, which is wrong but
     /// safe: a graph keeps its weights alive, and each replay checks the tokens and the KV cache.
     pub allow_cuda_graph: bool,
     /// What the recurrent ops leave for [`crate::Ops::commit`].
     pub uncommitted: Uncommitted,
+    /// A second result of the step, with a row for each token. A replay sets it as the captured step did.
+    pub hidden_states: Option<HiddenStates>,
 }
 
 impl<'a> Batch<'a> {
@@ -41,6 +52,7 @@ impl<'a> Batch<'a> {
             last_sampled: None,
             allow_cuda_graph: false,
             uncommitted: Uncommitted::default(),
+            hidden_states: None,
         }
     }
 
@@ -50,5 +62,10 @@ impl<'a> Batch<'a> {
 
     pub fn has_adapters(&self) -> bool {
         self.sequences.iter().any(|sequence| sequence.adapter.is_some())
+    }
+
+    pub(crate) fn graph_kind(&self) -> GraphKind {
+        let decodes = |sequence: &BatchSequence| sequence.rows.len() == 1 && !sequence.has_drafts;
+        if self.sequences.iter().all(decodes) { GraphKind::Decode } else { GraphKind::Ragged }
     }
 }

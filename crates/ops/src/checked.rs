@@ -20,12 +20,8 @@ impl Ops {
             next_row = sequence.rows.end;
         }
         assert_eq!(next_row, batch.token_count(), "each token needs a position");
-        assert!(
-            !batch.allow_cuda_graph || next_row == batch.sequences.len(),
-            "a step for a CUDA graph has one token in each sequence"
-        );
         batch.cache.admit(&batch.sequences);
-        if let Some(vocab_size) = self.replayed_vocab_size.get().filter(|_| batch.allow_cuda_graph) {
+        if let Some(vocab_size) = batch.cache.replayed_vocab_size.get().filter(|_| batch.allow_cuda_graph) {
             expect_tokens(batch, vocab_size);
         }
         // A replay would call no op, and so leave no trace.
@@ -36,6 +32,7 @@ impl Ops {
         }
         let mut recorded = |batch: &mut Batch<'_>| {
             let output = self.trace.timed(|times| &mut times.forward, || forward(batch));
+            self.record_commit(batch);
             if self.trace.is_on() {
                 self.trace.record_stock(batch.cache.arrays().into_iter().chain([output.backing().0]));
             }
@@ -47,7 +44,7 @@ impl Ops {
     pub fn embed(&self, table: &Matrix, scale: f32, batch: &Batch<'_>) -> HiddenStates {
         expect_tokens(batch, table.rows());
         if batch.allow_cuda_graph {
-            self.replayed_vocab_size.set(Some(table.rows()));
+            batch.cache.replayed_vocab_size.set(Some(table.rows()));
         }
         self.run("embed", &[], || self.backend.embed(table, scale, batch))
     }
@@ -57,6 +54,12 @@ impl Ops {
         let mut selected = self.run("select_rows", &[Some(x)], || self.backend.select_rows(x, rows));
         selected.adapters = x.adapters.as_ref().map(|adapters| Rc::new(adapters.select(rows)));
         selected
+    }
+
+    pub fn concatenate(&self, parts: &[&HiddenStates]) -> HiddenStates {
+        parts.iter().for_each(|part| self.expect("concatenate", part, parts[0].count(), part.width()));
+        let inputs: Vec<_> = parts.iter().copied().map(Some).collect();
+        self.run("concatenate", &inputs, || self.backend.concatenate(parts))
     }
 
     pub fn norm(&self, x: &HiddenStates, norm: &Norm, around: AroundNorm<'_>) -> HiddenStates {

@@ -29,7 +29,7 @@ mod uncommitted;
 mod visibility;
 mod weights;
 
-pub use batch::{Batch, Token};
+pub use batch::{Batch, GraphKind, Token};
 pub use block_scaled::{BlockFormat, BlockScaled};
 pub use cache::{Exported, KvCache, KvFormat, LayerCacheSpec};
 pub use cuda::driver::{NoGpu, gpu_is_integrated};

@@ -1,7 +1,7 @@
 //! Choosing a back end, and getting data in and out of it.
 
 use std::{
-    cell::{Cell, OnceCell, RefCell},
+    cell::{OnceCell, RefCell},
     ops::Range,
     rc::Rc,
 };
@@ -13,8 +13,8 @@ use tailrace_mlx::{
 use tailrace_types::{KvCacheSpec, PoolSize};
 
 use crate::{
-    Download, Extension, HostTimes, KvCache, KvFormat, LayerCacheSpec, Matrix, Rope, RouterTap, backend::Backend,
-    portable::Portable, trace::Trace,
+    Download, Extension, GraphKind, HostTimes, KvCache, KvFormat, LayerCacheSpec, Matrix, Rope, RouterTap,
+    backend::Backend, portable::Portable, trace::Trace,
 };
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -30,8 +30,6 @@ pub enum Form {
 pub struct Ops {
     pub(crate) backend: Rc<dyn Backend>,
     pub(crate) trace: Rc<Trace>,
-    /// Rows of the table that CUDA graphs embed from. A replay never calls `embed`, so `step` checks its tokens.
-    pub(crate) replayed_vocab_size: Rc<Cell<Option<usize>>>,
     pub(crate) router_tap: Rc<RefCell<Option<RouterTap>>>,
     device: Device,
     form: Form,
@@ -45,15 +43,7 @@ impl Ops {
         let tuned = if form == Form::Tuned { tuned_backend(device, dtype, threads) } else { None };
         let form = if tuned.is_some() { Form::Tuned } else { Form::Portable };
         let backend = tuned.unwrap_or_else(|| Rc::new(Portable::new(dtype)));
-        Self {
-            backend,
-            trace: Rc::default(),
-            replayed_vocab_size: Rc::default(),
-            router_tap: Rc::default(),
-            device,
-            form,
-            dtype,
-        }
+        Self { backend, trace: Rc::default(), router_tap: Rc::default(), device, form, dtype }
     }
 
     pub fn device(&self) -> Device {
@@ -190,9 +180,9 @@ impl Ops {
         self.backend.limit_memory(total, pool);
     }
 
-    /// The sizes of the decode batches to run at start, in this order, so that no later one has to be captured.
-    pub fn graph_batch_sizes(&self, max_sequences: usize) -> Vec<usize> {
-        self.backend.graph_batch_sizes(max_sequences)
+    /// The rows of the steps to run at start, in this order, so that no later step of this kind has to be captured.
+    pub fn graph_sizes(&self, kind: GraphKind, most_rows: usize) -> Vec<usize> {
+        self.backend.graph_sizes(kind, most_rows)
     }
 
     /// How many op calls have taken a slow general kernel, because their shapes do not suit the fast one.

@@ -7,6 +7,8 @@ use crate::{BatchSequence, Conv, GatedDelta, HiddenStates, SelectiveScan, Ssm};
 pub struct Uncommitted {
     pub(crate) sequences: Vec<BatchSequence>,
     pub(crate) calls: Vec<Call>,
+    /// Which replay of a CUDA graph the step was. It then has no calls, since they are a graph too.
+    pub(crate) replay: Option<u64>,
 }
 
 pub(crate) struct Call {

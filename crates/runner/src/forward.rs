@@ -69,19 +69,18 @@ impl Forward<'_> {
         let samples_every_row = sampled_rows.len() == batch.token_count();
         let wants_prompt_logprobs = chunks.iter().any(|chunk| chunk.prompt_logprobs.is_some());
         let splices = self.splices(chunks, &rows);
-        let is_plain_decode = samples_every_row && batch.token_count() == chunks.len() && !wants_prompt_logprobs;
-        batch.allow_cuda_graph = is_plain_decode && splices.is_empty() && self.loaded.offload.is_none();
+        let only_decodes = samples_every_row && !wants_prompt_logprobs;
+        batch.allow_cuda_graph = only_decodes && splices.is_empty() && self.loaded.offload.is_none();
 
         let has_head = model.mtp_head().is_some();
         let needs_every_row = wants_prompt_logprobs || has_head;
         let mut prompt_logprobs = Vec::new();
-        let mut head_input = None;
         let logits = ops.step(&mut batch, |batch| {
             let x = spliced(model.embed(ops, batch), &splices);
             let mut hidden =
                 model.forward(ops, x, batch, (!samples_every_row && !needs_every_row).then_some(&sampled_rows));
             if needs_every_row {
-                head_input = has_head.then(|| HeadInput::new(hidden.clone(), chunks, batch, &sampled_rows));
+                batch.hidden_states = has_head.then(|| hidden.clone());
                 let of_chunks =
                     chunks.iter().zip(&rows).filter_map(|(chunk, rows)| self.prompt_logprobs(chunk, rows, &hidden));
                 prompt_logprobs = of_chunks.collect();
@@ -89,6 +88,7 @@ impl Forward<'_> {
             }
             if sampled_rows.is_empty() { hidden } else { model.logits(ops, &hidden) }
         });
+        let head_input = batch.hidden_states.take().map(|hidden| HeadInput::new(hidden, chunks, &batch, &sampled_rows));
         let logits = (!sampled_rows.is_empty()).then_some(logits);
         ForwardOutput { logits, sampling, prompt_logprobs, uncommitted: batch.uncommitted, head_input }
     }

@@ -3,7 +3,7 @@
 use anyhow::{Result, bail, ensure};
 use tailrace_mlx::{Dtype, device::Device};
 use tailrace_models::{Checkpoint, Footprint, LoadedModel, VisionTower, dry_run};
-use tailrace_ops::{Form, LayerCacheSpec, Ops};
+use tailrace_ops::{Form, GraphKind, LayerCacheSpec, Ops};
 use tailrace_types::{KvCacheSpec, PoolSize, logit_rows, open_tile_bytes, recent_tile_bytes};
 
 use crate::{
@@ -23,7 +23,7 @@ const HEADROOM_BYTES: usize = 64 * MIB;
 /// Room for Metal's kernels, and for matrices dequantised for a long prompt.
 const METAL_WORKSPACE_BYTES: usize = 512 * MIB;
 /// What `nvidia-smi` counts beside arrays on an H200: the context and loaded kernels, then each layer of each size of
-/// decode graph. A card with fewer multiprocessors has a smaller context.
+/// graph. A card with fewer multiprocessors has a smaller context.
 pub(crate) const CUDA_CONTEXT_BYTES: usize = 640 * MIB;
 const CUDA_GRAPH_LAYER_BYTES: usize = 64 << 10;
 /// cuBLASLt's workspace, attention's partial results, and a matrix dequantised for a long prompt.
@@ -128,11 +128,14 @@ impl MemoryPlan {
             ),
             Device::Metal => (METAL_WORKSPACE_BYTES, activations + logits),
             Device::Cuda => {
+                let verifying = drafter.verifying_graphs(settings, ops, max_sequences);
+                let graphs = ops.graph_sizes(GraphKind::Decode, max_sequences).len() + verifying.len();
                 // Batches with adapters have graphs of their own, with twice the kernels.
-                let graphs = if dry_model.adapters.is_empty() { 1 } else { 3 };
-                let graph_layers = graphs * ops.graph_batch_sizes(max_sequences).len() * spec.layers.len();
-                // The decode graphs keep logits of their own, and sampling works on two more copies.
-                let kept = CUDA_WORKSPACE_BYTES + activations + 3 * logits;
+                let graphs = if dry_model.adapters.is_empty() { graphs } else { 3 * graphs };
+                let graph_layers = graphs * spec.layers.len() + drafter.graph_layers;
+                let uncommitted = verifying.first().unwrap_or(&0) * drafter.kept_per_token(spec) * ops.dtype().size();
+                // The graphs keep logits of their own, and sampling works on two more copies.
+                let kept = CUDA_WORKSPACE_BYTES + activations + 3 * logits + uncommitted;
                 (CUDA_CONTEXT_BYTES + graph_layers * CUDA_GRAPH_LAYER_BYTES, kept)
             }
         };

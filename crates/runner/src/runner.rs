@@ -74,6 +74,10 @@ impl ModelRunner {
         self
     }
 
+    pub(crate) fn capture_draft_model(&mut self) -> Result<(), StepError> {
+        self.guarded(|runner| runner.drafters.model.iter_mut().for_each(|model| model.capture_graphs(&runner.ops)))
+    }
+
     fn forward(&mut self, plan: &Plan) -> ForwardOutput {
         if plan.chunks.is_empty() {
             return ForwardOutput::default();
@@ -94,7 +98,7 @@ impl ModelRunner {
             self.submitted = None;
             self.pending_output = None;
             self.last_sampled = None;
-            self.drafters.forget();
+            self.drafters.forget(&self.ops);
             if self.ops.is_lost() {
                 StepError::DeviceLost(error.to_string())
             } else if self.loaded.offload.as_ref().is_some_and(|offload| offload.checkpoint_changed.get()) {

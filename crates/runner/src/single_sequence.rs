@@ -8,7 +8,7 @@ use std::{
 
 use tailrace_engine::{DraftRow, Runner, SampleRow, StepError};
 use tailrace_types::{
-    Action, BLOCK_SIZE, BlockId, BlockTables, Chunk, Input, Plan, Sampled, Sampling, SequenceId, TokenId, Trim,
+    Action, BLOCK_SIZE, BlockId, BlockTables, Chunk, Input, Plan, Prompt, Sampled, Sampling, SequenceId, TokenId, Trim,
 };
 
 use crate::ModelRunner;
@@ -57,12 +57,24 @@ impl<'a> SingleSequence<'a> {
 
     /// Runs `tokens` as one chunk, and samples the token after them.
     pub fn step(&mut self, tokens: &[TokenId]) -> Result<Sampled, StepError> {
-        let chunk = self.next_chunk(tokens)?;
+        let chunk = self.next_chunk(tokens, 0)?;
         self.num_computed_tokens += tokens.len();
+        self.run(chunk)
+    }
+
+    /// Runs a token and this many drafts, all zero. It takes the sequence, whose length then depends on the model.
+    pub(crate) fn verify(mut self, prompt: &Arc<Prompt>, drafts: usize) -> Result<(), StepError> {
+        let chunk = Chunk { prompt: prompt.clone(), ..self.next_chunk(&[0], drafts)? };
+        self.run(chunk).map(drop)
+    }
+
+    /// Returns the first token that the chunk samples.
+    fn run(&mut self, chunk: Chunk) -> Result<Sampled, StepError> {
+        let rows = chunk.sampled_rows();
         self.runner.submit(&Plan { actions: std::mem::take(&mut self.actions), chunks: vec![chunk] })?;
         let row =
             SampleRow { sampling: &self.sampling, prompt: &[], generated: &[], allowed: None, logprobs: self.logprobs };
-        self.runner.sample(&[row])?;
+        self.runner.sample(&vec![row; rows])?;
         let start = Instant::now();
         let sampled = self.runner.wait()?.sampled.remove(0);
         self.waited += start.elapsed();
@@ -73,14 +85,14 @@ impl<'a> SingleSequence<'a> {
 
     /// Has the draft model or head, if there is one, guess after a step. It is told that every token is zero.
     pub(crate) fn draft(&mut self) -> Result<(), StepError> {
-        let chunk = &self.next_chunk(&[0])?;
+        let chunk = &self.next_chunk(&[0], 0)?;
         let prompt = &vec![0; self.num_computed_tokens + 1];
         let next = SampleRow { sampling: &self.sampling, prompt, generated: &[], allowed: None, logprobs: Some(0) };
         self.runner.draft(&[DraftRow { chunk, next }]).map(drop)
     }
 
-    fn next_chunk(&mut self, tokens: &[TokenId]) -> Result<Chunk, StepError> {
-        self.make_room(self.num_computed_tokens - self.trimmed.len() + tokens.len())?;
+    fn next_chunk(&mut self, tokens: &[TokenId], drafts: usize) -> Result<Chunk, StepError> {
+        self.make_room(self.num_computed_tokens - self.trimmed.len() + tokens.len() + drafts)?;
         Ok(Chunk {
             sequence: SequenceId::MAX,
             tables: self.tables.clone(),
@@ -90,7 +102,7 @@ impl<'a> SingleSequence<'a> {
             trimmed: self.trimmed.clone(),
             is_short: false,
             input: Input::Tokens(tokens.to_vec()),
-            drafts: Vec::new(),
+            drafts: vec![0; drafts],
             sample: true,
             prompt_logprobs: None,
         })

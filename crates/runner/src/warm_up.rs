@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use tailrace_engine::{Runner, SampleRow, StepError, give_way};
 use tailrace_mlx::device::Device;
+use tailrace_ops::GraphKind;
 use tailrace_types::{Action, BlockTables, Chunk, Input, Plan, Prompt, Sampling};
 
 use crate::{ModelRunner, Settings, SingleSequence};
@@ -15,11 +16,17 @@ pub(crate) fn warm_up(runner: &mut ModelRunner, settings: &Settings) -> Result<(
         let mut sequence = SingleSequence::new(runner);
         return sequence.step(&[0, 0]).and_then(|_| sequence.draft());
     }
-    // Any adapter stands for them all.
-    let adapter = runner.loaded().adapters.first().copied();
-    for adapter in [None].into_iter().chain(adapter.map(Some)) {
-        capture_graphs(runner, &Arc::new(Prompt { adapter, ..Prompt::default() }))?;
+    // Steps that load experts are never captured.
+    if runner.loaded().offload.is_none() {
+        // Any adapter stands for them all.
+        let adapter = runner.loaded().adapters.first().copied();
+        for adapter in [None].into_iter().chain(adapter.map(Some)) {
+            let prompt = Arc::new(Prompt { adapter, ..Prompt::default() });
+            capture_decode_graphs(runner, &prompt)?;
+            capture_verifying_graphs(runner, settings, &prompt)?;
+        }
     }
+    runner.capture_draft_model()?;
     let longest = runner.plan().longest_sequence().min(settings.prefill_chunk_size);
     for length in [longest, 300, 100, 48, 24, 12, 4].into_iter().filter(|&length| length <= longest) {
         SingleSequence::new(runner).step(&vec![0; length])?;
@@ -43,14 +50,10 @@ pub(crate) fn warm_up(runner: &mut ModelRunner, settings: &Settings) -> Result<(
 }
 
 /// Decodes a first token for each size of batch that has a CUDA graph. What the tokens are does not matter.
-fn capture_graphs(runner: &mut ModelRunner, prompt: &Arc<Prompt>) -> Result<(), StepError> {
-    // Steps that load experts are never captured.
-    if runner.loaded().offload.is_some() {
-        return Ok(());
-    }
+fn capture_decode_graphs(runner: &mut ModelRunner, prompt: &Arc<Prompt>) -> Result<(), StepError> {
     let has_slots = !runner.info().kv_cache.can_rewind();
     let most = runner.info().max_sequences.min(runner.plan().streams(1));
-    for size in runner.ops().graph_batch_sizes(most) {
+    for size in runner.ops().graph_sizes(GraphKind::Decode, most) {
         let chunk = |index: u32| Chunk {
             sequence: index.into(),
             tables: BlockTables { full: Arc::new(vec![index]), sliding: Arc::new(vec![index]) },
@@ -69,6 +72,21 @@ fn capture_graphs(runner: &mut ModelRunner, prompt: &Arc<Prompt>) -> Result<(), 
         let row = SampleRow { sampling: &greedy, prompt: &[], generated: &[], allowed: None, logprobs: None };
         runner.sample(&vec![row; size])?;
         runner.wait()?;
+        give_way();
+    }
+    Ok(())
+}
+
+/// One sequence with many drafts stands for any step of as many rows.
+fn capture_verifying_graphs(
+    runner: &mut ModelRunner,
+    settings: &Settings,
+    prompt: &Arc<Prompt>,
+) -> Result<(), StepError> {
+    let plan = runner.plan();
+    let longest = plan.longest_sequence();
+    for rows in plan.drafter.verifying_graphs(settings, runner.ops(), runner.info().max_sequences) {
+        SingleSequence::new(runner).verify(prompt, rows.min(longest) - 1)?;
         give_way();
     }
     Ok(())

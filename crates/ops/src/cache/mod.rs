@@ -10,7 +10,7 @@ mod stacks;
 mod trim;
 mod units;
 
-use std::{ops::Range, rc::Rc};
+use std::{any::Any, cell::Cell, ops::Range, rc::Rc};
 
 pub use export::Exported;
 pub use spec::{KvFormat, LayerCacheSpec};
@@ -26,6 +26,10 @@ const GROWTH_BLOCKS: usize = 4;
 /// Tuned ops write its arrays in place, and the portable form replaces them with updates that reuse their buffers. Both
 /// need the only handle, so clone none of them.
 pub struct KvCache {
+    /// CUDA's graphs of steps over this pool. They hold its addresses, so they go with it, and before the store.
+    pub(crate) graphs: Option<Box<dyn Any>>,
+    /// Rows of the table that they embed from. A replay never calls `embed`, so `step` checks its tokens.
+    pub(crate) replayed_vocab_size: Cell<Option<usize>>,
     store: Rc<dyn Store>,
     /// Of keys and values.
     dtype: Dtype,
@@ -108,6 +112,8 @@ impl KvCache {
             },
         };
         Self {
+            graphs: None,
+            replayed_vocab_size: Cell::default(),
             store: store.clone(),
             dtype,
             specs: specs.to_vec(),
@@ -121,6 +127,7 @@ impl KvCache {
 
     /// Frees everything, and starts again.
     pub fn clear(&mut self) {
+        self.graphs = None;
         self.layers.clear();
         *self = Self::in_store(self.store.clone(), self.dtype, &self.specs, self.format, self.size);
     }

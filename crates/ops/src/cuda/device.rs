@@ -2,7 +2,7 @@
 
 use std::{
     cell::{Cell, RefCell},
-    collections::{BTreeMap, HashSet},
+    collections::HashSet,
 };
 
 use bytemuck::Zeroable;
@@ -20,7 +20,7 @@ use super::{
     lora::AdapterSlots,
     memory::Allocator,
     pinned::PinnedBuffers,
-    step::CapturedStep,
+    step::GraphKey,
     table::Table,
 };
 use crate::HiddenStates;
@@ -34,8 +34,8 @@ pub(crate) struct Cuda {
     pub(super) block_tables: RefCell<DeviceTables>,
     /// While a step is recorded for a graph, its work goes here rather than to the stream.
     pub(super) recording: RefCell<Option<Recording>>,
-    /// By whether the batch has adapters, and by its size.
-    pub(super) captured_steps: RefCell<BTreeMap<(bool, usize), CapturedStep>>,
+    /// Its number and its graph. All graphs share their activations' memory, so only this one's are intact.
+    pub(super) last_replay: Cell<Option<(u64, GraphKey)>>,
     pub(super) adapter_slots: AdapterSlots,
     pub(super) kernels: Kernels,
     /// The matrix formats whose kernels have been sent to the compiler.
@@ -73,7 +73,7 @@ impl Cuda {
             plans: RefCell::default(),
             block_tables: RefCell::default(),
             recording: RefCell::default(),
-            captured_steps: RefCell::default(),
+            last_replay: Cell::default(),
             adapter_slots: AdapterSlots::default(),
             kernels: Kernels::new(gpu, dtype),
             formats: RefCell::default(),

@@ -10,15 +10,18 @@ use super::gpu::{Gpu, check};
 /// Starts a kernel or a library call on the stream.
 pub type Work = Box<dyn Fn()>;
 
-/// One recording gives two graphs, which differ in their attention.
+/// The graphs that one recording gives. The first two are the step, and differ in their attention.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Variant {
-    /// No sequences share a long prefix.
+    /// Sequences decode, and share no long prefix.
     Unshared,
+    /// Attention follows a plan, for shared prefixes or for a ragged step.
     Shared,
+    /// Follows a ragged step, once it is known which drafts were right.
+    Commit,
 }
 
-/// In order. Work with no variant belongs to both.
+/// In order. Work with no variant belongs to both graphs of the step.
 pub type Recording = Vec<(Option<Variant>, Work)>;
 
 pub struct CudaGraph {
@@ -27,7 +30,7 @@ pub struct CudaGraph {
 
 impl CudaGraph {
     pub fn capture(gpu: &Gpu, recording: &Recording, variant: Variant) -> Self {
-        let work = recording.iter().filter(|(only, _)| only.is_none_or(|only| only == variant));
+        let work = recording.iter().filter(|(only, _)| only.map_or(variant != Variant::Commit, |only| only == variant));
         let mut executable = ptr::null_mut();
         // SAFETY: the capture is always ended, and its graph is destroyed once it has been instantiated.
         unsafe {

@@ -1,13 +1,14 @@
 //! The ops as CUDA kernels of our own, from `cpp/cuda`.
 //!
 //! They launch straight onto MLX's stream, with no graph node in between, and their results are MLX arrays over this
-//! back end's memory. A decode step is captured once for a bucket of batch sizes and then replayed as one CUDA graph.
+//! back end's memory. A step that decodes or verifies drafts is captured once for its size, and replayed as a graph.
 
 #![allow(unsafe_code)]
 
 mod attention;
 mod blas;
 mod block_tables;
+mod captured;
 mod compiler;
 mod device;
 pub mod driver;
@@ -41,9 +42,9 @@ pub(crate) use device::Cuda;
 use tailrace_mlx::{Array, Dtype, device::Memory};
 
 use crate::{
-    AroundNorm, Attention, Batch, Conv, Download, Experts, Fused, GatedDelta, HiddenStates, Indexer, Linear, Matrix,
-    Norm, Pointwise, Projections, Rope, Router, Routing, SamplingParams, SelectiveScan, Ssm, Storage, Streams, Waves,
-    backend::Backend, store::Store,
+    AroundNorm, Attention, Batch, Conv, Download, Experts, Fused, GatedDelta, GraphKind, HiddenStates, Indexer, Linear,
+    Matrix, Norm, Pointwise, Projections, Rope, Router, Routing, SamplingParams, SelectiveScan, Ssm, Storage, Streams,
+    Waves, backend::Backend, store::Store,
 };
 
 impl Store for Cuda {
@@ -93,12 +94,24 @@ impl Backend for Cuda {
         self.run_step(batch, forward)
     }
 
+    fn record_commit(&self, commit: &mut dyn FnMut()) {
+        self.run_record_commit(commit);
+    }
+
+    fn replay_commit(&self, batch: &mut Batch<'_>, replay: u64) {
+        self.run_replay_commit(batch, replay);
+    }
+
     fn embed(&self, table: &Matrix, scale: f32, batch: &Batch<'_>) -> HiddenStates {
         self.run_embed(table, scale, batch)
     }
 
     fn select_rows(&self, x: &HiddenStates, rows: &[usize]) -> HiddenStates {
         self.run_select_rows(x, rows)
+    }
+
+    fn concatenate(&self, parts: &[&HiddenStates]) -> HiddenStates {
+        self.run_concatenate(parts)
     }
 
     fn norm(&self, x: &HiddenStates, norm: &Norm, around: AroundNorm<'_>) -> HiddenStates {
@@ -225,9 +238,8 @@ impl Backend for Cuda {
         self.allocator.limit(total, pool);
     }
 
-    fn graph_batch_sizes(&self, max_sequences: usize) -> Vec<usize> {
-        let largest = max_sequences.min(step::MAX_GRAPH_BATCH_SIZE);
-        (1..=largest).rev().filter(|&size| size == largest || size == step::bucket(size)).collect()
+    fn graph_sizes(&self, kind: GraphKind, most_rows: usize) -> Vec<usize> {
+        step::graph_sizes(kind, most_rows)
     }
 
     fn fallbacks(&self) -> usize {

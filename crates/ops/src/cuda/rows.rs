@@ -51,6 +51,20 @@ impl Cuda {
         out
     }
 
+    pub(super) fn run_concatenate(&self, parts: &[&HiddenStates]) -> HiddenStates {
+        let out = self.output(parts[0].count(), parts.iter().map(|part| part.width()).sum(), self.dtype);
+        let kernel = self.kernels.get(&Module::new("copies.cu"), c"copy_columns");
+        let mut rest = out.clone();
+        for part in parts.iter().map(|part| self.own_tokens(part)) {
+            let columns;
+            [columns, rest] = rest.split([part.width(), rest.width() - part.width()]);
+            let launch = kernel.clone().over([out.count(), part.width().div_ceil(256), 1], 256);
+            // SAFETY: `Ops::concatenate` has checked that each part has the rows and the type of `out`.
+            unsafe { self.launch(launch.with(Rows::of(&part)).with_int(part.width()).with(Rows::of(&columns))) };
+        }
+        out
+    }
+
     pub(super) fn run_norm(&self, x: &HiddenStates, norm: &Norm, around: AroundNorm<'_>) -> HiddenStates {
         let x = self.own_tokens(x);
         let others = [around.gate_before, around.gate_after, around.residual].map(|x| x.map(|x| self.own_tokens(x)));

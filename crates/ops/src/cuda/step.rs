@@ -1,48 +1,51 @@
-//! Running a step: eagerly, or as a CUDA graph that is captured once for a bucket of batch sizes.
+//! Running a step: eagerly, or by replaying the CUDA graph of its kind and size.
+
+use std::{collections::BTreeMap, rc::Rc};
 
 use tailrace_mlx::{Array, Dtype, catch, raise};
 
-use super::{
-    attention::{DevicePlan, Plan},
-    device::Cuda,
-    graph::{CudaGraph, Recording, Variant},
-    memory::{address, addressed_by},
-    table::{Table, describe},
-    transfer::with_backing,
-};
-use crate::{Batch, HiddenStates};
+use super::{attention::DevicePlan, captured::CapturedStep, device::Cuda, table::Table};
+use crate::{Batch, GraphKind, HiddenStates, KvCache};
 
-/// A larger batch runs long enough to hide the cost of launching each kernel.
-pub const MAX_GRAPH_BATCH_SIZE: usize = 256;
+pub type Forward<'a> = &'a mut dyn FnMut(&mut Batch<'_>) -> HiddenStates;
 
-type Forward<'a> = &'a mut dyn FnMut(&mut Batch<'_>) -> HiddenStates;
-
-/// A decode step of some batch size, with what it takes to replay it safely.
-pub struct CapturedStep {
-    unshared: CudaGraph,
-    /// The same step with cascade attention, if it can have any.
-    shared: Option<CudaGraph>,
-    /// The step's description on the device. It is rewritten before each replay, and so are the plans of `shared`.
-    table: Array,
-    plans: Vec<DevicePlan>,
-    output: HiddenStates,
-    /// Tells which KV cache it reads and writes. Its address cannot come back while this keeps it.
-    first_cache_array: Option<Array>,
-    /// The graphs hold their addresses.
-    _weights: Vec<Array>,
+/// What a step must have in common with a graph to replay it. It may have fewer rows.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct GraphKey {
+    kind: GraphKind,
+    has_adapters: bool,
+    /// Last, so that graphs which differ only in it are neighbours.
+    rows: usize,
 }
 
-/// The largest graph that a batch is padded to. Padding costs most where a row reads its own experts or is a large share
-/// of the work, so small buckets are close together.
-pub fn bucket(size: usize) -> usize {
-    size.next_multiple_of(match size {
-        0..=8 => 1,
-        9..=16 => 2,
-        17..=32 => 4,
-        33..=64 => 8,
-        65..=128 => 16,
-        _ => 32,
-    })
+/// The graphs of one KV cache.
+type Graphs = BTreeMap<GraphKey, Rc<CapturedStep>>;
+
+/// A larger step runs long enough to hide the cost of launching each kernel.
+fn most_rows(kind: GraphKind) -> usize {
+    match kind {
+        GraphKind::Decode => 256,
+        GraphKind::Ragged => 128,
+    }
+}
+
+/// The largest graph that a step is padded to. Padding costs most where a row reads its own experts or is a large share
+/// of the work, so small buckets are close together. Ragged ones are fewer, since drafts can fill a bucket.
+fn bucket(kind: GraphKind, rows: usize) -> usize {
+    let per_doubling = if kind == GraphKind::Decode { 4 } else { 2 };
+    if rows <= 8 { rows } else { rows.next_multiple_of(rows.next_power_of_two() / 2 / per_doubling) }
+}
+
+/// Largest first, so that the others find their activations' memory in the reserve.
+pub fn graph_sizes(kind: GraphKind, rows: usize) -> Vec<usize> {
+    let smallest = if kind == GraphKind::Decode { 1 } else { 2 };
+    let largest = rows.min(most_rows(kind));
+    (smallest..=largest).rev().filter(|&rows| rows == largest || rows == bucket(kind, rows)).collect()
+}
+
+fn graphs(cache: &mut KvCache) -> &mut Graphs {
+    let graphs = cache.graphs.get_or_insert_with(|| Box::new(Graphs::new()));
+    graphs.downcast_mut().expect("only this form keeps graphs")
 }
 
 impl Cuda {
@@ -50,50 +53,37 @@ impl Cuda {
         self.allocator.trim();
         batch.last_sampled = batch.last_sampled.as_ref().map(|array| self.own(array));
         let block_tables = self.block_tables.borrow_mut().update(self, &batch.sequences);
-        let size = batch.sequences.len();
-        if !batch.allow_cuda_graph || !(1..=MAX_GRAPH_BATCH_SIZE).contains(&size) {
+        let wanted =
+            GraphKey { kind: batch.graph_kind(), has_adapters: batch.has_adapters(), rows: batch.token_count() };
+        if !batch.allow_cuda_graph || !(1..=most_rows(wanted.kind)).contains(&wanted.rows) {
             let table = self.new_table(batch);
-            self.write(&table, 0, &describe(batch, &block_tables, 0));
+            self.write(&table, 0, &Table::of(batch).describe(batch, &block_tables));
             return self.with_table(&table, batch, forward).0.unwrap_or_else(|error| raise(error));
         }
 
-        let cache = batch.cache.arrays().first().map(|array| address(array));
-        let mut steps = self.captured_steps.borrow_mut();
-        steps.retain(|_, step| step.first_cache_array.as_ref().map(address) == cache);
-        let has_adapters = batch.has_adapters();
-        let fitting = (has_adapters, size)..=(has_adapters, bucket(size));
-        let captured_size = steps.range(fitting).next().map_or(size, |(key, _)| key.1);
-        let step = steps.entry((has_adapters, captured_size)).or_insert_with(|| self.capture(batch, forward));
-        self.write_replayed_adapters(batch);
-        self.write(&step.table, 0, &describe(batch, &block_tables, captured_size - size));
-        let graph = self.choose_graph(step, batch);
-        // SAFETY: `Ops::step` has checked the batch against the KV cache that the graph was captured with, and the table
-        // and plans describe that batch. The reserve keeps the activations, and `step` the weights.
-        unsafe { graph.replay(&self.gpu) };
-        // The rows after these only padded the batch.
-        self.view_of(&step.output, size.min(step.output.count()))
+        let padded = GraphKey { rows: bucket(wanted.kind, wanted.rows), ..wanted };
+        let found = graphs(batch.cache).range(wanted..=padded).next().map(|(&key, step)| (key, step.clone()));
+        let (key, step) = found.unwrap_or_else(|| {
+            let step = Rc::new(CapturedStep::capture(self, batch, forward));
+            graphs(batch.cache).insert(wanted, step.clone());
+            (wanted, step)
+        });
+        let number = self.last_replay.get().map_or(0, |(number, _)| number + 1);
+        self.last_replay.set(Some((number, key)));
+        step.replay(self, batch, &block_tables, number)
     }
 
-    /// Uploads the plans if they are needed.
-    fn choose_graph<'a>(&self, step: &'a CapturedStep, batch: &Batch<'_>) -> &'a CudaGraph {
-        let Some(shared) = &step.shared else { return &step.unshared };
-        let plans: Vec<_> = step.plans.iter().map(|room| Plan::new(&batch.sequences, &room.geometry)).collect();
-        if plans.iter().all(|plan| plan.items.is_empty()) {
-            return &step.unshared;
-        }
-        step.plans.iter().zip(&plans).for_each(|(room, plan)| room.write(self, plan));
-        shared
+    pub(super) fn run_replay_commit(&self, batch: &mut Batch<'_>, replay: u64) {
+        let last = self.last_replay.get().filter(|&(number, _)| number == replay);
+        let step = last.and_then(|(_, key)| graphs(batch.cache).get(&key).cloned());
+        step.expect("commit: a later graph has overwritten what the step kept").commit(self, batch);
     }
 
-    fn view_of(&self, output: &HiddenStates, rows: usize) -> HiddenStates {
-        with_backing(output, self.allocator.shared_view(output.backing().0, rows))
-    }
-
-    fn new_table(&self, batch: &Batch<'_>) -> Array {
+    pub(super) fn new_table(&self, batch: &Batch<'_>) -> Array {
         self.allocator.array(&[Table::of(batch).bytes()], Dtype::U8)
     }
 
-    fn with_table(
+    pub(super) fn with_table(
         &self,
         table: &Array,
         batch: &mut Batch<'_>,
@@ -106,23 +96,21 @@ impl Cuda {
         self.table.take();
         (output, self.plans.take())
     }
+}
 
-    /// The work is recorded first and captured afterwards: a capture forbids allocating memory and loading kernels.
-    fn capture(&self, batch: &mut Batch<'_>, forward: Forward<'_>) -> CapturedStep {
-        let table = self.new_table(batch);
-        self.recording.replace(Some(Recording::default()));
-        let ((output, plans), weights) = addressed_by(|| self.with_table(&table, batch, forward));
-        let recording = self.recording.take().unwrap_or_default();
-        let output = output.unwrap_or_else(|error| raise(error));
-        let can_share = plans.iter().any(|plan| plan.items > 0);
-        CapturedStep {
-            unshared: CudaGraph::capture(&self.gpu, &recording, Variant::Unshared),
-            shared: can_share.then(|| CudaGraph::capture(&self.gpu, &recording, Variant::Shared)),
-            table,
-            plans,
-            output: self.view_of(&output, output.count()),
-            first_cache_array: batch.cache.arrays().first().copied().cloned(),
-            _weights: weights,
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_step_has_a_graph_within_its_bucket() {
+        assert_eq!(graph_sizes(GraphKind::Decode, 256).len(), 28);
+        assert_eq!(graph_sizes(GraphKind::Ragged, 256), [128, 96, 64, 48, 32, 24, 16, 12, 8, 7, 6, 5, 4, 3, 2]);
+        for kind in [GraphKind::Decode, GraphKind::Ragged] {
+            for most in 2..=most_rows(kind) {
+                let sizes = graph_sizes(kind, most);
+                assert!((2..=most).all(|rows| sizes.iter().any(|size| (rows..=bucket(kind, rows)).contains(size))));
+            }
         }
     }
 }

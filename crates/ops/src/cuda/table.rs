@@ -61,42 +61,44 @@ impl Table {
         [0, self.tokens * size_of::<Token>(), self.spans_offset()].map(|offset| self.start + offset as u64)
     }
 
+    /// The table's bytes. `block_tables` are the sequences' addresses on the device.
+    ///
+    /// Room that the batch leaves is padding: sequences with no token, the last of which owns the spare rows and spans.
+    pub fn describe(&self, batch: &Batch<'_>, block_tables: &[[u64; 2]]) -> Vec<u8> {
+        let last = self.sequences.saturating_sub(1) as u32;
+        let mut tokens = vec![Token { sequence: last, ..Token::zeroed() }; self.tokens];
+        let mut sequences = vec![Sequence::zeroed(); self.sequences];
+        let mut spans = Vec::new();
+        let last_sampled = batch.last_sampled.as_ref().map(|array| (address(array), array.size()));
+        for ((sequence, &tables), index) in batch.sequences.iter().zip(block_tables).zip(0..) {
+            for row in sequence.rows.clone() {
+                let (sampled, id) = match (batch.tokens.get(row), last_sampled) {
+                    (Some(&crate::Token::Id(id)), _) => (0, id),
+                    (Some(&crate::Token::Sampled(at)), Some((first, count))) if at < count => {
+                        (first + 4 * at as u64, 0)
+                    }
+                    _ => (0, 0),
+                };
+                tokens[row] = Token { sampled, id, sequence: index, position: batch.positions[row], padding: 0 };
+            }
+            sequences[index as usize] = Sequence {
+                tables,
+                kv_len: sequence.kv_len as u32,
+                row: sequence.rows.start as u32,
+                count: sequence.rows.len() as u32,
+                slot: sequence.recurrent.unwrap_or(0),
+                has_drafts: sequence.has_drafts.into(),
+                padding: 0,
+            };
+            spans.extend((0..sequence.rows.len() as u32).step_by(SPAN_TOKENS).map(|offset| [index, offset]));
+        }
+        spans.resize(self.spans, [last, 0]);
+        let lists: [&[u8]; 3] =
+            [bytemuck::cast_slice(&tokens), bytemuck::cast_slice(&sequences), bytemuck::cast_slice(&spans)];
+        lists.concat()
+    }
+
     fn spans_offset(&self) -> usize {
         self.tokens * size_of::<Token>() + self.sequences * size_of::<Sequence>()
     }
-}
-
-/// The table's bytes. `block_tables` are the sequences' addresses on the device. After them come `padding` sequences
-/// that each have a row but no token.
-pub fn describe(batch: &Batch<'_>, block_tables: &[[u64; 2]], padding: usize) -> Vec<u8> {
-    let mut tokens = Vec::new();
-    let mut sequences = Vec::new();
-    let mut spans = Vec::new();
-    let last_sampled = batch.last_sampled.as_ref().map(|array| (address(array), array.size()));
-    for ((sequence, &tables), index) in batch.sequences.iter().zip(block_tables).zip(0..) {
-        for row in sequence.rows.clone() {
-            let (sampled, id) = match (batch.tokens.get(row), last_sampled) {
-                (Some(&crate::Token::Id(id)), _) => (0, id),
-                (Some(&crate::Token::Sampled(at)), Some((first, count))) if at < count => (first + 4 * at as u64, 0),
-                _ => (0, 0),
-            };
-            tokens.push(Token { sampled, id, sequence: index, position: batch.positions[row], padding: 0 });
-        }
-        sequences.push(Sequence {
-            tables,
-            kv_len: sequence.kv_len as u32,
-            row: sequence.rows.start as u32,
-            count: sequence.rows.len() as u32,
-            slot: sequence.recurrent.unwrap_or(0),
-            has_drafts: sequence.has_drafts.into(),
-            padding: 0,
-        });
-        spans.extend((0..sequence.rows.len() as u32).step_by(SPAN_TOKENS).map(|offset| [index, offset]));
-    }
-    for index in (sequences.len() as u32..).take(padding) {
-        sequences.push(Sequence { row: tokens.len() as u32, ..Sequence::zeroed() });
-        tokens.push(Token { sequence: index, ..Token::zeroed() });
-        spans.push([index, 0]);
-    }
-    [bytemuck::cast_slice::<_, u8>(&tokens), bytemuck::cast_slice(&sequences), bytemuck::cast_slice(&spans)].concat()
 }

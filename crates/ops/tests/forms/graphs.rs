@@ -3,13 +3,17 @@
 use std::cell::Cell;
 
 use tailrace_mlx::{Dtype, Error, catch, device::Device};
-use tailrace_ops::{Batch, BatchSequence, HiddenStates, KvCache, KvFormat, LayerCacheSpec, Ops, Projections, Token};
+use tailrace_ops::{
+    Attention, Batch, BatchSequence, Conv, GatedDelta, GraphKind, HiddenStates, KvCache, KvFormat, LayerCacheSpec, Ops,
+    Projections, Token,
+};
 use tailrace_types::{BlockId, PoolSize};
 
 use crate::{
     attention::plain,
-    harness::{Maker, compare, read, text_position, tuned},
+    harness::{Maker, assert_within, compare, read, text_position, tuned},
     pool::{Layout, Pool, tables},
+    recurrent::{Slots, in_slots},
 };
 
 fn cache(ops: &Ops) -> KvCache {
@@ -37,6 +41,22 @@ fn decode(
         ..Batch::new(cache)
     };
     catch(|| read(&ops.step(&mut batch, forward)))
+}
+
+pub fn has_graphs(ops: &Ops) -> bool {
+    !ops.graph_sizes(GraphKind::Decode, 1).is_empty()
+}
+
+/// So many tokens for each sequence, all but the first of them drafts. Those with none sit the step out.
+fn with_drafts<'a>(cache: &'a mut KvCache, sequences: &[BatchSequence], counts: &[usize]) -> Batch<'a> {
+    let mut batch = Batch { allow_cuda_graph: true, ..Batch::new(cache) };
+    for (sequence, &count) in sequences.iter().zip(counts).filter(|&(_, &count)| count > 0) {
+        let rows = batch.token_count()..batch.token_count() + count;
+        batch.tokens.extend(rows.clone().map(|row| Token::Id((row + count) as u32)));
+        batch.positions.extend((sequence.kv_len..).take(count).map(text_position));
+        batch.sequences.push(BatchSequence { rows, has_drafts: count > 1, ..sequence.clone() });
+    }
+    batch
 }
 
 #[test]
@@ -90,10 +110,96 @@ fn one_capture_serves_a_smaller_batch_with_or_without_a_shared_prefix() {
                 }
                 read(&make.ops.step(&mut batch, forward))
             });
-            assert_eq!(calls.get(), if make.ops.graph_batch_sizes(10).is_empty() { 3 } else { 1 });
+            assert_eq!(calls.get(), if has_graphs(&make.ops) { 1 } else { 3 });
             outputs.into()
         });
     });
+}
+
+/// The first nine sequences share a prefix that is long enough to be split, and their drafts cross into a new block.
+#[test]
+fn one_capture_verifies_any_division_of_its_rows_as_an_eager_step_does() {
+    let lengths: Vec<_> = (0..9).map(|index| (630 + index, 12)).chain([(0, 12)]).collect();
+    let divisions: [&[usize]; 4] = [&[12], &[0, 1, 0, 0, 0, 0, 0, 0, 5, 3], &[1, 1, 4, 1, 1, 1, 1, 1, 1], &[0, 0, 10]];
+    compare(&[Dtype::F32, Dtype::Bf16], |comparison| {
+        for window in [None, Some(100)] {
+            comparison.case(format!("window {window:?}"), |make| {
+                let ops = &make.ops;
+                let spec = Attention { window, ..plain(make, 4, 2, 64) };
+                let table = make.matrix(&[40, 512], None);
+                let (mut pool, sequences) =
+                    Pool::with_history(make, &spec, KvFormat::Float, &lengths, Layout::Shared(9));
+                let calls = Cell::new(0);
+                let forward = |batch: &mut Batch<'_>| {
+                    calls.update(|calls| calls + usize::from(batch.allow_cuda_graph));
+                    let [queries, keys, values] = ops.embed(&table, 10.0, batch).split([256, 128, 128]);
+                    batch.hidden_states = Some(ops.concatenate(&[&values, &queries]));
+                    let inputs = Projections { queries: &queries, keys: &keys, values: Some(&values), gate: None };
+                    ops.attend(inputs, &spec, batch, 0)
+                };
+                let outputs = divisions.map(|counts| {
+                    let [replayed, eager] = [true, false].map(|allow_cuda_graph| {
+                        let mut batch = Batch { allow_cuda_graph, ..with_drafts(&mut pool.cache, &sequences, counts) };
+                        [read(&ops.step(&mut batch, forward)), read(&batch.hidden_states.unwrap())]
+                    });
+                    assert_within(&replayed[0], &eager[0], if ops.dtype() == Dtype::F32 { 1e-6 } else { 1e-2 });
+                    assert_eq!(replayed[1], eager[1]);
+                    replayed
+                });
+                assert_eq!(calls.get(), if has_graphs(ops) { 1 } else { divisions.len() });
+                outputs.concat()
+            });
+        }
+    });
+}
+
+#[test]
+fn a_replayed_step_commits_only_the_accepted_drafts() {
+    let steps: [(&[usize], &[usize]); 3] = [(&[12], &[7]), (&[4, 1, 3, 2], &[1, 2, 0]), (&[1, 0, 0, 8], &[0])];
+    compare(&[Dtype::F32, Dtype::Bf16], |comparison| {
+        comparison.case("a convolution and a delta rule", |make| {
+            let ops = &make.ops;
+            let table = make.matrix(&[40, 104], None);
+            let conv = Conv::new(make.array(&[4, 96], 0.0, 1.0, ops.vector_dtype()), None);
+            let [rate, dt_bias] = [-1.0, -1.5].map(|center| make.array(&[2], center, 0.9, Dtype::F32));
+            let shaped = Default::default();
+            let delta = GatedDelta { key_heads: 1, value_heads: 2, key_dim: 32, value_dim: 16, rate, dt_bias, shaped };
+            let mut slots = Slots::new(make, 96, [2, 16, 32]);
+            let calls = Cell::new(0);
+            let forward = |batch: &mut Batch<'_>| {
+                calls.update(|calls| calls + 1);
+                let [x, dt_beta, _] = ops.embed(&table, 8.0, batch).split([96, 4, 4]);
+                ops.gated_delta(&ops.conv(&x, &conv, batch, 0), &dt_beta, &delta, batch, 0)
+            };
+            let mut outputs = Vec::new();
+            for (counts, rejected) in steps {
+                let mut batch = with_drafts(&mut slots.cache, &in_slots(&[(5, 1); 4]), counts);
+                outputs.push(read(&ops.step(&mut batch, forward)));
+                let uncommitted = batch.uncommitted;
+                ops.commit(&mut slots.cache, uncommitted, rejected);
+                outputs.extend(slots.states());
+            }
+            assert_eq!(calls.get(), if has_graphs(ops) { 1 } else { steps.len() });
+            outputs
+        });
+    });
+}
+
+#[test]
+fn each_kv_cache_keeps_graphs_of_its_own() {
+    let make = Maker::new(tuned(Dtype::F32), Dtype::F32);
+    let ops = &make.ops;
+    let mut models = [(); 2].map(|()| (make.matrix(&[40, 32], None), cache(ops)));
+    let calls = Cell::new(0);
+    for index in [0, 1, 0, 1] {
+        let (table, cache) = &mut models[index];
+        let embedded = decode(ops, cache, 0, |batch| {
+            calls.update(|calls| calls + 1);
+            ops.embed(table, 1.0, batch)
+        });
+        assert_eq!(embedded.unwrap(), table.arrays()[0].to_vec::<f32>()[32..64]);
+    }
+    assert_eq!(calls.get(), if has_graphs(ops) { 2 } else { 4 });
 }
 
 #[test]

@@ -8,7 +8,10 @@ use tailrace_ops::{
 };
 use tailrace_types::AdapterId;
 
-use crate::harness::{DTYPES, Format, Maker, compare, no_cache, read, sequences};
+use crate::{
+    graphs::has_graphs,
+    harness::{DTYPES, Format, Maker, compare, no_cache, read, sequences},
+};
 
 /// Each sequence's tokens and adapter. Zero is the base model, and no matmul has the adapter 9.
 type Mix<'a> = &'a [(usize, u8)];
@@ -132,7 +135,7 @@ fn one_graph_serves_every_mix_of_adapters_and_another_serves_none() {
                 let tokens = (0..mix.len() as u32).map(Token::Id).collect();
                 read(&ops.step(&mut Batch { tokens, allow_cuda_graph: true, ..batch(&mut cache, mix) }, forward))
             });
-            assert_eq!(calls.get(), if ops.graph_batch_sizes(18).is_empty() { mixes.len() } else { 2 });
+            assert_eq!(calls.get(), if has_graphs(ops) { 2 } else { mixes.len() });
             outputs.into()
         });
     });

@@ -16,14 +16,14 @@ const BATCHES: [&[(usize, usize)]; 3] = [&[(5, 1)], &[(5, 1), (9, 1)], &[(0, 2),
 const SLOTS: [SlotId; 4] = [3, 0, 1, 5];
 
 /// One layer's slots, with random states.
-struct Slots<'a> {
+pub struct Slots<'a> {
     make: &'a Maker,
-    cache: KvCache,
+    pub cache: KvCache,
     conv_size: usize,
 }
 
 impl<'a> Slots<'a> {
-    fn new(make: &'a Maker, channels: usize, matrices: [usize; 3]) -> Self {
+    pub fn new(make: &'a Maker, channels: usize, matrices: [usize; 3]) -> Self {
         let spec = LayerCacheSpec::Recurrent { conv: [3, channels], matrices };
         let size = PoolSize { recurrent_slots: 6, ..PoolSize::default() };
         let mut cache = KvCache::new(&make.ops, &[spec], KvFormat::Float, size);
@@ -41,7 +41,7 @@ impl<'a> Slots<'a> {
         std::iter::once(output).chain(self.states()).collect()
     }
 
-    fn states(&mut self) -> Vec<Vec<f32>> {
+    pub fn states(&mut self) -> Vec<Vec<f32>> {
         let dtype = self.make.ops.activation_dtype();
         let parts = |bytes: &Vec<u8>| {
             let (conv, matrices) = bytes.split_at(self.conv_size * dtype.size());
@@ -51,7 +51,7 @@ impl<'a> Slots<'a> {
     }
 }
 
-fn in_slots(lengths: &[(usize, usize)]) -> Vec<BatchSequence> {
+pub fn in_slots(lengths: &[(usize, usize)]) -> Vec<BatchSequence> {
     let sequences = sequences(lengths).into_iter().zip(SLOTS);
     sequences.map(|(sequence, slot)| BatchSequence { recurrent: Some(slot), ..sequence }).collect()
 }

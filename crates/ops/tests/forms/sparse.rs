@@ -10,6 +10,7 @@ use tailrace_types::{BLOCK_SIZE, BlockId, PoolSize};
 
 use crate::{
     attention::{plain, rope, with_head_norms},
+    graphs::has_graphs,
     harness::{Maker, portable, read, sequences, tolerance, tuned},
     pool::tables,
 };
@@ -167,7 +168,7 @@ fn long_selections_and_ties() {
 fn one_graph_serves_any_length() {
     let steps = [vec![(0, 0, 1); MOST_SEQUENCES], (1..MOST_SEQUENCES).map(|index| (1 + index % 6, 0, 1)).collect()];
     for dtype in [Dtype::F32, Dtype::Bf16] {
-        let has_graphs = !tuned(dtype).graph_batch_sizes(1).is_empty();
+        let has_graphs = has_graphs(&tuned(dtype));
         assert_eq!(check(dtype, FEW_GROUPS, &steps), if has_graphs { 1 } else { 2 });
     }
 }

@@ -52,6 +52,8 @@ impl HeadInput {
 
 impl HeadDrafter {
     /// Writes the entries of a step, whose `sampled` tokens may still be on their way.
+    ///
+    /// On CUDA its few kernels are launched while the step runs. As a graph, they would overwrite what that step keeps.
     pub fn follow(
         &mut self,
         ops: &Ops,

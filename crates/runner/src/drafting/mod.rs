@@ -1,5 +1,6 @@
 //! The drafters that run on the device: a small model, or the checkpoint's own multi-token prediction head.
 
+mod entries;
 mod head;
 mod model;
 mod plan;
@@ -53,8 +54,8 @@ impl Drafters {
     }
 
     /// After a failure, which may have left anything in their caches.
-    pub fn forget(&mut self) {
+    pub fn forget(&mut self, ops: &Ops) {
         self.head = HeadDrafter::default();
-        self.model.iter_mut().for_each(DraftModel::forget);
+        self.model.iter_mut().for_each(|model| model.forget(ops));
     }
 }

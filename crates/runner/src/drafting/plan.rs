@@ -4,14 +4,16 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use tailrace_engine::Drafting;
-use tailrace_mlx::device::Device;
 use tailrace_models::{Checkpoint, LoadOptions, LoadedModel, ModelSpec, dry_run};
-use tailrace_ops::{LayerCacheSpec, Ops};
+use tailrace_ops::{GraphKind, LayerCacheSpec, Ops};
+use tailrace_types::logit_rows;
 
 use crate::Settings;
 
 /// A recurrent draft model has states for this many sequences, and sits out a larger batch.
 pub(super) const DRAFT_SLOTS: usize = 8;
+/// A draft model's steps of up to this many rows are CUDA graphs. Drafting seldom pays in a larger batch.
+pub(super) const DRAFT_GRAPH_ROWS: usize = 16;
 
 #[derive(Clone, Default)]
 pub enum Speculation {
@@ -51,6 +53,8 @@ pub struct DrafterPlan {
     pub block_bytes: usize,
     /// A draft model's recurrent states, or a head's activations.
     pub scratch: usize,
+    /// Not in bytes: a draft model's layers, times the sizes of its CUDA graphs.
+    pub graph_layers: usize,
 }
 
 impl DrafterKind {
@@ -82,18 +86,19 @@ impl DrafterPlan {
         };
         let dry_model = dry_run(checkpoint, ops, &draft_options(settings)).context("cannot use the draft model")?;
         let cache = LayerCacheSpec::total(&unwindowed(dry_model.model.spec()), settings.kv_format(), ops);
+        let graphs = [GraphKind::Decode, GraphKind::Ragged].map(|kind| ops.graph_sizes(kind, DRAFT_GRAPH_ROWS).len());
         Ok(Self {
             kind: DrafterKind::Model,
             weights: dry_model.footprint.weights(None),
             block_bytes: cache.full_block_bytes,
             scratch: DRAFT_SLOTS * cache.recurrent_bytes,
+            graph_layers: graphs.iter().sum::<usize>() * dry_model.model.spec().layers.len(),
         })
     }
 
     /// The checkpoint's head, if it has one that `auto` may use. `without` is its dry run without the head.
     pub(crate) fn head(checkpoint: &Checkpoint, without: &LoadedModel, settings: &Settings, ops: &Ops) -> Option<Self> {
-        // A head must see every token, and on CUDA that would add launches to each step that is now one graph.
-        if !matches!(settings.speculation, Speculation::Auto) || settings.device == Device::Cuda {
+        if !matches!(settings.speculation, Speculation::Auto) {
             return None;
         }
         let with = dry_run(checkpoint, ops, &LoadOptions { mtp_head: true, ..settings.load_options() })
@@ -108,7 +113,14 @@ impl DrafterPlan {
             block_bytes: LayerCacheSpec::total(own_layers, settings.kv_format(), ops).full_block_bytes,
             // The hidden states, and the head's two inputs apart and joined.
             scratch: settings.prefill_chunk_size * 5 * spec.hidden_size * ops.activation_dtype().size(),
+            graph_layers: 0,
         })
+    }
+
+    /// The rows of the CUDA graphs that verify drafts, largest first.
+    pub(crate) fn verifying_graphs(&self, settings: &Settings, ops: &Ops, max_sequences: usize) -> Vec<usize> {
+        let most_rows = logit_rows(max_sequences).min(settings.prefill_chunk_size);
+        ops.graph_sizes(GraphKind::Ragged, if self.kind == DrafterKind::Off { 0 } else { most_rows })
     }
 
     /// The values that a verifying step keeps for each of its tokens, until it is known which to commit. A recurrent

@@ -1,7 +1,7 @@
 //! `attend`, on tensor cores where the shape allows.
 //!
 //! `decode_attention` takes the own entries of each sequence that has one token. `prefill_attention` takes the work items
-//! of a plan: all other tokens, and all shared prefixes.
+//! of a plan: all other tokens, and all shared prefixes. In a ragged graph, every token is in a work item.
 
 mod device_plan;
 mod features;
@@ -49,6 +49,8 @@ struct Call<'a> {
     layout: AttentionLayout,
     step: Step,
     batch: &'a Batch<'a>,
+    /// Whether it is being recorded for any division of the rows among sequences.
+    is_ragged: bool,
 }
 
 impl Cuda {
@@ -85,7 +87,9 @@ impl Cuda {
         if self.dtype != Dtype::F32 && modules.prefill.is_none() {
             self.note_fallback(format!("attention over keys of {} and values of {}", spec.key_dim, spec.value_dim));
         }
-        launch(&Call { cuda: self, spec, modules: &modules, layout, step: self.table.get().step(), batch }, group);
+        let step = self.table.get().step();
+        let is_ragged = self.is_recording_ragged(batch);
+        launch(&Call { cuda: self, spec, modules: &modules, layout, step, batch, is_ragged }, group);
         out
     }
 
@@ -108,7 +112,8 @@ impl Call<'_> {
     fn run(&self, group: LayerGroup) {
         let cuda = self.cuda;
         let Modules { plain, rope, decode, prefill, .. } = self.modules;
-        let fewest_tokens: usize = if decode.is_some() { 2 } else { 1 };
+        let decode = decode.as_ref().filter(|_| !self.is_ragged || prefill.is_some());
+        let fewest_tokens: usize = if decode.is_some() && !self.is_ragged { 2 } else { 1 };
         if self.batch.sequences.iter().any(|sequence| sequence.rows.len() >= fewest_tokens) {
             self.by_token(rope, c"rope_and_cache", 1, fewest_tokens);
             if prefill.is_none() {
@@ -165,6 +170,9 @@ impl Call<'_> {
         geometry.tokens_per_item = (prefill.queries / (self.spec.heads / self.spec.kv_heads)).max(1);
         geometry.concurrent_items = (resident * gpu.multiprocessors / self.blocks(prefill)).max(1);
         geometry.most_item_partials = PARTIAL_BYTES / (self.spec.heads * self.partial_width() * size_of::<f32>());
+        if self.is_ragged {
+            return geometry.ragged(self.batch.token_count());
+        }
         let tiles = self.batch.token_count().div_ceil(geometry.tokens_per_item);
         geometry.most_items = match (self.cuda.is_recording(), decodes) {
             (false, _) => 3 * (tiles + sequences.len() + geometry.concurrent_items),
@@ -217,7 +225,7 @@ impl Call<'_> {
     fn launches(&self, decode: &Tiled, plan: PlanLayout, splits: usize, items: usize, merges: bool) -> Vec<Launch> {
         let sequences = &self.batch.sequences;
         let mut launches = Vec::new();
-        if sequences.iter().any(|sequence| sequence.rows.len() == 1) {
+        if splits > 0 && sequences.iter().any(|sequence| sequence.rows.len() == 1) {
             launches.push(self.tiled(decode, c"decode_attention", [splits, self.blocks(decode), sequences.len()]));
         }
         if let Some(prefill) = self.modules.prefill.as_ref().filter(|_| items > 0) {

@@ -28,7 +28,7 @@ pub struct Geometry {
     pub tokens_per_item: usize,
     /// How many items the GPU runs at once.
     pub concurrent_items: usize,
-    /// The parts into which `decode_attention` splits a sequence's own entries.
+    /// The parts into which `decode_attention` splits a sequence's own entries. With none, work items take them.
     pub decode_splits: usize,
     /// Sharing and splitting stay within these. A plan with neither may have more items.
     pub most_items: usize,
@@ -86,6 +86,22 @@ impl Stretch {
 }
 
 impl Geometry {
+    /// For a graph whose rows may be divided among sequences in any way. How `decode_attention` splits is fixed at
+    /// capture, but items are planned for each step, so they take every token, and spread a long context over the GPU.
+    pub fn ragged(self, rows: usize) -> Self {
+        Self {
+            decode_splits: 0,
+            most_items: self.concurrent_items + rows,
+            most_item_partials: self.most_item_partials.min(rows * (self.concurrent_items + 1)),
+            ..self
+        }
+    }
+
+    /// Whether the sequence's own entries are left to `decode_attention`.
+    fn decodes(&self, sequence: &BatchSequence) -> bool {
+        sequence.rows.len() == 1 && self.decode_splits > 0
+    }
+
     fn visible(&self, sequence: &BatchSequence, offset: usize) -> Range<usize> {
         self.visibility.of_token(sequence, offset)
     }
@@ -173,8 +189,8 @@ impl Plan {
             let stretch = |tokens| Stretch { tokens, sequence, entries: entries.clone(), is_whole: false };
             stretches.extend(tiles(tokens).map(stretch));
         }
-        // The own entries of a sequence with one token are left to `decode_attention`.
-        for (&index, &start) in prefixes.order.iter().zip(&starts).filter(|&(&it, _)| sequences[it].rows.len() > 1) {
+        for (&index, &start) in prefixes.order.iter().zip(&starts).filter(|&(&it, _)| !geometry.decodes(&sequences[it]))
+        {
             let sequence = &sequences[index];
             let own_begin = self.tokens[sequence.rows.start].own_begin as usize;
             for offsets in tiles(0..sequence.rows.len()) {
@@ -277,7 +293,7 @@ mod tests {
                     covered = covered.max(end);
                 }
                 let token = plan.tokens[row];
-                let decodes = sequence.rows.len() == 1;
+                let decodes = geometry.decodes(sequence);
                 assert!(if decodes {
                     covered == visible.start.max(token.own_begin as usize)
                 } else {
@@ -309,6 +325,20 @@ mod tests {
         let plan = check(&sequences(&[[30_000, 5, 0, 0]]), &GEOMETRY);
         assert_eq!((plan.items.len(), entries_read(&plan)), (16, 30_005));
         assert_eq!(check(&sequences(&[[0, 2048, 0, 0]]), &GEOMETRY).partials, 0);
+    }
+
+    #[test]
+    fn a_ragged_graph_has_room_for_any_division_of_its_rows_and_splits_long_contexts() {
+        let geometry = GEOMETRY.ragged(8);
+        let lone = check(&sequences(&[[30_000, 8, 0, 0]]), &geometry);
+        assert_eq!((lone.items.len(), entries_read(&lone)), (16, 30_008));
+        let uneven = check(&sequences(&[[100, 7, 0, 0], [30_000, 1, 1, 0]]), &geometry);
+        assert!(uneven.items.iter().all(|item| item.end - item.begin <= 2048));
+        for shapes in [&[[9000, 1, 0, 140]; 8][..], &[[9000, 4, 0, 140], [0, 1, 1, 0], [9100, 3, 0, 140]]] {
+            let plan = check(&sequences(shapes), &geometry);
+            assert!(plan.tokens[0].own_begin > 0, "the prefix is shared");
+            assert!(plan.items.len() <= geometry.most_items && plan.partials <= geometry.most_item_partials);
+        }
     }
 
     #[test]
