@@ -93,10 +93,14 @@ struct Tiles {
   }
 };
 
-// A warp's 16 queries take in COUNT entries from `entry`.
-template <int COUNT>
+struct Unbiased {
+  INLINE void operator()(float (*)[4]) const {}
+};
+
+// A warp's 16 queries take in COUNT entries from `entry`. `add_bias` gets their scores before these are scaled.
+template <int COUNT, typename AddBias = Unbiased>
 INLINE void absorb(Softmax& softmax, const Real* queries, const Real* keys, const Real* values, int entry,
-                   const int2 (&visible)[2], float scale) {
+                   const int2 (&visible)[2], float scale, AddBias add_bias = {}) {
   int lane = lane_index();
   float scores[COUNT / 8][4] = {};
   UNROLL for (int column = 0; column < KEY_WIDTH; column += 16) {
@@ -107,6 +111,7 @@ INLINE void absorb(Softmax& softmax, const Real* queries, const Real* keys, cons
       mma(scores[n + 1], query, key.z, key.w);
     }
   }
+  add_bias(scores);
   softmax.weigh(scores, entry, visible, scale);
   softmax.fade_sums();
   UNROLL for (int n = 0; n < COUNT / 8; n += 2) {

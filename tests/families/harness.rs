@@ -110,13 +110,9 @@ pub fn plan(folder: &Path, settings: &Settings) -> MemoryPlan {
     MemoryPlan::new(&Checkpoint::open(folder).unwrap(), settings).unwrap()
 }
 
-/// Metal has no tuned form, and CUDA's may lack an extension that the model needs.
+/// Metal has no tuned form.
 pub fn may_be_portable(runner: &ModelRunner) -> bool {
-    match runner.ops().device() {
-        Device::Cpu => false,
-        Device::Cuda => !runner.plan().footprint.extensions.is_empty(),
-        Device::Metal => true,
-    }
+    runner.ops().device() == Device::Metal
 }
 
 pub fn portable() -> Settings {

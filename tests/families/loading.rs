@@ -8,13 +8,10 @@ use tailrace_mlx::Dtype;
 use tailrace_models::{Checkpoint, LoadOptions};
 use tailrace_ops::Form;
 use tailrace_prompt::{Chat, Detail, Image, Limit, Message, Options, Part, Processor};
-use tailrace_runner::{ModelRunner, Settings, SingleSequence};
+use tailrace_runner::{ModelRunner, Settings};
 
-use crate::{
-    harness::{
-        Running, TOLERANCE, assert_close, chunked, each_fixture, fixture, fixtures_folder, plan, request, settings,
-    },
-    plans::load,
+use crate::harness::{
+    Running, TOLERANCE, assert_close, chunked, each_fixture, fixture, fixtures_folder, plan, request, settings,
 };
 
 #[test]
@@ -100,17 +97,6 @@ fn what_a_family_does_not_implement_is_refused_by_name() {
     for (key, value) in cases {
         assert_refused(fixture("gemma4-e").edited(|config| config["text_config"][key] = value).path(), &[key]);
     }
-}
-
-/// On CUDA the declaration decides the form, so one that is missing would fail every step there.
-#[test]
-fn a_model_declares_the_extensions_that_it_uses() {
-    each_fixture(|fixture| {
-        let mut runner = load(fixture, &settings());
-        SingleSequence::new(&mut runner).step(&fixture.tokens(3)).unwrap();
-        let declared = runner.plan().footprint.extensions.clone();
-        assert_eq!(runner.ops().used_extensions(), Vec::from_iter(declared));
-    });
 }
 
 #[test]

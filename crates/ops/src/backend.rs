@@ -3,9 +3,9 @@
 use tailrace_mlx::{Array, Dtype, device::Memory};
 
 use crate::{
-    AroundNorm, Attention, Batch, CachelessAttention, Conv, Experts, Extension, Fused, GatedDelta, GraphKind,
-    HiddenStates, Indexer, Linear, Matrix, Norm, Pointwise, Projections, Router, Routing, SamplingParams,
-    SelectiveScan, Ssm, Streams, Waves, store::Store,
+    AroundNorm, Attention, Batch, CachelessAttention, Conv, Experts, Fused, GatedDelta, GraphKind, HiddenStates,
+    Indexer, Linear, Matrix, Norm, Pointwise, Projections, Router, Routing, SamplingParams, SelectiveScan, Ssm,
+    Streams, Waves, store::Store,
 };
 
 /// One form of every op. [`crate::Ops`] has checked shapes and types, and failures unwind to `tailrace_mlx::catch`.
@@ -15,11 +15,6 @@ use crate::{
 pub(crate) trait Backend: Store {
     /// Of norm weights, biases and convolution taps.
     fn vector_dtype(&self) -> Dtype;
-
-    /// Whether it has kernels for this. If not, it is never asked for it.
-    fn implements(&self, _extension: Extension) -> bool {
-        false
-    }
 
     /// The most bytes that `attend` takes for scores, however long the sequence.
     fn attention_workspace(&self) -> usize {
@@ -94,12 +89,10 @@ pub(crate) trait Backend: Store {
     /// The inputs are queries, keys and values, all of one width.
     fn attend_cacheless(
         &self,
-        _inputs: [&HiddenStates; 3],
-        _attention: &CachelessAttention,
-        _batch: &Batch<'_>,
-    ) -> HiddenStates {
-        unreachable!("`Ops` has checked that the form implements it")
-    }
+        inputs: [&HiddenStates; 3],
+        attention: &CachelessAttention,
+        batch: &Batch<'_>,
+    ) -> HiddenStates;
 
     /// This and the other recurrent ops leave the state of a sequence that has drafts as it was.
     fn conv(&self, x: &HiddenStates, conv: &Conv, batch: &mut Batch<'_>, layer: usize) -> HiddenStates;

@@ -6,9 +6,9 @@ use std::rc::Rc;
 use tailrace_mlx::{Array, Dtype};
 
 use crate::{
-    AroundNorm, Attention, Batch, CachelessAttention, Conv, Experts, Extension, Form, Fused, GatedDelta, HiddenStates,
-    Linear, Matrix, Norm, Ops, Pointwise, Projections, Router, Routing, SamplingParams, SelectiveScan, Ssm, Token,
-    Waves, uncommitted::RecurrentOp,
+    AroundNorm, Attention, Batch, CachelessAttention, Conv, Experts, Form, Fused, GatedDelta, HiddenStates, Linear,
+    Matrix, Norm, Ops, Pointwise, Projections, Router, Routing, SamplingParams, SelectiveScan, Ssm, Token, Waves,
+    uncommitted::RecurrentOp,
 };
 
 impl Ops {
@@ -156,10 +156,10 @@ impl Ops {
         spec: &CachelessAttention,
         batch: &Batch<'_>,
     ) -> HiddenStates {
-        self.require([Extension::CachelessAttention]);
         let width = inputs[0].width().next_multiple_of(spec.heads);
         inputs.iter().for_each(|input| self.expect("attend_cacheless", input, batch.token_count(), width));
-        let fits = |bias: &Array| bias.dim(0) == spec.heads && !bias.dim(1).is_multiple_of(2);
+        let fits =
+            |bias: &Array| bias.dtype() == Dtype::F32 && bias.dim(0) == spec.heads && !bias.dim(1).is_multiple_of(2);
         assert!(spec.relative_bias.as_ref().is_none_or(fits), "attend_cacheless: each head needs a centred bias");
         self.run("attend_cacheless", &inputs.map(Some), || self.backend.attend_cacheless(inputs, spec, batch))
     }
@@ -302,13 +302,6 @@ impl Ops {
             "logprobs: wrong targets, or too many asked for"
         );
         self.backend.logprobs(logits, targets, top)
-    }
-
-    pub(crate) fn require(&self, extensions: impl IntoIterator<Item = Extension>) {
-        for extension in extensions {
-            self.trace.extensions.borrow_mut().insert(extension);
-            assert!(self.implements(extension), "the tuned ops of {:?} lack {extension:?}", self.device());
-        }
     }
 
     pub(crate) fn expect(&self, op: &str, input: &HiddenStates, count: usize, width: usize) {

@@ -12,7 +12,6 @@ mod cpu;
 mod cuda;
 mod drafts;
 mod experts;
-mod extension;
 mod hidden_states;
 mod lora;
 mod mixers;
@@ -34,7 +33,6 @@ pub use block_scaled::{BlockFormat, BlockScaled};
 pub use cache::{Exported, KvCache, KvFormat, LayerCacheSpec};
 pub use cuda::driver::{NoGpu, gpu_is_integrated};
 pub use experts::{Experts, Groups, Router, Routing, Scoring, Waves};
-pub use extension::Extension;
 pub use hidden_states::HiddenStates;
 pub use lora::{Lora, LoraSet, LoraSpan};
 pub use mixers::{

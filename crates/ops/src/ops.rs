@@ -13,8 +13,8 @@ use tailrace_mlx::{
 use tailrace_types::{KvCacheSpec, PoolSize};
 
 use crate::{
-    Download, Extension, GraphKind, HostTimes, KvCache, KvFormat, LayerCacheSpec, Matrix, Rope, RouterTap,
-    backend::Backend, portable::Portable, trace::Trace,
+    Download, GraphKind, HostTimes, KvCache, KvFormat, LayerCacheSpec, Matrix, Rope, RouterTap, backend::Backend,
+    portable::Portable, trace::Trace,
 };
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -52,10 +52,6 @@ impl Ops {
 
     pub fn form(&self) -> Form {
         self.form
-    }
-
-    pub fn implements(&self, extension: Extension) -> bool {
-        self.backend.implements(extension)
     }
 
     pub fn dtype(&self) -> Dtype {
@@ -149,11 +145,6 @@ impl Ops {
     pub fn download(&self, arrays: Vec<Array>) -> Box<dyn Download> {
         assert!(arrays.iter().all(|array| array.bytes().is_multiple_of(4)), "cannot download {arrays:?}");
         self.backend.download(arrays)
-    }
-
-    /// Those that any call has needed.
-    pub fn used_extensions(&self) -> Vec<Extension> {
-        self.trace.extensions.borrow().iter().copied().collect()
     }
 
     /// Since the last call.

@@ -3,18 +3,13 @@
 use std::{
     cell::RefCell,
     collections::BTreeMap,
-    collections::BTreeSet,
     time::{Duration, Instant},
 };
 
 use tailrace_mlx::{Array, Node, pending_nodes};
 
-use crate::Extension;
-
 #[derive(Default)]
 pub(crate) struct Trace {
-    /// Those that any call has needed.
-    pub extensions: RefCell<BTreeSet<Extension>>,
     recording: RefCell<Option<Recording>>,
     pub times: RefCell<HostTimes>,
 }

@@ -53,7 +53,7 @@ pub struct EncoderModel {
 impl EncoderPlan {
     /// Reads no weights.
     pub fn new(checkpoint: &Checkpoint, task: EncoderTask, settings: &Settings) -> Result<Self> {
-        Self::with_ops(checkpoint, task, settings, &ops(checkpoint, task, settings)?)
+        Self::with_ops(checkpoint, task, settings, &settings.ops_in(Self::dtype(checkpoint, settings)?)?)
     }
 
     fn with_ops(checkpoint: &Checkpoint, task: EncoderTask, settings: &Settings, ops: &Ops) -> Result<Self> {
@@ -108,7 +108,7 @@ impl EncoderPlan {
 impl EncoderModel {
     /// Plans memory, loads the weights and warms up. The model belongs to the calling thread.
     pub fn load(checkpoint: &Checkpoint, task: EncoderTask, settings: &Settings) -> Result<Self> {
-        let ops = ops(checkpoint, task, settings)?;
+        let ops = settings.ops_in(EncoderPlan::dtype(checkpoint, settings)?)?;
         let plan = EncoderPlan::with_ops(checkpoint, task, settings, &ops)?;
         let limit = plan.check(settings)?;
         tailrace_mlx::catch(|| settings.limit_memory(&ops, limit, plan.program, plan.pool))?;
@@ -187,9 +187,4 @@ impl EncoderRunner for EncoderModel {
 /// An encoder has no KV cache, so the cap on that is no limit on its input.
 fn load_options(settings: &Settings) -> LoadOptions {
     LoadOptions { longest_sequence: settings.load.longest_sequence, ..settings.load_options() }
-}
-
-fn ops(checkpoint: &Checkpoint, task: EncoderTask, settings: &Settings) -> Result<Ops> {
-    let footprint = |ops: &Ops| Ok(Encoder::dry_run(checkpoint, task, ops, &load_options(settings))?.footprint);
-    settings.ops_for(EncoderPlan::dtype(checkpoint, settings)?, footprint)
 }

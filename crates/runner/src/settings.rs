@@ -4,7 +4,7 @@ use tailrace_mlx::{
     Dtype,
     device::{self, Device},
 };
-use tailrace_models::{Checkpoint, Footprint, LoadOptions, dry_run};
+use tailrace_models::{Checkpoint, LoadOptions};
 use tailrace_ops::{Form, KvFormat, Ops};
 
 use crate::Speculation;
@@ -74,30 +74,10 @@ impl Settings {
     }
 
     pub(crate) fn ops(&self, checkpoint: &Checkpoint) -> anyhow::Result<Ops> {
-        let dtype = self.dtype_of(checkpoint)?;
-        self.ops_for(dtype, |ops| Ok(dry_run(checkpoint, ops, &self.load_options())?.footprint))
+        self.ops_in(self.dtype_of(checkpoint)?)
     }
 
-    /// In the portable form, if the tuned one lacks something that the model needs.
-    pub(crate) fn ops_for(
-        &self,
-        dtype: Dtype,
-        survey: impl FnOnce(&Ops) -> anyhow::Result<Footprint>,
-    ) -> anyhow::Result<Ops> {
-        let ops = |form| tailrace_mlx::catch(|| Ops::new(self.device, form, dtype, self.threads));
-        if self.device != Device::Cuda || self.form != Form::Tuned {
-            return Ok(ops(self.form)?);
-        }
-        let portable = ops(Form::Portable)?;
-        let footprint = survey(&portable)?;
-        let tuned = ops(Form::Tuned)?;
-        let missing: Vec<_> = footprint.extensions.into_iter().filter(|&it| !tuned.implements(it)).collect();
-        if missing.is_empty() {
-            return Ok(tuned);
-        }
-        tracing::warn!(
-            "the tuned CUDA ops lack {missing:?}, which this model needs, so it runs in the slower portable form"
-        );
-        Ok(portable)
+    pub(crate) fn ops_in(&self, dtype: Dtype) -> anyhow::Result<Ops> {
+        Ok(tailrace_mlx::catch(|| Ops::new(self.device, self.form, dtype, self.threads))?)
     }
 }

@@ -45,11 +45,7 @@ impl<'a> Variant<'a> {
         Ok(Self {
             pad_token: None,
             token_types: Some(config.optional_size("type_vocab_size")?.unwrap_or(2)),
-            attention: AttentionKind::plain(
-                &hparams(config)?,
-                body.loader.ops,
-                config.size("max_position_embeddings")?,
-            ),
+            attention: AttentionKind::plain(&hparams(config)?, config.size("max_position_embeddings")?),
             attention_names: ["self.query", "self.key", "self.value", "output.dense", "output.LayerNorm"],
             classifier: None,
             body,

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use tailrace_mlx::Dtype;
-use tailrace_ops::{CachelessAttention, Extension};
+use tailrace_ops::CachelessAttention;
 
 use super::{
     bert::{ROBERTA_CLASSIFIER, Variant},
@@ -23,7 +23,6 @@ pub(super) fn build(config: &Config, root: &Weights, classifies: bool) -> Result
     let of_head = |head| (-REACH..=REACH).map(move |distance| by_bucket[bucket(distance) * heads + head]);
     let by_distance: Vec<f32> = (0..heads).flat_map(of_head).collect();
     let relative_bias = Some(root.loader.vector(&by_distance, &[heads, by_distance.len() / heads], Dtype::F32));
-    root.loader.require([Extension::CachelessAttention]);
     let scale = hparams.attention(None).scale;
     let variant = Variant {
         body,

@@ -2,8 +2,8 @@
 
 use anyhow::{Result, ensure};
 use tailrace_ops::{
-    Activation, AroundNorm, Attention, CachelessAttention, Extension, Fused, HiddenStates, LayerCacheSpec, Linear,
-    Norm, Ops, Projections,
+    Activation, AroundNorm, Attention, CachelessAttention, Fused, HiddenStates, LayerCacheSpec, Linear, Norm, Ops,
+    Projections,
 };
 
 use crate::{
@@ -12,7 +12,7 @@ use crate::{
     weights::{Precision, Weights},
 };
 
-/// The cacheless op holds all of a query's scores at once, which suits only short texts.
+/// On a CPU the cacheless op holds all of a query's scores at once, which suits only short texts.
 const LONGEST_CACHELESS: usize = 1024;
 
 pub(super) struct PostNormAttention {
@@ -24,7 +24,7 @@ pub(super) struct PostNormAttention {
 #[derive(Clone)]
 pub(super) enum AttentionKind {
     Cacheless(CachelessAttention),
-    /// Through the scratch pool, which every form can do, and with RoPE too.
+    /// Through the scratch pool, for long texts and for RoPE.
     Pooled(Box<Attention>),
 }
 
@@ -72,9 +72,9 @@ pub(super) fn layer_norm(hparams: &HParams, weights: &Weights) -> Result<Norm> {
 
 impl AttentionKind {
     /// For texts of up to `length` tokens, whose positions are in their embeddings.
-    pub fn plain(hparams: &HParams, ops: &Ops, length: usize) -> Self {
+    pub fn plain(hparams: &HParams, length: usize) -> Self {
         let spec = Attention { causal: false, ..hparams.attention(None) };
-        if length > LONGEST_CACHELESS || !ops.implements(Extension::CachelessAttention) {
+        if length > LONGEST_CACHELESS {
             return Self::Pooled(spec.into());
         }
         Self::Cacheless(CachelessAttention { heads: spec.heads, scale: spec.scale, relative_bias: None })

@@ -1,9 +1,5 @@
 //! The sizes that a pass over a checkpoint adds up.
 
-use std::collections::BTreeSet;
-
-use tailrace_ops::Extension;
-
 /// What a model takes in memory.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Footprint {
@@ -26,8 +22,6 @@ pub struct Footprint {
     pub adapts_head: bool,
     /// Whether the text model's matrices are stored as floats, which `--quantize` can shrink.
     pub has_floats: bool,
-    /// What it needs of the ops that a tuned form may lack.
-    pub extensions: BTreeSet<Extension>,
     /// Tensors that are never read, with their stored sizes.
     pub skipped: Vec<(String, usize)>,
     /// The skipped tensors that no family ignores on purpose.

@@ -8,7 +8,7 @@ use std::{
 
 use anyhow::{Context, Result};
 use tailrace_mlx::{Array, Dtype};
-use tailrace_ops::{BlockFormat, Extension, Matrix, Ops};
+use tailrace_ops::{BlockFormat, Matrix, Ops};
 use tailrace_types::AdapterId;
 
 use super::{
@@ -89,11 +89,6 @@ impl<'a> Loader<'a> {
             }
         }
         footprint
-    }
-
-    /// Notes what the model needs of the ops, so that a form that has it can be chosen.
-    pub fn require(&self, extensions: impl IntoIterator<Item = Extension>) {
-        self.footprint.borrow_mut().extensions.extend(extensions);
     }
 
     pub fn is_random(&self) -> bool {

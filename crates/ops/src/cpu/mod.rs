@@ -14,9 +14,9 @@ use tailrace_mlx::{Array, Dtype};
 use views::{Input, optional_inputs, optional_rows};
 
 use crate::{
-    AroundNorm, Attention, Batch, CachelessAttention, Conv, Download, Experts, Extension, Fused, GatedDelta,
-    HiddenStates, Indexer, Linear, Matrix, NO_TOKEN, Norm, Pointwise, Projections, Rope, Router, Routing,
-    SamplingParams, SelectiveScan, Ssm, Storage, Streams, Token, Waves, backend::Backend, gumbel, store::Store,
+    AroundNorm, Attention, Batch, CachelessAttention, Conv, Download, Experts, Fused, GatedDelta, HiddenStates,
+    Indexer, Linear, Matrix, NO_TOKEN, Norm, Pointwise, Projections, Rope, Router, Routing, SamplingParams,
+    SelectiveScan, Ssm, Storage, Streams, Token, Waves, backend::Backend, gumbel, store::Store,
 };
 
 pub(crate) struct Cpu {
@@ -96,10 +96,6 @@ impl Store for Cpu {
 impl Backend for Cpu {
     fn vector_dtype(&self) -> Dtype {
         Dtype::F32
-    }
-
-    fn implements(&self, _extension: Extension) -> bool {
-        true
     }
 
     unsafe fn arrange(&self, matrix: &Matrix, members: &[usize]) -> bool {

@@ -19,6 +19,7 @@ macro_rules! embedded {
 const SOURCES: &[(&str, &str)] = embedded![
     "affine_window.cuh",
     "attention.cuh",
+    "attention_cacheless.cu",
     "attention_decode.cu",
     "attention_hopper.cu",
     "attention_items.cuh",

@@ -42,9 +42,9 @@ pub(crate) use device::Cuda;
 use tailrace_mlx::{Array, Dtype, device::Memory};
 
 use crate::{
-    AroundNorm, Attention, Batch, Conv, Download, Experts, Fused, GatedDelta, GraphKind, HiddenStates, Indexer, Linear,
-    Matrix, Norm, Pointwise, Projections, Rope, Router, Routing, SamplingParams, SelectiveScan, Ssm, Storage, Streams,
-    Waves, backend::Backend, store::Store,
+    AroundNorm, Attention, Batch, CachelessAttention, Conv, Download, Experts, Fused, GatedDelta, GraphKind,
+    HiddenStates, Indexer, Linear, Matrix, Norm, Pointwise, Projections, Rope, Router, Routing, SamplingParams,
+    SelectiveScan, Ssm, Storage, Streams, Waves, backend::Backend, store::Store,
 };
 
 impl Store for Cuda {
@@ -157,6 +157,10 @@ impl Backend for Cuda {
         layer: usize,
     ) -> HiddenStates {
         self.run_attend_sparse(inputs, spec, index, indexer, batch, layer)
+    }
+
+    fn attend_cacheless(&self, inputs: [&HiddenStates; 3], spec: &CachelessAttention, _: &Batch<'_>) -> HiddenStates {
+        self.run_attend_cacheless(inputs, spec)
     }
 
     fn conv(&self, x: &HiddenStates, conv: &Conv, batch: &mut Batch<'_>, layer: usize) -> HiddenStates {

@@ -25,9 +25,9 @@ use paging::Pagings;
 use tailrace_mlx::{Array, Dtype};
 
 use crate::{
-    AroundNorm, Attention, Batch, CachelessAttention, Conv, Download, Experts, Extension, Fused, GatedDelta,
-    HiddenStates, Indexer, Linear, Matrix, Norm, Pointwise, Projections, Rope, Router, Routing, SamplingParams,
-    SelectiveScan, Ssm, Storage, Streams, Waves, backend::Backend, store::Store,
+    AroundNorm, Attention, Batch, CachelessAttention, Conv, Download, Experts, Fused, GatedDelta, HiddenStates,
+    Indexer, Linear, Matrix, Norm, Pointwise, Projections, Rope, Router, Routing, SamplingParams, SelectiveScan, Ssm,
+    Storage, Streams, Waves, backend::Backend, store::Store,
 };
 
 pub(crate) struct Portable {
@@ -91,10 +91,6 @@ impl Store for Portable {
 impl Backend for Portable {
     fn vector_dtype(&self) -> Dtype {
         self.dtype
-    }
-
-    fn implements(&self, _extension: Extension) -> bool {
-        true
     }
 
     fn attention_workspace(&self) -> usize {

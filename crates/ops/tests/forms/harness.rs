@@ -47,15 +47,6 @@ pub fn both_forms() -> [Ops; 2] {
 
 /// Runs `cases` in each precision, and fails if any of them differed.
 pub fn compare(dtypes: &[Dtype], cases: impl Fn(&mut Comparison)) {
-    compare_with(tuned, dtypes, cases);
-}
-
-/// The same for extensions, which only the CPU's tuned form is sure to implement.
-pub fn compare_on_cpu(dtypes: &[Dtype], cases: impl Fn(&mut Comparison)) {
-    compare_with(|dtype| Ops::new(Device::Cpu, Form::Tuned, dtype, 2), dtypes, cases);
-}
-
-fn compare_with(tuned: fn(Dtype) -> Ops, dtypes: &[Dtype], cases: impl Fn(&mut Comparison)) {
     let failures = dtypes.iter().flat_map(|&dtype| {
         let mut comparison = Comparison { tuned: tuned(dtype), falls_back: false, failures: Vec::new() };
         cases(&mut comparison);

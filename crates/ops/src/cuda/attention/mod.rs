@@ -3,6 +3,7 @@
 //! `decode_attention` takes the own entries of each sequence that has one token. `prefill_attention` takes the work items
 //! of a plan: all other tokens, and all shared prefixes. In a ragged graph, every token is in a work item.
 
+mod cacheless;
 mod device_plan;
 mod features;
 mod indexer;

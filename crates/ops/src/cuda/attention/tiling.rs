@@ -168,7 +168,7 @@ impl Heads {
     }
 }
 
-fn row_bytes(dim: usize) -> usize {
+pub fn row_bytes(dim: usize) -> usize {
     2 * (dim.next_multiple_of(16) + 8)
 }
 
