@@ -68,6 +68,7 @@ Handle select(const Raw& condition, const Raw& yes, const Raw& no);
 Handle take(const Raw& a, const Raw& indices, int32_t axis);
 Handle take_along(const Raw& a, const Raw& indices, int32_t axis);
 Handle put_along(const Raw& a, const Raw& indices, const Raw& values, int32_t axis);
+Handle add_along(const Raw& a, const Raw& indices, const Raw& values, int32_t axis);
 Handle arg_partition(const Raw& a, int32_t kth);
 Handle depthwise_conv(const Raw& a, const Raw& weight);
 Handle gather_matmul(const Raw& a, const Raw& b, const Raw& indices, bool sorted);

@@ -122,6 +122,10 @@ Handle put_along(const Raw& a, const Raw& indices, const Raw& values, int32_t ax
   return own(mx::put_along_axis(a, indices, values, axis));
 }
 
+Handle add_along(const Raw& a, const Raw& indices, const Raw& values, int32_t axis) {
+  return own(mx::scatter_add_axis(a, indices, values, axis));
+}
+
 Handle arg_partition(const Raw& a, int32_t kth) { return own(mx::argpartition(a, kth, -1)); }
 
 Handle depthwise_conv(const Raw& a, const Raw& weight) { return own(mx::conv1d(a, weight, 1, 0, 1, weight.shape(0))); }

@@ -120,6 +120,7 @@ mod ffi {
         fn take(a: &Raw, indices: &Raw, axis: i32) -> Result<UniquePtr<Raw>>;
         fn take_along(a: &Raw, indices: &Raw, axis: i32) -> Result<UniquePtr<Raw>>;
         fn put_along(a: &Raw, indices: &Raw, values: &Raw, axis: i32) -> Result<UniquePtr<Raw>>;
+        fn add_along(a: &Raw, indices: &Raw, values: &Raw, axis: i32) -> Result<UniquePtr<Raw>>;
         fn arg_partition(a: &Raw, kth: i32) -> Result<UniquePtr<Raw>>;
         fn depthwise_conv(a: &Raw, weight: &Raw) -> Result<UniquePtr<Raw>>;
         fn gather_matmul(a: &Raw, b: &Raw, indices: &Raw, sorted: bool) -> Result<UniquePtr<Raw>>;

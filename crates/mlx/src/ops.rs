@@ -148,6 +148,11 @@ impl Array {
         Self::wrap(bridge::put_along(&self.0, &indices.0, &values.0, axis))
     }
 
+    /// Values with the same index add up, in any order.
+    pub fn add_along(&self, indices: &Self, values: &Self, axis: i32) -> Self {
+        Self::wrap(bridge::add_along(&self.0, &indices.0, &values.0, axis))
+    }
+
     /// The indices of the `count` largest elements along the last axis, in no order.
     pub fn arg_top(&self, count: usize) -> Self {
         let first = self.dim(-1) - count;

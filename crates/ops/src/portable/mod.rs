@@ -9,6 +9,7 @@ mod dense;
 mod entries;
 mod experts;
 mod lora;
+mod nucleus;
 mod paging;
 mod parts;
 mod quantized;

@@ -2,7 +2,10 @@
 
 use tailrace_mlx::{Array, Dtype, Element, fused};
 
-use super::arrays::{index, indices};
+use super::{
+    arrays::{index, indices},
+    nucleus,
+};
 use crate::{
     LogitAdjustment, NO_TOKEN, SamplingParams,
     sampling::{HASH_ROUNDS, TOKEN_STRIDE},
@@ -75,27 +78,35 @@ fn noisy(logits: &Array, rows: &[SamplingParams<'_>]) -> Array {
         widest = widest.minimum(&of_ranks);
     }
     let tokens = Array::count_to(logits.dim(1));
+    if let Some(top_p) = top_p_of(rows, |params| top_k(params, logits).is_none()) {
+        widest = widest.minimum(&nucleus::widest_gap(&gaps, &top_p, &tokens));
+    }
     fused([&gaps, &widest, &column(rows, |params| params.key), &tokens], |[gaps, widest, keys, tokens]| {
         gaps.less_equal(widest).select(&(gumbel(keys, tokens) - gaps), &gaps.constant(f32::NEG_INFINITY))
     })
 }
 
-/// `[rows, 1]`: the widest gap that top-k and top-p keep, if any row has either.
+/// `None` if it keeps every token, or the row is greedy.
+fn top_k(params: &SamplingParams<'_>, logits: &Array) -> Option<usize> {
+    Some(params.top_k).filter(|count| is_random(params) && (1..logits.dim(1)).contains(count))
+}
+
+/// `[rows, 1]`, if any chosen row has a top-p. Rounding could take a sum of shares past one, so the others get no bound.
+fn top_p_of(rows: &[SamplingParams<'_>], is_chosen: impl Fn(&SamplingParams<'_>) -> bool) -> Option<Array> {
+    let has = |params: &SamplingParams<'_>| is_random(params) && params.top_p < 1.0 && is_chosen(params);
+    let bound =
+        |params: &SamplingParams<'_>| if has(params) { params.top_p.max(f32::MIN_POSITIVE) } else { f32::INFINITY };
+    rows.iter().any(has).then(|| column(rows, bound))
+}
+
+/// `[rows, 1]`: the widest gap that top-k and then top-p keep, if any row has a top-k.
 fn widest_ranked_gap(logits: &Array, gaps: &Array, rows: &[SamplingParams<'_>]) -> Option<Array> {
-    let vocabulary = logits.dim(1);
-    // How many of a row's best tokens matter. Top-p alone may keep any number, and a lazy graph cannot loop to find it.
-    let ranks = |params: &SamplingParams<'_>| match (1..vocabulary).contains(&params.top_k) {
-        _ if !is_random(params) => None,
-        true => Some(params.top_k),
-        false => (params.top_p < 1.0).then_some(vocabulary),
-    };
+    let ranks = |params: &SamplingParams<'_>| top_k(params, logits);
     // Rounded up, since MLX keeps a trace of each fused function for every shape.
     let most = rows.iter().filter_map(ranks).max()?.next_power_of_two();
     let sorted = shortlist(logits, most).map_or(gaps.clone(), |tokens| gaps.take_along(&tokens, -1)).sort(-1);
     let mut widest = sorted.take_along(&column(rows, |params| ranks(params).map_or(0, |k| k as u32 - 1)), -1);
-    if rows.iter().any(|params| is_random(params) && params.top_p < 1.0) {
-        // Rounding could take a sum of shares past one, so a row with no top-p gets no bound at all.
-        let top_p = column(rows, |it| if it.top_p < 1.0 { it.top_p.max(f32::MIN_POSITIVE) } else { f32::INFINITY });
+    if let Some(top_p) = top_p_of(rows, |params| ranks(params).is_some()) {
         // Over the whole row, since top-k keeps every token that ties with its last.
         let kept = fused([gaps, &widest], |[gaps, widest]| {
             gaps.less_equal(widest).select(&gaps.negative().exp(), &gaps.constant(0.0))

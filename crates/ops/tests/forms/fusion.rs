@@ -28,7 +28,8 @@ fn one_trace_serves_other_shapes_and_parameters() {
 fn fused_sampling_follows_the_definition() {
     let make = Maker::new(portable(Dtype::F32), Dtype::F32);
     for count in [2, 40] {
-        let params = |_| SamplingParams { temperature: 0.9, top_k: 20, top_p: 0.8, key: make.bits(), ..GREEDY };
+        let params =
+            |row| SamplingParams { temperature: 0.9, top_k: row % 2 * 20, top_p: 0.8, key: make.bits(), ..GREEDY };
         let row_params: Vec<_> = (0..count).map(params).collect();
         let logits = make.logits(count, 1001, 6.0);
         let expected: Vec<_> =

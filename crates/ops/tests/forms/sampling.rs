@@ -73,12 +73,28 @@ fn sampling_follows_the_definition() {
             before.chunks(vocabulary).zip(&row_params).map(|(row, params)| reference(row, params)).collect();
         assert_eq!(sample(&make.ops, &logits, &row_params), expected, "{:?}", make.ops.form());
         assert_eq!(read(&logits), before);
-        // One row's top-p makes the portable form rank every token of all rows, so each kind also goes alone.
+        // The portable form runs a stage on all rows if any needs it, so each kind also goes alone.
         for (row, params) in row_params.iter().enumerate().take(2 * kinds.len()) {
             let logits = make.ops.select_rows(&logits, &[row, row]);
             let sampled = sample(&make.ops, &logits, &[params.clone(), row_params[kinds.len() - 1].clone()]);
             assert_eq!(sampled, [expected[row], reference(&read(&logits)[..vocabulary], &row_params[kinds.len() - 1])]);
         }
+    }
+}
+
+#[test]
+fn top_p_ends_between_the_right_tokens_however_close_they_are_and_sorts_nothing() {
+    let make = Maker::new(portable(Dtype::F32), Dtype::F32);
+    // In the first row, all share one bin of the portable form's first histogram.
+    for spacing in [1e-6, 1e-3, 0.3] {
+        let row: Vec<f32> = (0..12).map(|token| (token * 5 % 12) as f32 * spacing).chain([f32::NEG_INFINITY]).collect();
+        let params = |at| SamplingParams { temperature: 1.0, top_p: at as f32 / 97.0, key: make.bits(), ..GREEDY };
+        let row_params: Vec<_> = (0..97).map(params).collect();
+        let logits = HiddenStates::new(make.ops.upload(&row.repeat(97), &[97, row.len()]));
+        let expected: Vec<_> = row_params.iter().map(|params| reference(&row, params)).collect();
+        assert_eq!(sample(&make.ops, &logits, &row_params), expected, "{spacing}");
+        let nodes = tailrace_mlx::pending_nodes([&make.ops.sample(&logits, &row_params)]);
+        assert!(nodes.iter().all(|node| !node.name.contains("Sort") && !node.name.contains("Partition")));
     }
 }
 
@@ -117,7 +133,7 @@ fn broken_rows_sample_no_token_and_leave_the_others_alone() {
         let row_params = [
             GREEDY,
             GREEDY,
-            SamplingParams { temperature: 1.0, ..GREEDY },
+            SamplingParams { temperature: 1.0, top_p: 0.9, ..GREEDY },
             SamplingParams { allowed: Some(&[0]), ..GREEDY },
         ];
         assert_eq!(sample(&ops, &logits, &row_params), [NO_TOKEN, 1, NO_TOKEN, NO_TOKEN], "{:?}", ops.form());
