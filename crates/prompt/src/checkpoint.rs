@@ -2,6 +2,7 @@
 
 use std::{
     fs, io,
+    ops::RangeInclusive,
     path::{Path, PathBuf},
 };
 
@@ -29,12 +30,9 @@ impl Checkpoint {
             Value::Null => read_json(&folder.join("preprocessor_config.json"))?,
             nested => nested.clone(),
         };
-        // Python writes `Infinity`, which is not JSON. No setting that is read here can hold it.
-        let config = folder.join("config.json");
-        let finite = read_text(&config)?.map(|text| text.replace("Infinity", "0"));
         Ok(Self {
             folder: Some(folder.to_owned()),
-            config: parse_json(&config, finite)?,
+            config: read_json(&folder.join("config.json"))?,
             processor,
             image_processor,
             generation: read_json(&folder.join("generation_config.json"))?,
@@ -98,34 +96,44 @@ impl Checkpoint {
             .filter_map(|id| id.as_u64()?.try_into().ok())
     }
 
-    pub fn sampling(&self) -> Sampling {
-        let number = |name: &str, default| self.generation[name].as_f64().map_or(default, |value| value as f32);
-        let greedy = Sampling { repetition_penalty: number("repetition_penalty", 1.0), ..Sampling::default() };
+    /// The error names a default that cannot be used.
+    pub fn sampling(&self) -> Result<Sampling, String> {
+        let number = |name: &str, default, range: RangeInclusive<f32>| match &self.generation[name] {
+            Value::Null => Ok(default),
+            value => {
+                let number = value.as_f64().map(|number| number as f32).filter(|number| range.contains(number));
+                number.ok_or_else(|| format!("`{name}` cannot be {value}, in generation_config.json or a GGUF header"))
+            }
+        };
+        let repetition_penalty = number("repetition_penalty", 1.0, f32::MIN_POSITIVE..=f32::MAX)?;
+        let greedy = Sampling { repetition_penalty, ..Sampling::default() };
         if self.generation["do_sample"] == false {
-            return greedy;
+            return Ok(greedy);
         }
-        Sampling {
-            temperature: number("temperature", 1.0),
-            top_k: self.generation["top_k"].as_u64().unwrap_or(0) as usize,
-            top_p: number("top_p", 1.0),
-            min_p: number("min_p", 0.0),
+        // llama.cpp takes a negative temperature or top-k for zero.
+        Ok(Sampling {
+            temperature: number("temperature", 1.0, f32::MIN..=f32::MAX)?.max(0.0),
+            top_k: number("top_k", 0.0, f32::MIN..=f32::MAX)? as usize,
+            top_p: number("top_p", 1.0, 0.0..=1.0)?,
+            min_p: number("min_p", 0.0, 0.0..=1.0)?,
             ..greedy
-        }
+        })
     }
 }
 
 pub(crate) fn read_text(path: &Path) -> Result<Option<String>, LoadError> {
     match fs::read_to_string(path) {
+        Ok(text) if text.starts_with("version https://git-lfs") => {
+            Err(LoadError::new(path, "it is a Git LFS pointer; run `git lfs pull` to get the file"))
+        }
         Ok(text) => Ok(Some(text.strip_prefix('\u{feff}').map(str::to_owned).unwrap_or(text))),
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
         Err(error) => Err(LoadError::new(path, error)),
     }
 }
 
+/// Python writes a bare `Infinity` or `NaN`, which only JSON5 allows. They read as `null`.
 pub(crate) fn read_json(path: &Path) -> Result<Value, LoadError> {
-    parse_json(path, read_text(path)?)
-}
-
-fn parse_json(path: &Path, text: Option<String>) -> Result<Value, LoadError> {
-    text.map_or(Ok(Value::Null), |text| serde_json::from_str(&text).map_err(|error| LoadError::new(path, error)))
+    let Some(text) = read_text(path)? else { return Ok(Value::Null) };
+    serde_json::from_str(&text).or_else(|error| json5::from_str(&text).map_err(|_| LoadError::new(path, error)))
 }

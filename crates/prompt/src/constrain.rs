@@ -42,8 +42,8 @@ fn check_tool_choice(tools: Option<&Toolbox>, choice: &ToolChoice) -> Result<(),
         }
         ToolChoice::Required if tools.is_none() => Err(invalid("`tool_choice` needs `tools`")),
         ToolChoice::Auto if tools.is_some_and(|toolbox| !toolbox.offered) => Err(invalid(
-            "this model's chat template has no place for `tools`; force a call with `tool_choice`, or use a model \
-             that was trained to call tools",
+            "this model does not support tools: its chat template has no place for `tools`. Use a model that was \
+             trained to call them, or force a call with `tool_choice`",
         )),
         _ => Ok(()),
     }

@@ -105,7 +105,7 @@ impl Processor {
             template,
             tool_template,
             vision,
-            sampling: checkpoint.sampling(),
+            sampling: checkpoint.sampling().map_err(|reason| LoadError::new(folder, reason))?,
             named_tokens,
         })
     }
@@ -157,7 +157,6 @@ impl Processor {
         String::from_utf8_lossy(self.token_bytes(token)).into_owned()
     }
 
-    /// One more than the tokenizer's highest id.
     /// The first ordinary token that is other text in the two vocabularies. Models of one family differ in the tokens
     /// that were added to theirs, so those do not count.
     pub fn first_unlike_token(&self, other: &Self) -> Option<TokenId> {
@@ -168,6 +167,7 @@ impl Processor {
         (0..ours.len().min(theirs.len()) as TokenId).find(is_unlike)
     }
 
+    /// One more than the tokenizer's highest id.
     pub fn vocab_size(&self) -> usize {
         self.tokenizer.vocabulary.len()
     }
@@ -195,6 +195,11 @@ impl Processor {
     pub fn has_unreadable_calls(&self) -> bool {
         let Some(template) = self.tool_template.as_ref().or(self.template.as_ref()) else { return false };
         template.takes_tools && template.own_call().is_some_and(|call| !reads_call(template.syntax, call, PROBE))
+    }
+
+    /// Whether the model can be offered tools to choose among. Any model can be forced to call one.
+    pub fn takes_tools(&self) -> bool {
+        self.tool_template.as_ref().or(self.template.as_ref()).is_some_and(|template| template.takes_tools)
     }
 
     /// Whether the chat template has a place for reasoning.

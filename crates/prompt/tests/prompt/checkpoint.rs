@@ -65,6 +65,22 @@ fn sampling_defaults_mind_do_sample() {
     assert_eq!(defaults(config(true)), (0.5, 20, 0.75, 1.5));
     assert_eq!(defaults(config(false)), (0.0, 0, 1.0, 1.5));
     assert_eq!(defaults(json!({})), (1.0, 0, 1.0, 1.0));
+    assert_eq!(defaults(json!(r#"{"top_k": 20.0, "max_time": Infinity, "top_p": NaN}"#)), (1.0, 20, 1.0, 1.0));
+    assert_eq!(defaults(json!({"top_k": -1, "temperature": -1})), (0.0, 0, 1.0, 1.0));
+}
+
+#[test]
+fn a_file_that_would_spoil_replies_is_refused_with_its_fault() {
+    for (name, contents, fault) in [
+        ("generation_config.json", json!({"repetition_penalty": 0}), "`repetition_penalty` cannot be 0"),
+        ("generation_config.json", json!({"temperature": "0"}), "`temperature` cannot be \"0\""),
+        ("tokenizer.json", json!("version https://git-lfs.github.com/spec/v1\n"), "git lfs pull"),
+    ] {
+        let folder = tempfile::tempdir().unwrap();
+        write(folder.path(), &[(name, contents)]);
+        let error = Processor::load(folder.path(), &Options::default()).unwrap_err();
+        assert!(error.to_string().contains(fault), "{error}");
+    }
 }
 
 /// A SentencePiece tokenizer that adds BOS, and that was saved with truncation on.
