@@ -15,8 +15,9 @@ use crate::{ApiError, app::App, blocking::Length, budget::Share, json};
 
 /// Below this, parsing is quicker than a trip to another thread.
 const INLINE_BYTES: usize = 16 * 1024;
-/// An empty list counts as absent, except in these, which are the input itself.
-const INPUTS: [&str; 5] = ["messages", "input", "prompt", "tokens", "documents"];
+/// An empty list or text counts as absent, except in these, which are the input itself.
+const INPUTS: [&str; 9] =
+    ["messages", "input", "prompt", "tokens", "documents", "query", "instruction", "input_prefix", "input_suffix"];
 /// Objects whose members are options too.
 const OPTION_GROUPS: [&str; 8] = [
     "stream_options",
@@ -40,12 +41,7 @@ impl JsonBody {
 
     /// A top-level field, unless it is null or empty.
     pub fn get(&self, field: &str) -> Option<&Value> {
-        self.0.get(field).filter(|value| match value {
-            Value::Null => false,
-            Value::String(text) => !text.is_empty(),
-            Value::Array(items) => !items.is_empty(),
-            _ => true,
-        })
+        self.0.get(field).filter(|value| !is_empty(value))
     }
 
     /// The name in `model`. Whatever else is there means the default, as a name that is not known does.
@@ -79,8 +75,12 @@ impl JsonBody {
     }
 }
 
+fn is_empty(value: &Value) -> bool {
+    value.as_array().is_some_and(Vec::is_empty) || value.as_str() == Some("")
+}
+
 fn tidy(options: &mut Map<String, Value>) {
-    options.retain(|name, value| INPUTS.contains(&name.as_str()) || !value.as_array().is_some_and(Vec::is_empty));
+    options.retain(|name, value| !value.is_null() && (INPUTS.contains(&name.as_str()) || !is_empty(value)));
     options.values_mut().for_each(json::respell_whole_number);
 }
 

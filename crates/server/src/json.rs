@@ -26,14 +26,22 @@ pub(crate) fn typed<'de, T: DeserializeOwned>(value: impl Deserializer<'de>, par
     })
 }
 
-/// Serde names what it expected by its Rust type.
+/// Serde names what it found and what it expected in Rust's terms.
 fn in_json_terms(problem: String) -> String {
-    match problem.rsplit_once(", expected ") {
-        Some((found, "i64" | "i128")) => format!("{found}, expected an integer"),
-        Some((found, "u32" | "usize")) => format!("{found}, expected an integer, 0 or more"),
-        Some((found, "f32")) => format!("{found}, expected a number"),
-        _ => problem,
-    }
+    let Some((found, expected)) = problem.rsplit_once(", expected ") else { return problem };
+    let found = match found {
+        "invalid type: map" => "invalid type: object".into(),
+        "invalid type: sequence" => "invalid type: list".into(),
+        _ => found.replacen("unknown variant", "unknown value", 1),
+    };
+    let expected = match expected {
+        "i64" | "i128" => "an integer",
+        "u32" | "usize" => "an integer, 0 or more",
+        "f32" => "a number",
+        "a map" => "an object",
+        other => &other.replace("a sequence", "a list"),
+    };
+    format!("{found}, expected {expected}")
 }
 
 /// JSON has one kind of number, so `"max_tokens": 100.0` means 100.

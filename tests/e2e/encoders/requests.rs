@@ -99,6 +99,8 @@ fn rankings_in_coheres_and_jinas_shapes() {
     let objects: Vec<Value> = texts.iter().map(|text| json!({"text": text, "id": 1})).collect();
     for (route, documents) in [(RERANK, texts), ("/rerank", &objects), ("/v2/rerank", texts)] {
         let reply = server.post(route, &json!({"query": query, "documents": documents, "top_n": 3}));
+        let respelled = server.post(route, &json!({"query": {"text": query}, "documents": documents, "top_k": 3}));
+        assert_eq!(respelled["results"], reply["results"]);
         assert_eq!(reply["results"].as_array().unwrap().len(), 3);
         assert_eq!(reply["meta"]["tokens"]["input_tokens"], reply["usage"]["total_tokens"]);
         for (result, &(index, logit)) in reply["results"].as_array().unwrap().iter().zip(&expected) {

@@ -57,7 +57,7 @@ pub(super) async fn create(State(app): AppState, body: JsonBody) -> Result<Respo
         Some(Logprobs::Flag(true)) => Some(0),
         Some(Logprobs::Count(count)) => Some(top_logprobs("logprobs", count)?),
     };
-    let suffix: Option<Arc<str>> = fields.suffix.filter(|suffix| !suffix.is_empty()).map(Into::into);
+    let suffix: Option<Arc<str>> = fields.suffix.map(Into::into);
     if suffix.is_some() && (options.echo || !matches!(fields.prompt, Prompts::Text(_) | Prompts::Texts(_))) {
         return Err(ApiError::unsupported("suffix", "it goes only with a prompt of text, and no echo"));
     }

@@ -188,6 +188,7 @@ impl From<Effort> for ReasoningEffort {
 #[derive(Clone, Copy, PartialEq, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub(super) enum ImageDetail {
+    #[serde(alias = "", alias = "medium")]
     Auto,
     Low,
     High,

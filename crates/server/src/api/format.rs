@@ -66,23 +66,20 @@ impl FormatFields {
             let problem = "expected json, json_object, regex, choice or grammar";
             return Err(ApiError::unsupported("structured_outputs", problem));
         }
-        let regex = |regex: Option<String>| regex.filter(|regex| !regex.is_empty()).map(Format::Regex);
-        let grammar = |grammar: Option<String>| grammar.filter(|grammar| !grammar.is_empty()).map(Format::Grammar);
-        let choice = |choices: Option<Vec<String>>| choices.filter(|choices| !choices.is_empty()).map(Format::Choice);
         let schema = |field, schema| Ok::<_, ApiError>((field, schema_format(field, schema)?));
         let asked = [
             ("response_format", self.response_format.map(ResponseFormat::into_format).transpose()?),
             schema("structured_outputs.json", outputs.json)?,
             ("structured_outputs.json_object", (outputs.json_object == Some(true)).then_some(Format::JsonObject)),
-            ("structured_outputs.regex", regex(outputs.regex)),
-            ("structured_outputs.choice", choice(outputs.choice)),
-            ("structured_outputs.grammar", grammar(outputs.grammar)),
+            ("structured_outputs.regex", outputs.regex.map(Format::Regex)),
+            ("structured_outputs.choice", outputs.choice.map(Format::Choice)),
+            ("structured_outputs.grammar", outputs.grammar.map(Format::Grammar)),
             schema("guided_json", self.guided_json)?,
-            ("guided_regex", regex(self.guided_regex)),
-            ("guided_choice", choice(self.guided_choice)),
-            ("grammar", grammar(self.grammar)),
-            ("guided_grammar", grammar(self.guided_grammar)),
-            ("ebnf", grammar(self.ebnf)),
+            ("guided_regex", self.guided_regex.map(Format::Regex)),
+            ("guided_choice", self.guided_choice.map(Format::Choice)),
+            ("grammar", self.grammar.map(Format::Grammar)),
+            ("guided_grammar", self.guided_grammar.map(Format::Grammar)),
+            ("ebnf", self.ebnf.map(Format::Grammar)),
         ];
         let mut asked =
             asked.into_iter().filter_map(|(field, format)| Some((field, format.filter(|f| *f != Format::Text)?)));

@@ -1,6 +1,6 @@
 //! `GET /openapi.json`, generated from the types that the handlers read and write.
 
-use std::sync::LazyLock;
+use std::{cmp::Reverse, sync::LazyLock};
 
 use axum::Json;
 use schemars::{Schema, SchemaGenerator, generate::SchemaSettings};
@@ -47,12 +47,17 @@ pub(super) async fn document() -> Json<&'static Value> {
     Json(&DOCUMENT)
 }
 
-/// The route that differs from `path` only in its slashes and its `/v1`.
+/// The longest route with which `path` ends, apart from slashes and `/v1`. A wrong base URL adds or drops only a head.
 pub(crate) fn intended_route(path: &str) -> Option<&'static str> {
     fn steps(path: &str) -> impl Iterator<Item = &str> {
-        path.split('/').filter(|step| !matches!(*step, "" | "v1"))
+        path.rsplit('/').filter(|step| !matches!(*step, "" | "v1"))
     }
-    DOCUMENT["paths"].as_object()?.keys().find(|route| steps(route).eq(steps(path))).map(String::as_str)
+    let ends_path = |route: &&str| {
+        let mut given = steps(path);
+        steps(route).all(|step| given.next().is_some_and(|given| given == step || step.starts_with('{')))
+    };
+    let routes = DOCUMENT["paths"].as_object()?.keys().map(String::as_str).filter(ends_path);
+    routes.min_by_key(|route| Reverse(steps(route).count()))
 }
 
 fn build() -> Value {

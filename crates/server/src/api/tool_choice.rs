@@ -16,8 +16,8 @@ pub(super) struct ToolSelection {
     /// `function`, `custom` or `allowed_tools`.
     r#type: Option<String>,
     name: Option<String>,
-    #[serde(alias = "custom")]
     function: Option<Box<ToolSelection>>,
+    custom: Option<Box<ToolSelection>>,
     /// `auto` or `required`.
     mode: Option<String>,
     tools: Option<Vec<ToolSelection>>,
@@ -26,7 +26,7 @@ pub(super) struct ToolSelection {
 
 impl ToolSelection {
     fn function_name(&self) -> Option<&str> {
-        self.function.as_deref().unwrap_or(self).name.as_deref()
+        self.function.as_deref().or(self.custom.as_deref()).unwrap_or(self).name.as_deref()
     }
 }
 
@@ -64,7 +64,8 @@ fn mode(mode: &str) -> Result<ToolChoice, ApiError> {
     match mode {
         "auto" => Ok(ToolChoice::Auto),
         "none" => Ok(ToolChoice::None),
-        "required" => Ok(ToolChoice::Required),
+        // The second is Mistral's word.
+        "required" | "any" => Ok(ToolChoice::Required),
         other => Err(ApiError::invalid(FIELD, format!("expected auto, none, required or an object, not {other:?}"))),
     }
 }

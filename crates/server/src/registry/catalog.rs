@@ -5,6 +5,7 @@ use std::time::{Duration, SystemTime};
 use schemars::JsonSchema;
 use serde::Serialize;
 use tailrace_engine::{Lease, Stats, Worker};
+use tailrace_prompt::Processor;
 use tailrace_types::AdapterId;
 
 use crate::{Encoder, Generator};
@@ -80,9 +81,18 @@ pub struct ModelDetails {
     pub model_type: String,
     /// Such as `bf16` or `4-bit`.
     pub precision: String,
-    /// These two are known only once it has been loaded.
+    pub takes_tools: bool,
     pub reasons: bool,
     pub fills_in: bool,
+}
+
+impl ModelDetails {
+    /// Adds what the tokenizer and the chat template tell.
+    pub fn learn_from(&mut self, processor: &Processor) {
+        self.takes_tools = processor.takes_tools();
+        self.reasons = processor.reasons();
+        self.fills_in = processor.fills_in();
+    }
 }
 
 /// A model whose load has begun.
@@ -122,8 +132,7 @@ impl Loaded {
         match self {
             Self::Generator(generator) => {
                 generator.warn_of_limits();
-                details.reasons = generator.processor().reasons();
-                details.fills_in = generator.processor().fills_in();
+                details.learn_from(generator.processor());
                 if let Ok(limits) = generator.limits() {
                     details.max_model_len = limits.max_model_len();
                     details.takes_images = limits.model().takes_images;

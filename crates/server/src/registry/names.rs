@@ -76,7 +76,11 @@ impl Names {
             _ => {}
         }
         let first = self.listed.iter().find(|name| name.kind == Some(kind)).ok_or_else(|| {
-            ApiError::invalid("model", format!("this server has no {wanted}; start it with one, using --add-model"))
+            let advice = match self.listed.iter().find(|name| name.kind.is_none()) {
+                Some(failed) => format!("{} could not be opened, and /v1/models says why", failed.text),
+                None => "start it with one, using --add-model".into(),
+            };
+            ApiError::invalid("model", format!("this server has no {wanted}; {advice}"))
         })?;
         if let Some(text) = text.filter(|_| self.listed.len() > 1) {
             let asked: String = text.chars().take(MOST_LOGGED_CHARS).collect();

@@ -30,6 +30,20 @@ async fn prompt(server: &Server, path: &str, body: Value) -> String {
 }
 
 #[tokio::test]
+async fn a_past_call_may_have_null_fields_or_no_name() {
+    let server = Setup::saying("").start().await;
+    let shown = async |calls: Value| {
+        let messages = json!([user("a"), {"role": "assistant", "content": "b", "tool_calls": calls}, user("c")]);
+        prompt(&server, CHAT, json!({"messages": messages})).await
+    };
+    let function = json!({"name": "add", "arguments": "{}"});
+    let plain = shown(json!([{"id": "1", "function": function}])).await;
+    assert_ne!(plain, shown(json!([])).await);
+    let calls = json!([{"id": "1", "function": function, "custom": null}, {"id": "2", "function": {"name": null}}]);
+    assert_eq!(shown(calls).await, plain);
+}
+
+#[tokio::test]
 async fn every_block_of_the_messages_api_is_taken() {
     let server = Setup::saying("").start().await;
     let text = json!({"type": "text", "text": "inner"});

@@ -54,6 +54,16 @@ async fn a_bad_field_is_named_before_anything_is_queued() {
 }
 
 #[tokio::test]
+async fn a_field_that_a_client_left_empty_is_absent() {
+    let server = Setup::saying("ok").start().await;
+    let fields =
+        json!({"tool_choice": "", "reasoning_effort": "", "thinking_budget": 9, "thinking_token_budget": null});
+    assert_eq!(server.chat(fields).await.content(), "ok");
+    let error = server.chat(json!({"tools": {}})).await.error(400);
+    assert_eq!(error["message"], "tools: invalid type: object, expected a list");
+}
+
+#[tokio::test]
 async fn an_overlong_prompt_is_refused_with_both_counts_and_no_stream() {
     let server = Setup::saying("ok").start().await;
     for length in [1006, 1007, 1500] {
@@ -110,6 +120,10 @@ async fn a_wrong_base_url_is_told_the_right_path() {
         ("/v1/v1/messages", "/v1/messages"),
         ("//v1/models/", "/v1/models"),
         ("/v1/health", "/health"),
+        ("/responses/resp_1", "/v1/responses/{id}"),
+        ("/v1/chat/completions/chat/completions", CHAT),
+        ("/openai/v1/embeddings", "/v1/embeddings"),
+        ("/v1/api/api/embeddings", "/api/embeddings"),
     ] {
         let error = server.post(path, json!({})).await.error(404);
         assert!(error["message"].as_str().unwrap().contains(&format!("did you mean {route}?")), "{error}");

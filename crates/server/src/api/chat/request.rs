@@ -96,14 +96,16 @@ struct ImageUrl {
 #[serde(expecting = "an object")]
 struct PastCall {
     id: Option<String>,
-    #[serde(alias = "custom")]
-    function: PastFunction,
+    function: Option<PastFunction>,
+    /// In place of `function`, for a custom tool.
+    custom: Option<PastFunction>,
 }
 
-#[derive(Deserialize, JsonSchema)]
+/// A client may keep a call of which its stream gave only a part.
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(expecting = "an object")]
 struct PastFunction {
-    name: String,
+    name: Option<String>,
     arguments: Option<Value>,
     /// A custom tool's text.
     input: Option<String>,
@@ -174,7 +176,10 @@ impl ChatMessage {
             reasoning = reasoning.or((!thoughts.is_empty()).then(|| thoughts.join("\n")));
         }
         // The older form has no ids, and pairs a call with its result by name.
-        let legacy_call = self.function_call.map(|function| PastCall { id: Some(function.name.clone()), function });
+        let legacy_call = self.function_call.map(|function| function.into_call(None));
+        let calls = self.tool_calls.into_iter().flatten().map(|PastCall { id, function, custom }| {
+            function.or(custom).unwrap_or_default().into_call(Some(id.unwrap_or_default()))
+        });
         let message = Message {
             source_index: None,
             role,
@@ -182,18 +187,19 @@ impl ChatMessage {
             tool_call_id: self.tool_call_id.or_else(|| self.name.clone().filter(|_| role == Role::Tool)),
             name: self.name,
             reasoning,
-            tool_calls: self.tool_calls.into_iter().flatten().chain(legacy_call).map(Into::into).collect(),
+            tool_calls: calls.chain(legacy_call).filter(|call| !call.name.is_empty()).collect(),
         };
         input.push(message, history::content(content, &format!("{path}.content"), ChatPart::into_content)?);
         Ok(())
     }
 }
 
-impl From<PastCall> for ToolCall {
-    fn from(PastCall { id, function }: PastCall) -> Self {
-        let custom = function.input.as_deref().map(custom_tools::arguments);
-        let arguments = custom.unwrap_or_else(|| history::arguments_text(function.arguments));
-        Self { id: id.unwrap_or_default(), name: function.name, arguments }
+impl PastFunction {
+    fn into_call(self, id: Option<String>) -> ToolCall {
+        let custom = self.input.as_deref().map(custom_tools::arguments);
+        let arguments = custom.unwrap_or_else(|| history::arguments_text(self.arguments));
+        let name = self.name.unwrap_or_default();
+        ToolCall { id: id.unwrap_or_else(|| name.clone()), name, arguments }
     }
 }
 

@@ -21,10 +21,12 @@ use crate::{
 
 #[derive(Deserialize, JsonSchema)]
 pub(in crate::api) struct RerankFields {
-    query: String,
+    query: TextOr<Document>,
     documents: Vec<TextOr<Document>>,
     /// Return only this many of the best. Zero means all.
     top_n: Option<usize>,
+    /// Voyage's name for `top_n`.
+    top_k: Option<usize>,
     /// Whether each result repeats its text. It does by default.
     return_documents: Option<bool>,
     /// Cut each document to this many tokens, and further if the pair is still too long.
@@ -84,16 +86,17 @@ pub(in crate::api) async fn create(State(app): AppState, body: JsonBody) -> Resu
     let document_tokens = token_limit("max_tokens_per_doc", fields.max_tokens_per_doc, 1)?;
     let truncate =
         if asked == Truncate::Never && fields.max_tokens_per_doc.is_some() { Truncate::ToFit } else { asked };
-    let texts = fields.documents.into_iter().map(|(TextOr::Text(text) | TextOr::Other(Document { text }))| text);
-    let documents: Arc<[String]> = texts.collect();
-    let RerankFields { query, instruction, .. } = fields;
+    let text = |(TextOr::Text(text) | TextOr::Other(Document { text }))| text;
+    let documents: Arc<[String]> = fields.documents.into_iter().map(text).collect();
+    let query = text(fields.query);
+    let instruction = fields.instruction;
     let request = RerankRequest { query, documents: documents.clone(), instruction, truncate, document_tokens };
 
     let (encoder, ticket) = app.encoder(model.as_deref(), Kind::Rerank).await?;
     let Encoded { outputs, prompt_tokens } = encoder.rerank(request, &mut share).await?;
     let mut logits: Vec<(usize, f64)> = outputs.iter().map(|output| output[0].into()).enumerate().collect();
     logits.sort_by(|a, b| b.1.total_cmp(&a.1));
-    logits.truncate(fields.top_n.filter(|&count| count > 0).unwrap_or(usize::MAX));
+    logits.truncate(fields.top_n.or(fields.top_k).filter(|&count| count > 0).unwrap_or(usize::MAX));
     let ranked = |(index, logit): (usize, f64)| Ranked {
         index,
         // In f64, so that sure matches do not all round to one.

@@ -33,7 +33,7 @@ pub(super) struct MessageOptions {
 pub(super) async fn create(State(app): AppState, body: JsonBody) -> Result<Response, ApiError> {
     refused::check(&body, refused::MESSAGES)?;
     if body.get("thread").is_some_and(|thread| thread["type"] == "continue") {
-        return Err(ApiError::unsupported("thread", "this server stores nothing; send the whole conversation"));
+        return Err(ApiError::unsupported("thread", "this server stores no threads; send the whole conversation"));
     }
     let (input, rules) = body.fields::<MessageFields>()?.translate()?;
     let fields: MessageOptions = body.fields()?;

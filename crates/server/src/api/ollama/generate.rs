@@ -33,7 +33,7 @@ pub(super) async fn create(State(app): AppState, body: JsonBody) -> Result<Respo
     let shared = Shared::parse(&body)?;
     let fields: GenerateFields = body.fields()?;
     let is_raw = is_bare(fields.template.as_deref())? || fields.raw == Some(true);
-    let suffix = fields.suffix.filter(|suffix| !suffix.is_empty());
+    let suffix = fields.suffix;
     // Editors send their system prompt along with a suffix, and Ollama leaves it out.
     let barred: &[&str] = match (is_raw, &suffix) {
         (_, Some(_)) => &["context", "images"],
@@ -53,7 +53,7 @@ pub(super) async fn create(State(app): AppState, body: JsonBody) -> Result<Respo
         None if is_raw => Some(Input::Raw(vec![RawPrompt::Text { text: prompt, add_special: true }])),
         None => {
             let context = kept.insert(Context::decode(&fields.context.unwrap_or_default())?);
-            if let Some(system) = fields.system.filter(|system| !system.is_empty()) {
+            if let Some(system) = fields.system {
                 context.system = system;
             }
             let mut input = context.to_chat();

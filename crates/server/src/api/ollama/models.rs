@@ -68,7 +68,7 @@ impl OllamaModel {
         let capabilities = match status.kind {
             Kind::Generate => vec![
                 Some("completion"),
-                Some("tools"),
+                known.takes_tools.then_some("tools"),
                 known.takes_images.then_some("vision"),
                 known.reasons.then_some("thinking"),
                 known.fills_in.then_some("insert"),
@@ -132,7 +132,7 @@ pub(in crate::api) struct NamedModel {
 impl NamedModel {
     fn read(body: &JsonBody) -> Result<String, ApiError> {
         let Self { model, name } = body.fields()?;
-        Ok(model.filter(|model| !model.is_empty()).or(name).unwrap_or_default())
+        Ok(model.or(name).unwrap_or_default())
     }
 }
 

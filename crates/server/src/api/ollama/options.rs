@@ -122,7 +122,6 @@ fn format(format: Option<TextOr<Map<String, Value>>>) -> Result<Format, ApiError
         None => Ok(Format::Text),
         Some(TextOr::Other(schema)) => Ok(Format::JsonSchema { schema: schema.into(), strict: false }),
         Some(TextOr::Text(name)) => match name.as_str() {
-            "" => Ok(Format::Text),
             "json" => Ok(Format::JsonObject),
             _ => Err(ApiError::invalid("format", format!("expected \"json\" or a JSON schema, not {name:?}"))),
         },

@@ -129,7 +129,7 @@ pub(super) async fn respond(
     let started = generator.start(input, shared.options).await;
     let mut generation = started.map_err(|error| error.blaming(prompt_field, grammar_field))?;
     if shared.unloads {
-        app.unload(asked);
+        app.unload(Some(generator.name()));
     }
 
     let unenforced = unenforced_header(generation.unenforced());

@@ -92,7 +92,7 @@ impl TextOptions {
 impl ResponseFields {
     /// Takes `input` out.
     pub(super) fn gather(&mut self, store: &ResponseStore, share: &mut Share) -> Result<Conversation, ApiError> {
-        let previous = self.previous_response_id.as_deref().filter(|id| !id.is_empty());
+        let previous = self.previous_response_id.as_deref();
         let input = match self.input.take() {
             Some(TextOr::Text(text)) => vec![json::typed(json!({"role": "user", "content": text}), "input")?],
             Some(TextOr::Other(items)) if !items.is_empty() => items,
@@ -112,7 +112,7 @@ impl ResponseFields {
         let mut names = ToolNames::default();
         input.chat.tools = names.flatten(self.tools.unwrap_or_default(), "tools")?;
         input.chat.template_kwargs = self.chat_template_kwargs.unwrap_or_default();
-        if let Some(text) = self.instructions.filter(|text| !text.is_empty()) {
+        if let Some(text) = self.instructions {
             input.push(Message { role: Role::System, ..Message::default() }, vec![Content::Text(text)]);
         }
         for entry in entries {
