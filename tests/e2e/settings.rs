@@ -57,9 +57,12 @@ fn a_wrong_setting_is_named_with_its_file() {
         ("client_timeout = 30", "such as"),
         ("[server]\nport = 1", "top level"),
         ("port = ", "line 1"),
+        ("speculate = false", "auto, off"),
+        ("disk_cache = true", "must be a path"),
     ] {
         fails_saying(&mut with_file(&folder, contents), &["tailrace.toml", cause]);
     }
+    fails_saying(tailrace(&["serve"]).env("TAILRACE_PORT", "tcp://a:1"), &["TAILRACE_PORT: invalid value"]);
     fails_saying(tailrace(&["serve"]).env("TAILRACE_API_KEY", " "), &["API key is empty"]);
 }
 
@@ -90,4 +93,29 @@ fn a_misspelt_key_or_variable_gets_a_suggestion() {
 fn the_model_may_be_a_plain_argument() {
     assert_eq!(succeeds(&mut tailrace(&["download", &model("llama")])).trim(), model("llama"));
     fails_saying(&mut tailrace(&["serve", "./no/such/folder", "--port", "0"]), &["no/such/folder"]);
+    let mut inspect = tailrace(&["inspect", "--json", &model("llama")]);
+    assert_eq!(plan(inspect.env("TAILRACE_MODEL", "other"))["model"], model("llama"));
+}
+
+#[test]
+fn a_path_may_start_from_the_home_folder() {
+    let home = TempDir::new().unwrap();
+    fs::write(home.path().join("a.toml"), "disk_cache = '~/kv'\nchat_template = '~/a.jinja'").unwrap();
+    fs::write(home.path().join("a.jinja"), "{{ messages[0].content }}").unwrap();
+    let mut command = tailrace(&["generate", "a", "--max-tokens", "1", "-m", &model("llama"), "--config=~/a.toml"]);
+    succeeds(command.env("HOME", home.path()).current_dir(home.path()));
+    assert!(home.path().join("kv").is_dir());
+}
+
+#[test]
+fn a_file_or_a_model_of_the_wrong_kind_is_named_as_such() {
+    let folder = TempDir::new().unwrap();
+    let adapter = model("../adapters/llama");
+    let embedder = model("../encoders/qwen3-embedding");
+    let json = model("llama") + "/tokenizer_config.json";
+    let generate = |flags: &[&str]| tailrace(&[&["generate", "a", "-m"], flags].concat());
+    fails_saying(&mut generate(&[&adapter]), &["give it in --lora"]);
+    fails_saying(&mut generate(&[&embedder]), &["embeds or reranks"]);
+    fails_saying(&mut generate(&[&model("llama"), "--chat-template", &json]), &["not a Jinja template"]);
+    fails_saying(tailrace(&["convert", &embedder]).arg(folder.path().join("copy")), &["embeds or reranks"]);
 }

@@ -52,8 +52,32 @@ fn a_table_has_its_own_name_and_settings_and_inherits_the_rest() {
 
     assert_eq!(each(&inspect(&["--model", "short"]), "name"), json!(["short", "first", "unlimited"]));
     let (mixtral, qwen) = (model("mixtral"), model("qwen3"));
-    let flags = ["-m", "x", "-m", &mixtral, "--add-model", &qwen, "--add-model", &qwen];
+    let flags = ["-m", "x", "-m", &mixtral, "--add-model", &qwen, "--add-model", &format!("short, {qwen}")];
     assert_eq!(each(&inspect(&flags), "name"), json!(["mine", "first", "short", "unlimited", qwen]));
+}
+
+#[test]
+fn a_command_for_one_model_takes_its_table_under_the_flags() {
+    let folder = TempDir::new().unwrap();
+    let long = "a b ".repeat(60);
+    let generate = || with_file(&folder, &["generate", &long, "--max-tokens", "1", "-m", "short"], TABLES);
+    fails_saying(&mut generate(), &["maximum context length is 100 tokens"]);
+    succeeds(generate().args(["--max-model-len", "1000"]));
+    assert_eq!(succeeds(&mut with_file(&folder, &["download", "unlimited"], TABLES)).trim(), model("idefics3"));
+}
+
+#[test]
+fn ollama_is_told_what_a_model_can_do_before_it_loads() {
+    let folder = TempDir::new().unwrap();
+    let template = folder.path().join("template.jinja");
+    fs::write(&template, "{{ tools }}{{ messages[0].content }}<think>").unwrap();
+    let tables = format!(
+        "[[models]]\nmodel = 'LLAMA'\n[[models]]\nname = 'able'\nmodel = 'LLAMA'\nchat_template = {template:?}"
+    );
+    let (server, _log) = Server::spawn(&mut with_file(&folder, &["serve", "--port", "0"], &tables));
+    let capabilities = |name: &str| server.post("/api/show", &json!({"model": name}))["capabilities"].take();
+    assert_eq!(capabilities("able"), json!(["completion", "tools", "thinking"]));
+    assert_eq!(capabilities("the default"), json!(["completion"]));
 }
 
 #[test]

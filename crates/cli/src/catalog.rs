@@ -1,7 +1,7 @@
 //! From settings to the server's catalog. Every download happens here, at the start.
 
 use std::{
-    path::PathBuf,
+    path::{Path, PathBuf},
     sync::{Mutex, PoisonError},
     time::Duration,
 };
@@ -54,10 +54,11 @@ impl Opener {
         let verdict = survey.verdict();
 
         let mut specs = Vec::new();
-        for ((mut model, folder), allotment) in models.into_iter().zip(folders).zip(survey.allotments) {
+        for ((mut model, folder), mut allotment) in models.into_iter().zip(folders).zip(survey.allotments) {
             let name = model.name();
             if !specs.is_empty() {
                 model.several.idle_timeout.get_or_insert(USUAL_IDLE_TIMEOUT);
+                allotment = allotment.and_then(|allotment| with_capabilities(allotment, &model, &folder));
             }
             specs.push(match allotment {
                 Ok(allotment) => {
@@ -78,6 +79,8 @@ impl Opener {
             });
         }
         tracing::info!("{verdict}");
+        // The allocator still holds the pages of the tokenizers that were read.
+        _ = worker.call(tailrace_runner::release_memory);
         Ok(Catalog { worker, models: specs, room: survey.limit.room() })
     }
 
@@ -125,4 +128,12 @@ impl Opener {
             ..ModelSpec::new(name, Ok(loader))
         }
     }
+}
+
+/// Clients ask what a model can do before their first request loads it, so its template is read at the start.
+fn with_capabilities(mut allotment: Allotment, model: &ModelSettings, folder: &Path) -> Result<Allotment> {
+    if allotment.task.is_none() {
+        allotment.details.learn_from(&model.prompts.processor(folder, model.model.image_pixel_budget)?);
+    }
+    Ok(allotment)
 }

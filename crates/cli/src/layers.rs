@@ -4,26 +4,29 @@
 //! through the same parser and gets the same errors.
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::BTreeSet,
     path::{Path, PathBuf},
 };
 
 use anyhow::{Context, Result, bail, ensure};
-use clap::{Arg, Command, Parser, parser::ValueSource};
+use clap::{Arg, ArgMatches, Command, Parser, error::ContextKind, parser::ValueSource};
 use toml::{Table, Value};
 
 use crate::{
-    model_tables::{ModelSettings, ModelTables, Values},
+    model_tables::{ModelSettings, ModelTables, Values, with_default},
     settings,
     text_file::read_text,
 };
 
 const DEFAULTS: &str = include_str!("../../../config/default.toml");
+/// These run several models. For any other command, the default model's table is one more layer under the flags.
+const READ_TABLES: [&str; 2] = ["serve", "inspect"];
+const PLAIN_MODEL: &str = "plain_model";
 
 /// Exits, as clap does, if the arguments are wrong or ask for help.
 pub fn parse<T: Parser>() -> Result<(T, ModelTables)> {
-    let mut values: Table = DEFAULTS.parse()?;
-    let first_look = command::<T>(&values)?.ignore_errors(true).try_get_matches();
+    let mut values = as_values(&DEFAULTS.parse()?)?;
+    let first_look = command::<T>(&values).ignore_errors(true).try_get_matches();
     let file =
         first_look.ok().and_then(|matches| matches.subcommand()?.1.try_get_one::<PathBuf>("config").ok()?.cloned());
     let mut models = ModelTables::default();
@@ -35,18 +38,64 @@ pub fn parse<T: Parser>() -> Result<(T, ModelTables)> {
             top_level.entry("model").or_insert_with(|| first["model"].clone());
         }
         models.tables = tables.iter().map(as_values).collect::<Result<_>>()?;
-        values.extend(top_level);
+        values.extend(as_values(&top_level)?);
     }
-    let matches = command::<T>(&values)?.get_matches();
-    models.top_level = as_values(&values)?;
-    if let Some((_, matches)) = matches.subcommand() {
-        let keys = keys();
-        for key in matches.ids().map(|id| id.as_str()).filter(|key| keys.contains(*key)) {
-            models.has_model |= key == "model" && matches.value_source(key) != Some(ValueSource::DefaultValue);
-            models.top_level.insert(key.into(), matches.get_raw(key).into_iter().flatten().map(Into::into).collect());
-        }
+    let matches =
+        command::<T>(&values).try_get_matches().or_else(|error| blame_variable(&error).map(|()| error.exit()))?;
+    let Some((name, given)) =
+        matches.subcommand().filter(|(_, given)| given.try_contains_id("model").is_ok_and(|has| has))
+    else {
+        return Ok((T::from_arg_matches(&matches)?, models));
+    };
+    models.top_level = values.clone();
+    note_given(given, &mut models);
+
+    let mut model = models.top_level["model"].clone();
+    if let Some(index) = models.default_table().filter(|_| !READ_TABLES.contains(&name)) {
+        values.extend(models.tables[index].clone());
+        model.clone_from(&values["model"]);
     }
-    Ok((T::from_arg_matches(&matches)?, models))
+    // `--model` may have given a table's name, or have been overridden by the plain argument.
+    let model = model.last().context("`model` is empty")?.to_string_lossy().into_owned();
+    let chosen = |flag: Arg| flag.value_parser(move |_: &str| anyhow::Ok(model.clone()));
+    let command = command::<T>(&values).mut_subcommand(name, |command| command.mut_arg("model", chosen));
+    Ok((T::from_arg_matches(&command.get_matches())?, models))
+}
+
+/// Adds the flags and variables to the top level.
+fn note_given(given: &ArgMatches, models: &mut ModelTables) {
+    let keys = keys();
+    let raw = |key: &str| given.get_raw(key).into_iter().flatten().map(Into::into).collect();
+    for key in given.ids().map(|id| id.as_str()).filter(|key| keys.contains(*key)) {
+        models.top_level.insert(key.into(), raw(key));
+    }
+    models.has_model |= given.value_source("model") != Some(ValueSource::DefaultValue);
+    if given.ids().any(|id| id == PLAIN_MODEL) {
+        models.top_level.insert("model".into(), raw(PLAIN_MODEL));
+        models.has_model = true;
+    }
+}
+
+/// Clap names only the flag, though the value that it refuses may be a variable's.
+fn blame_variable(error: &clap::Error) -> Result<()> {
+    let refused = error.get(ContextKind::InvalidValue).map(ToString::to_string);
+    let flag = error.get(ContextKind::InvalidArg).map(ToString::to_string).unwrap_or_default();
+    let name = flag.trim_start_matches('-').split([' ', '[']).next().unwrap_or_default();
+    let variable = variable(&name.replace('-', "_"));
+    ensure!(refused.is_none() || std::env::var(&variable).ok() != refused, "{variable}: {}", summary(error));
+    Ok(())
+}
+
+/// On one line, without the usage.
+fn summary(error: &clap::Error) -> String {
+    let text = error.to_string();
+    let lines: Vec<_> =
+        text.trim_start_matches("error: ").lines().take_while(|line| !line.is_empty()).map(str::trim).collect();
+    lines.join(" ")
+}
+
+fn variable(key: &str) -> String {
+    format!("TAILRACE_{}", key.to_uppercase())
 }
 
 fn keys() -> BTreeSet<String> {
@@ -73,25 +122,29 @@ pub fn warn_of_misspelt_variables() {
     }
 }
 
-fn command<T: Parser>(values: &Table) -> Result<Command> {
+fn command<T: Parser>(values: &Values) -> Command {
     let keys = keys();
-    let defaults = values.iter().map(|(key, value)| Ok((key.as_str(), as_arguments(value)?)));
-    let defaults: BTreeMap<&str, Vec<String>> = defaults.collect::<Result<_>>()?;
     let layered = |flag: Arg| {
         let key = flag.get_id().to_string();
         if !keys.contains(&key) {
             return flag;
         }
-        let flag = match defaults.get(key.as_str()) {
-            Some(values) if !values.is_empty() => flag.required(false).default_values(values.clone()),
-            _ => flag,
-        };
+        let flag = with_default(flag, values);
         // Compose files and units pass an empty variable to mean none. An empty key is more likely a lost secret.
-        let variable = format!("TAILRACE_{}", key.to_uppercase());
-        let is_blank = std::env::var_os(&variable).is_some_and(|value| value.is_empty()) && !key.starts_with("api_key");
-        if is_blank { flag } else { flag.env(variable).hide_env_values(true) }
+        let is_blank =
+            std::env::var_os(variable(&key)).is_some_and(|value| value.is_empty()) && !key.starts_with("api_key");
+        if is_blank { flag } else { flag.env(variable(&key)).hide_env_values(true) }
     };
-    Ok(T::command().mut_subcommands(|command| command.mut_args(layered).args_override_self(true)))
+    T::command().mut_subcommands(|command| with_plain_model(command.mut_args(layered).args_override_self(true)))
+}
+
+/// A command that has `--model`, and no plain argument of its own, takes the model as one.
+fn with_plain_model(command: Command) -> Command {
+    let has_room = command.get_positionals().next().is_none();
+    if !(has_room && command.get_arguments().any(|flag| flag.get_id() == "model")) {
+        return command;
+    }
+    command.arg(Arg::new(PLAIN_MODEL).value_name("MODEL").help("The same as --model").help_heading(None::<&str>))
 }
 
 /// The file's top level, and its `[[models]]` tables.
@@ -143,7 +196,7 @@ fn check(table: &Table) -> Result<()> {
         let texts = as_arguments(value).with_context(|| format!("`{key}`"))?;
         let arguments = texts.iter().map(|text| format!("--{}={text}", key.replace('_', "-")));
         if let Err(error) = alone.try_get_matches_from(arguments) {
-            bail!("`{key}`: {}", error.to_string().lines().next().unwrap_or_default().trim_start_matches("error: "));
+            bail!("`{key}`: {}", summary(&error));
         }
     }
     Ok(())
@@ -158,7 +211,7 @@ fn as_arguments(value: &Value) -> Result<Vec<String>> {
     Ok(match value {
         Value::String(text) => vec![text.clone()],
         Value::Array(items) => items.iter().map(as_arguments).collect::<Result<Vec<_>>>()?.concat(),
-        Value::Table(_) => bail!("a setting cannot be a table"),
+        Value::Table(_) => bail!("a setting cannot be a table; only [[models]] starts one"),
         scalar => vec![scalar.to_string()],
     })
 }

@@ -63,7 +63,7 @@ enum Command {
 
 pub fn main() -> ExitCode {
     let outcome = layers::parse::<Cli>().and_then(|(cli, tables)| match cli.command.unwrap_or(Command::Version) {
-        Command::Serve(command) => command.run(tables),
+        Command::Serve(command) => command.run(&tables),
         Command::Chat(command) => command.run(),
         Command::Generate(command) => command.run(),
         Command::Bench(command) => command.run(),

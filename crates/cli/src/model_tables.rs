@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, ffi::OsString};
 
 use anyhow::{Result, bail};
-use clap::{Args, Command, FromArgMatches};
+use clap::{Arg, Args, Command, FromArgMatches};
 
 use crate::{
     hub,
@@ -18,6 +18,13 @@ const NOT_INHERITED: &[&str] =
     &["served_model_name", "task", "chat_template", "tool_format", "expert_slots", "draft_model", "lora"];
 /// Settings that a table cannot have, though they stand among a model's in `--help`.
 const WHOLE_SERVER: &[&str] = &["config", "add_model", "device", "threads", "stall_timeout"];
+
+pub fn with_default(flag: Arg, values: &Values) -> Arg {
+    match values.get(flag.get_id().as_str()) {
+        Some(values) if !values.is_empty() => flag.required(false).default_values(values.clone()),
+        _ => flag,
+    }
+}
 
 #[derive(Args, Clone)]
 pub struct ModelSettings {
@@ -39,10 +46,7 @@ impl ModelSettings {
     }
 
     fn parse(values: &Values) -> Result<Self> {
-        let command = Self::flags().mut_args(|flag| match values.get(flag.get_id().as_str()) {
-            Some(values) if !values.is_empty() => flag.required(false).default_values(values.clone()),
-            _ => flag,
-        });
+        let command = Self::flags().mut_args(|flag| with_default(flag, values));
         Ok(Self::from_arg_matches(&command.try_get_matches_from(Vec::<OsString>::new())?)?)
     }
 
@@ -61,21 +65,24 @@ pub struct ModelTables {
 }
 
 impl ModelTables {
+    /// Where the default model's table is, if it has one.
+    pub fn default_table(&self) -> Option<usize> {
+        self.tables.iter().position(|table| !self.has_model || name_of(table) == self.top_level.get("model"))
+    }
+
     /// The default comes first. With several, a model's `memory_limit` is its table's alone.
     pub fn models(&self) -> Result<Vec<ModelSettings>> {
         let default = &self.top_level["model"];
-        let is_default = |table: &Values| {
-            let name = table.get("served_model_name").filter(|name| !name.is_empty()).unwrap_or(&table["model"]);
-            !self.has_model || name == default
-        };
         let mut tables = self.tables.clone();
-        let first = tables.iter().position(is_default).map(|index| tables.remove(index)).unwrap_or_default();
+        let first = self.default_table().map(|index| tables.remove(index)).unwrap_or_default();
         tables.insert(0, first);
-        for added in self.top_level.get("add_model").into_iter().flatten().filter(|added| !added.is_empty()) {
+        let added = self.top_level.get("add_model").into_iter().flatten().map(|added| added.to_string_lossy());
+        for added in added.filter(|added| !added.trim().is_empty()).map(|added| vec![added.trim().into()]) {
             // Naming a model twice does no harm, as long as that gives it no other settings.
-            let model = |table: &Values| table.get("model").unwrap_or(default).clone();
-            if tables.iter().all(|table| model(table) != [added.clone()]) {
-                tables.push(Values::from([("model".into(), vec![added.clone()])]));
+            let is_it =
+                |table: &Values| *table.get("model").unwrap_or(default) == added || name_of(table) == Some(&added);
+            if !tables.iter().any(is_it) {
+                tables.push(Values::from([("model".into(), added)]));
             }
         }
 
@@ -102,6 +109,10 @@ impl ModelTables {
         }
         Ok(models)
     }
+}
+
+fn name_of(table: &Values) -> Option<&Vec<OsString>> {
+    table.get("served_model_name").filter(|name| !name.is_empty()).or(table.get("model"))
 }
 
 impl PromptArgs {

@@ -5,7 +5,7 @@ use std::{num::NonZeroUsize, path::PathBuf, time::Duration};
 use clap::{ArgAction, Args, Command, ValueEnum, builder::BoolishValueParser};
 use tailrace_prompt::ToolFormat;
 
-use crate::adapters::NamedAdapter;
+use crate::{adapters::NamedAdapter, hub::expand_home};
 
 /// One command with the flags of all the settings, and no others.
 pub fn all() -> Command {
@@ -23,7 +23,7 @@ pub fn all() -> Command {
 #[command(next_help_heading = "Model")]
 pub struct ModelArgs {
     /// A TOML file of settings
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", value_parser = path)]
     pub config: Option<PathBuf>,
     /// A Hugging Face id, optionally with @revision or a GGUF tag like :Q4_K_M; its URL; a folder; or a .gguf file
     #[arg(long, short)]
@@ -111,7 +111,7 @@ pub struct PromptArgs {
     #[arg(long, value_name = "NAME")]
     pub served_model_name: Option<String>,
     /// A Jinja file to use in place of the checkpoint's template
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", value_parser = path)]
     pub chat_template: Option<PathBuf>,
     /// hermes, qwen-xml, llama3, mistral, deepseek, granite, gemma4, harmony, glm, pythonic, invoke, minicpm, kimi,
     /// phi4 or jamba [default: as the template shows]
@@ -157,7 +157,7 @@ pub struct PromptArgs {
     #[arg(long, value_name = "N")]
     pub prepare_threads: NonZeroUsize,
     /// Keep cached prefixes in this folder too, so that they outlive the process [default: off]
-    #[arg(long, value_name = "DIR")]
+    #[arg(long, value_name = "DIR", value_parser = path)]
     pub disk_cache: Option<PathBuf>,
     /// The most that the folder may hold
     #[arg(long, value_name = "SIZE", value_parser = size)]
@@ -177,7 +177,7 @@ pub struct HttpArgs {
     #[arg(long, value_name = "KEY", hide_default_value = true)]
     pub api_key: Option<String>,
     /// Read the key from a file
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", value_parser = path)]
     pub api_key_file: Option<PathBuf>,
     /// Origins whose pages may call the server, or *
     #[arg(long, value_name = "ORIGIN,...", value_delimiter = ',')]
@@ -258,6 +258,13 @@ pub fn bits(text: &str) -> Result<usize, &'static str> {
 
 fn kv_bits(text: &str) -> Result<usize, &'static str> {
     text.parse().ok().filter(|bits| *bits == 8).ok_or("it must be 8; leave it out to keep the model's precision")
+}
+
+/// `disk_cache = true` would otherwise make a folder of that name.
+pub fn path(text: &str) -> Result<PathBuf, &'static str> {
+    (!matches!(text, "" | "true" | "false"))
+        .then(|| expand_home(text))
+        .ok_or("it must be a path; leave it out for none")
 }
 
 fn size(text: &str) -> Result<usize, &'static str> {

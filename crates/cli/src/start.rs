@@ -163,7 +163,12 @@ impl ModelArgs {
     pub fn start_generator(&self, prompts: &PromptArgs, progress_interval: Duration) -> Result<Generator> {
         ensure!(self.lora.len() <= 1, "only `serve` can choose between adapters; give one --lora");
         let folder = self.resolve()?;
-        let generator = self.generator_at(&self.alone()?, &folder, self.open(&folder)?, prompts, progress_interval)?;
+        let checkpoint = self.open(&folder)?;
+        ensure!(
+            self.encoder_task(&checkpoint)?.is_none(),
+            "this model embeds or reranks, and generates no text; run it with `tailrace serve`"
+        );
+        let generator = self.generator_at(&self.alone()?, &folder, checkpoint, prompts, progress_interval)?;
         Ok(match adapters::named_ids(&self.lora).pop() {
             Some((name, adapter)) => generator.with_adapter(name, adapter),
             None => generator,
@@ -207,8 +212,8 @@ impl ModelArgs {
 }
 
 impl PromptArgs {
-    fn processor(&self, folder: &Path, image_pixel_budget: usize) -> Result<Processor> {
-        let chat_template = self.chat_template.as_deref().map(read_text).transpose()?;
+    pub fn processor(&self, folder: &Path, image_pixel_budget: usize) -> Result<Processor> {
+        let chat_template = self.chat_template.as_deref().map(read_template).transpose()?;
         let options = tailrace_prompt::Options {
             chat_template,
             tool_format: self.tool_format,
@@ -217,6 +222,14 @@ impl PromptArgs {
         };
         Ok(Processor::load(folder, &options)?)
     }
+}
+
+/// Any text is a valid template, so the wrong file would otherwise become the prompt.
+fn read_template(file: &Path) -> Result<String> {
+    let text = read_text(file)?;
+    let is_json = serde_json::from_str::<serde_json::Value>(&text).is_ok();
+    ensure!(text.contains("messages") && !is_json, "{} is not a Jinja template that reads `messages`", file.display());
+    Ok(text)
 }
 
 pub fn load_runner(checkpoint: &Checkpoint, settings: &Settings, max_model_len: Option<usize>) -> Result<ModelRunner> {

@@ -10,7 +10,7 @@ use bytesize::ByteSize;
 use clap::Args;
 use indicatif::{ProgressBar, ProgressStyle};
 use tailrace_mlx::device::Device;
-use tailrace_models::{Checkpoint, Export, LoadOptions, dry_run, export};
+use tailrace_models::{Checkpoint, Export, LoadOptions, dry_run, encoder_task, export};
 use tailrace_ops::{Form, Ops};
 use tokio::signal::unix::{SignalKind, signal};
 
@@ -68,6 +68,10 @@ impl Convert {
     }
 
     fn plan(&self, checkpoint: &Checkpoint) -> Result<Export> {
+        ensure!(
+            encoder_task(checkpoint)?.is_none(),
+            "it embeds or reranks, and only models that generate are converted; serve it with --quantize"
+        );
         export(checkpoint, &host_ops(checkpoint)?, self.quantize)
     }
 }

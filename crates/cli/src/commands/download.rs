@@ -3,15 +3,15 @@
 use anyhow::Result;
 use clap::Args;
 
-use crate::{hub, settings::LogArgs};
+use crate::{
+    hub,
+    settings::{LogArgs, path},
+};
 
 #[derive(Args)]
 pub struct Download {
-    /// The same as --model
-    #[arg(value_name = "MODEL")]
-    plain_model: Option<String>,
     /// A TOML file of settings
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", value_parser = path)]
     config: Option<std::path::PathBuf>,
     /// A Hugging Face id, optionally with @revision or a GGUF tag like :Q4_K_M, or its URL
     #[arg(long, short)]
@@ -23,7 +23,7 @@ pub struct Download {
 impl Download {
     pub fn run(self) -> Result<()> {
         self.logging.start();
-        println!("{}", hub::update(&self.plain_model.unwrap_or(self.model))?.display());
+        println!("{}", hub::update(&self.model)?.display());
         Ok(())
     }
 }

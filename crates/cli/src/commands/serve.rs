@@ -20,9 +20,6 @@ use crate::{
 // The settings of each model are read through `ModelTables`.
 #[derive(Args)]
 pub struct Serve {
-    /// The same as --model
-    #[arg(value_name = "MODEL")]
-    plain_model: Option<String>,
     #[command(flatten)]
     model: ModelArgs,
     #[command(flatten)]
@@ -36,12 +33,8 @@ pub struct Serve {
 }
 
 impl Serve {
-    pub fn run(self, mut tables: ModelTables) -> Result<()> {
+    pub fn run(self, tables: &ModelTables) -> Result<()> {
         self.logging.start_in_background();
-        if let Some(model) = &self.plain_model {
-            tables.top_level.insert("model".into(), vec![model.into()]);
-            tables.has_model = true;
-        }
         let models = tables.models()?;
         // Each connection takes a file descriptor, and the usual soft limit is 1,024, or 256 on a Mac.
         if let Err(error) = rlimit::increase_nofile_limit(u64::MAX) {

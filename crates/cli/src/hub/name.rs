@@ -65,6 +65,12 @@ impl Name {
 fn in_folder(folder: PathBuf, tag: Option<&str>) -> Result<PathBuf> {
     let names = files_in(&folder);
     if !means_gguf(&names, tag) {
+        let has = |name: &str| names.iter().any(|it| it == name);
+        ensure!(
+            has("config.json") || !has("adapter_config.json"),
+            "{} is a LoRA adapter; give it in --lora, and its base model in --model",
+            folder.display()
+        );
         return Ok(folder);
     }
     Ok(folder.join(choose_model(&names, tag).with_context(|| format!("cannot use {}", folder.display()))?))
