@@ -2,7 +2,7 @@
 //!
 //! Each text has an index, and a guess weighs only so many places, so its cost does not grow with the prompt.
 
-use std::sync::Arc;
+use std::{cmp::Reverse, sync::Arc};
 
 use tailrace_types::TokenId;
 
@@ -51,7 +51,7 @@ impl Lookup {
         Self { prediction, ..Self::default() }
     }
 
-    /// Brings the indices up to date. Only the first call takes long, about as long as a few scans of the prompt.
+    /// Brings the indices up to date. Only the first call takes long, about as long as a dozen scans of the prompt.
     pub fn index(&mut self, prompt: &[TokenId], generated: &[TokenId]) {
         for (index, tokens) in self.indices.iter_mut().zip([prompt, generated, &self.prediction]) {
             index.unigrams.extend(tokens);
@@ -64,28 +64,22 @@ impl Lookup {
         self.index(prompt, generated);
         let mut ending: Vec<_> = prompt.iter().chain(generated).rev().take(LONGEST_MATCH).copied().collect();
         ending.reverse();
+        let texts = [prompt, generated, &self.prediction];
         let mut best = None;
-        for (text, tokens) in [(Text::Prediction, &*self.prediction), (Text::Reply, generated), (Text::Prompt, prompt)]
-        {
-            let is_cursor_text = text == self.cursor.0;
-            let Index { unigrams, trigrams } = &self.indices[text as usize];
-            let latest =
-                trigrams.places(&ending).take(LATEST_PLACES).chain(unigrams.places(&ending).take(LATEST_PLACES));
-            let past_cursor = (self.cursor.1..).take(if is_cursor_text { PLACES_PAST_CURSOR } else { 0 });
-            let in_step = (text == Text::Prediction).then_some(generated.len());
-            let followed = self.followed.filter(|it| it.0 == text).map(|it| generated.len().wrapping_add_signed(it.1));
+        for (text, tokens) in [Text::Prompt, Text::Reply, Text::Prediction].into_iter().zip(texts) {
             let matches = |&next: &usize| (1..tokens.len()).contains(&next) && ending.last() == Some(&tokens[next - 1]);
-            for next in latest.chain(past_cursor).chain(in_step).chain(followed).filter(matches) {
+            for next in self.places(text, &ending, generated.len()).filter(matches) {
                 let length = tokens[..next].iter().rev().zip(ending.iter().rev()).take_while(|(a, b)| a == b).count();
                 // A reply that has kept to the prediction from its start has matched all that there is.
-                let is_whole = in_step == Some(next) && length >= next;
+                let is_whole = text == Text::Prediction && next == generated.len() && length >= next;
                 let length = if is_whole { length.max(COPYING) } else { length };
                 // Of equal matches, the first past the cursor; failing that, the latest.
-                let nearness = next.checked_sub(self.cursor.1).filter(|_| is_cursor_text).map(std::cmp::Reverse);
-                best = best.max(Some((length, nearness, text, next, tokens)));
+                let nearness = next.checked_sub(self.cursor.1).filter(|_| text == self.cursor.0).map(Reverse);
+                best = best.max(Some((length, nearness, text, next)));
             }
         }
-        let Some((length, _, text, next, tokens)) = best else { return Vec::new() };
+        let Some((length, _, text, next)) = best else { return Vec::new() };
+        let tokens = texts[text as usize];
         self.followed = Some((text, next as isize - generated.len() as isize));
         if length >= COPYING {
             self.cursor = (text, next);
@@ -95,6 +89,15 @@ impl Lookup {
         let evidence = if text == Text::Prediction { Evidence::Predicted } else { Evidence::Matched };
         let following = tokens[next..].iter().cycle().take(count);
         following.zip(length..).map(|(&token, length)| Guess { token, evidence: evidence(length) }).collect()
+    }
+
+    /// The indices in a text at which the reply's next token may be. Some repeat, and some lie outside it.
+    fn places(&self, text: Text, ending: &[TokenId], reply_length: usize) -> impl Iterator<Item = usize> {
+        let Index { unigrams, trigrams } = &self.indices[text as usize];
+        let latest = trigrams.places(ending).take(LATEST_PLACES).chain(unigrams.places(ending).take(LATEST_PLACES));
+        let past_cursor = (self.cursor.1..).take(if text == self.cursor.0 { PLACES_PAST_CURSOR } else { 0 });
+        let followed = self.followed.filter(|it| it.0 == text).map(|it| reply_length.wrapping_add_signed(it.1));
+        latest.chain(past_cursor).chain(followed).chain((text == Text::Prediction).then_some(reply_length))
     }
 }
 
