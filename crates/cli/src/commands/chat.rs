@@ -15,6 +15,7 @@ use tokio::runtime::Runtime;
 use tracing::level_filters::LevelFilter;
 
 use crate::{
+    hub::expand_home,
     settings::{LogArgs, ModelArgs, PromptArgs},
     terminal::{Answer, Asking, PROGRESS_INTERVAL},
 };
@@ -145,8 +146,7 @@ impl Conversation {
 /// A path as it stands, or as a shell would read it: terminals quote a file that is dropped on them.
 fn path(typed: &str) -> PathBuf {
     let unquoted = shlex::split(typed).filter(|words| words.len() == 1 && !PathBuf::from(typed).exists());
-    let text = unquoted.map_or_else(|| typed.to_owned(), |words| words.concat());
-    text.strip_prefix("~/").zip(std::env::home_dir()).map_or_else(|| (&text).into(), |(rest, home)| home.join(rest))
+    expand_home(&unquoted.map_or_else(|| typed.to_owned(), |words| words.concat()))
 }
 
 /// The program's own words, dimmed to set them apart from the model's.

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     envelope::{EnvelopeWriter, Spelling},
+    fields::Prompts,
     logprobs::TextLogprobs,
     openai::{Common, top_logprobs},
     refused,
@@ -26,15 +27,6 @@ pub(super) struct CompletionFields {
     echo: Option<bool>,
     /// Whether text gets the tokenizer's start token. It does by default.
     add_special_tokens: Option<bool>,
-}
-
-#[derive(Deserialize, JsonSchema)]
-#[serde(untagged, expecting = "expected a string, a list of token ids, or a list of either")]
-enum Prompts {
-    Text(String),
-    Texts(Vec<String>),
-    Tokens(Vec<u32>),
-    TokenLists(Vec<Vec<u32>>),
 }
 
 #[derive(Deserialize, JsonSchema)]

@@ -76,6 +76,15 @@ impl<T: JsonSchema> JsonSchema for TextOr<T> {
     }
 }
 
+#[derive(Deserialize, JsonSchema)]
+#[serde(untagged, expecting = "expected a string, a list of token ids, or a list of either")]
+pub(super) enum Prompts {
+    Text(String),
+    Texts(Vec<String>),
+    Tokens(Vec<u32>),
+    TokenLists(Vec<Vec<u32>>),
+}
+
 /// Each item with its path, such as `messages[2]`.
 pub(super) fn indexed<T>(items: Vec<T>, field: &str) -> impl Iterator<Item = (T, String)> {
     items.into_iter().enumerate().map(move |(index, item)| (item, format!("{field}[{index}]")))

@@ -9,6 +9,7 @@ use tailrace_prompt::EmbedInput;
 use super::{EncoderUsage, TruncationFields, write_json};
 use crate::{
     ApiError,
+    api::fields::Prompts,
     app::AppState,
     body::JsonBody,
     pipeline::{EmbedRequest, Encoded, PromptChoice},
@@ -17,7 +18,7 @@ use crate::{
 
 #[derive(Deserialize, JsonSchema)]
 pub(in crate::api) struct EmbeddingFields {
-    input: Inputs,
+    input: Prompts,
     encoding_format: Option<EncodingFormat>,
     /// Keep this many leading dimensions. A model's unit vectors are scaled to length one again.
     dimensions: Option<usize>,
@@ -25,15 +26,6 @@ pub(in crate::api) struct EmbeddingFields {
     prompt_name: Option<String>,
     /// Use the checkpoint's prompt for this kind of text, if it has one.
     input_type: Option<InputType>,
-}
-
-#[derive(Deserialize, JsonSchema)]
-#[serde(untagged, expecting = "expected a string, a list of token ids, or a list of either")]
-enum Inputs {
-    Text(String),
-    Texts(Vec<String>),
-    Tokens(Vec<u32>),
-    TokenLists(Vec<Vec<u32>>),
 }
 
 #[derive(Clone, Copy, Deserialize, JsonSchema)]
@@ -86,10 +78,10 @@ pub(in crate::api) async fn create(State(app): AppState, body: JsonBody) -> Resu
     let model = body.model();
     let mut share = body.into_share();
     let inputs = match fields.input {
-        Inputs::Text(text) => vec![EmbedInput::Text(text)],
-        Inputs::Texts(texts) => texts.into_iter().map(EmbedInput::Text).collect(),
-        Inputs::Tokens(tokens) => vec![EmbedInput::Tokens(tokens)],
-        Inputs::TokenLists(lists) => lists.into_iter().map(EmbedInput::Tokens).collect(),
+        Prompts::Text(text) => vec![EmbedInput::Text(text)],
+        Prompts::Texts(texts) => texts.into_iter().map(EmbedInput::Text).collect(),
+        Prompts::Tokens(tokens) => vec![EmbedInput::Tokens(tokens)],
+        Prompts::TokenLists(lists) => lists.into_iter().map(EmbedInput::Tokens).collect(),
     };
     let prompt = match (fields.prompt_name, fields.input_type) {
         (Some(name), _) => PromptChoice::Named(name),
