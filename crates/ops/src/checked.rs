@@ -26,6 +26,8 @@ impl Ops {
         }
         // A replay would call no op, and so leave no trace.
         batch.allow_cuda_graph &= !self.trace.is_on();
+        // Nor would it know which tokens see each other.
+        batch.allow_cuda_graph &= batch.sequences.iter().all(|sequence| sequence.images.is_empty());
         if let Some(tap) = &*self.router_tap.borrow() {
             batch.allow_cuda_graph = false;
             tap.start_step();

@@ -15,7 +15,7 @@ use crate::{
 type Lengths = Vec<(usize, usize)>;
 
 /// Outputs shrink as contexts grow, so each batch has contexts of one size, or the short ones would set the tolerance.
-fn batches() -> [(&'static str, Lengths, Layout); 6] {
+fn batches() -> [(&'static str, Lengths, Layout); 7] {
     let sharing: Vec<_> = (0..10).map(|index| (580 + 5 * index, 1)).collect();
     [
         ("a split decode", vec![(700, 1)], Layout::Scattered),
@@ -23,6 +23,7 @@ fn batches() -> [(&'static str, Lengths, Layout); 6] {
         ("a split chunk", vec![(1215, 9)], Layout::Scattered),
         ("a shared prefix", [&sharing[..], &[(577, 30), (600, 20)]].concat(), Layout::Shared(9)),
         ("decodes on a shared prefix", sharing, Layout::Shared(9)),
+        ("drafts", vec![(100, 4), (70, 1), (118, 4)], Layout::Scattered),
         ("decodes that fill a GPU", (0..70).map(|index| (10 + index, 1)).collect(), Layout::Consecutive),
     ]
 }
@@ -32,7 +33,7 @@ fn check(name: &str, feature: impl Fn(&Maker, Attention) -> Attention) {
     let kinds =
         [(Dtype::F32, 32, KvFormat::Float), (Dtype::Bf16, 64, KvFormat::Float), (Dtype::Bf16, 96, KvFormat::Affine8)];
     // The CPU has fewer paths, which the first kind and the first batches reach.
-    let (kinds, batch_count) = if Device::best() == Device::Cuda { (&kinds[..], 6) } else { (&kinds[..1], 4) };
+    let (kinds, batch_count) = if Device::best() == Device::Cuda { (&kinds[..], 7) } else { (&kinds[..1], 4) };
     for &(dtype, dim, format) in kinds {
         compare(&[dtype], |comparison| {
             for (batch, lengths, layout) in batches().into_iter().take(batch_count) {
@@ -44,16 +45,17 @@ fn check(name: &str, feature: impl Fn(&Maker, Attention) -> Attention) {
     }
 }
 
-/// A batch of decodes is a CUDA graph. Each chunk has two images, and every other sequence is short for LongRoPE.
+/// Decodes and drafts may be a CUDA graph. A chunk may have two images, and every other sequence is short for LongRoPE.
 fn attend(make: &Maker, spec: &Attention, format: KvFormat, lengths: &[(usize, usize)], layout: Layout) -> Vec<f32> {
     let (mut pool, sequences) = Pool::with_history(make, spec, format, lengths, layout);
     let count = token_count(lengths);
-    let mut batch = Batch { allow_cuda_graph: count == lengths.len(), ..Batch::new(&mut pool.cache) };
+    let allow_cuda_graph = lengths.iter().all(|&(_, new)| new <= 4);
+    let mut batch = Batch { allow_cuda_graph, ..Batch::new(&mut pool.cache) };
     for mut sequence in sequences {
         let is_short = sequence.id % 2 == 0 && spec.rope.as_ref().is_some_and(|it| it.short_frequencies.is_some());
         let position = |index| if is_short { [index as i32, -1, index as i32] } else { text_position(index) };
         batch.positions.extend((sequence.kv_len..sequence.end()).map(position));
-        if sequence.rows.len() > 1 {
+        if sequence.rows.len() > 1 && spec.images != ImageMask::Causal {
             let middle = sequence.kv_len + sequence.rows.len() / 3;
             sequence.images = vec![sequence.kv_len + 1..middle, middle..sequence.end() - 1];
         }

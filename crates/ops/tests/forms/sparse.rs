@@ -76,7 +76,7 @@ impl<'a> Layer<'a> {
         }
     }
 
-    /// The output of each step, and how many of them called the op. Steps of decodes may be CUDA graphs.
+    /// The output of each step, and how many of them called the op. Steps of decodes and drafts may be CUDA graphs.
     fn run(&mut self, steps: &[Step]) -> (Vec<Vec<f32>>, usize) {
         let ops = &self.make.ops;
         let table = self.make.matrix(&[300, WIDTHS.iter().sum()], None);
@@ -97,7 +97,7 @@ impl<'a> Layer<'a> {
                 batch.tokens.extend((0..new).map(|_| Token::Id(self.make.bits() % 300)));
                 batch.positions.extend((kv_len..kv_len + new).map(position));
             }
-            batch.allow_cuda_graph = batch.token_count() == step.len();
+            batch.allow_cuda_graph = step.iter().all(|&(.., new)| new <= 4);
             read(&ops.step(&mut batch, forward))
         });
         (outputs.collect(), calls.get())
@@ -163,12 +163,17 @@ fn long_selections_and_ties() {
     }
 }
 
-/// It is captured while every token sees all its entries, and replayed with long sequences and a padded row.
+/// Each kind is captured while every token sees all its entries, and replayed with long sequences and a padded row.
 #[test]
 fn one_graph_serves_any_length() {
-    let steps = [vec![(0, 0, 1); MOST_SEQUENCES], (1..MOST_SEQUENCES).map(|index| (1 + index % 6, 0, 1)).collect()];
+    let steps = [
+        vec![(0, 0, 1); MOST_SEQUENCES],
+        (1..MOST_SEQUENCES).map(|index| (1 + index % 6, 0, 1)).collect(),
+        vec![(0, 0, 4); 6],
+        (1..10).map(|index| (1 + index % 6, 0, 4 - index % 4)).collect(),
+    ];
     for dtype in [Dtype::F32, Dtype::Bf16] {
         let has_graphs = has_graphs(&tuned(dtype));
-        assert_eq!(check(dtype, FEW_GROUPS, &steps), if has_graphs { 1 } else { 2 });
+        assert_eq!(check(dtype, FEW_GROUPS, &steps), if has_graphs { 2 } else { 4 });
     }
 }

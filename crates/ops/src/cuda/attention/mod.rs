@@ -97,7 +97,6 @@ impl Cuda {
     /// The range of entries that each token sees, if an image makes that more than the kernels can work out.
     fn visible_by_row(&self, spec: &Attention, batch: &Batch<'_>) -> Option<Array> {
         batch.sequences.iter().flat_map(|sequence| sequence.bidirectional(spec)).find(|image| image.len() > 1)?;
-        assert!(!self.is_recording(), "a step for a CUDA graph cannot hold an image");
         let mut ranges = Vec::new();
         for sequence in &batch.sequences {
             let visible = (0..sequence.rows.len()).map(|offset| spec.visibility().of_token(sequence, offset));
