@@ -1,6 +1,6 @@
 use tailrace_mlx::Dtype;
 use tailrace_ops::{
-    Batch, BatchSequence, Conv, GatedDelta, HiddenStates, KvCache, KvFormat, LayerCacheSpec, SelectiveScan, Ssm,
+    Batch, BatchSequence, Conv, GatedDelta, HiddenStates, KvCache, KvFormat, LayerCacheSpec, SelectiveScan, Ssm, Token,
 };
 use tailrace_types::{PoolSize, SlotId, Unit};
 
@@ -151,6 +151,38 @@ fn gated_delta_rule() {
                     .step(batch, |batch| make.ops.gated_delta(&qkv, &dt_beta, &delta, batch, 0))
             });
         }
+    });
+}
+
+/// On CUDA the second step replays the first one's graph, with a row of padding in place of the sequence in slot 0.
+#[test]
+fn the_padding_of_a_graph_changes_no_state() {
+    compare(&[Dtype::F32], |comparison| {
+        comparison.case("a gated convolution and a selective scan", |make| {
+            let table = make.matrix(&[10, 3 * 48], None);
+            let mut conv = Conv::new(make.array(&[4, 48], 0.0, 1.0, Dtype::F32), None);
+            conv.is_gated = true;
+            let scan = selective_scan(make, 8, 16);
+            let spec = LayerCacheSpec::Recurrent { conv: [3, 48], matrices: scan.matrices() };
+            let size = PoolSize { recurrent_slots: 10, ..PoolSize::default() };
+            let mut cache = KvCache::new(&make.ops, &[spec], KvFormat::Float, size);
+            let units: Vec<_> = (0..10).map(Unit::Recurrent).collect();
+            let state = to_bytes(&make.values(3 * 48 + 8 * 16, 0.0, 1.0), Dtype::F32);
+            cache.import(&units, &[&state[..]; 10]);
+            for slots in [0..10, 1..10] {
+                let mut batch = Batch { allow_cuda_graph: true, ..Batch::new(&mut cache) };
+                for (sequence, slot) in sequences(&vec![(5, 1); slots.len()]).into_iter().zip(slots) {
+                    batch.sequences.push(BatchSequence { recurrent: Some(slot), ..sequence });
+                    batch.tokens.push(Token::Id(slot));
+                    batch.positions.push(text_position(5));
+                }
+                make.ops.step(&mut batch, |batch| {
+                    let x = make.ops.conv(&make.ops.embed(&table, 6.0, batch), &conv, batch, 0);
+                    make.ops.selective_scan(x.split([8, 8, 32]).each_ref(), &scan, batch, 0)
+                });
+            }
+            cache.export(&units).wait().iter().map(|bytes| from_bytes(bytes, Dtype::F32)).collect()
+        });
     });
 }
 
