@@ -61,7 +61,3 @@ add_to_streams(RowsOf<Value> x, RowsOf<Value> out, int width, RowsOf<Value> gate
     return load(x.at(column)) + 2 * sigmoid(load(gates.at(column / span))) * load(addend.at(column % span));
   });
 }
-
-KERNEL(256) repeat_stream(RowsOf<Value> x, RowsOf<Value> out, int width, u32 span) {
-  each_column(out, width, [&](u32 column) { return load(x.at(column % span)); });
-}

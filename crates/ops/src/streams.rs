@@ -5,39 +5,26 @@ use crate::{HiddenStates, Ops};
 /// What `streams` does.
 #[derive(Debug, Clone, Copy)]
 pub enum Streams<'a> {
-    /// Copies one stream into this many.
-    Repeat { count: usize },
     /// Sums the streams, which are `width` wide, with each value times the sigmoid of its own gate.
     Mix { gates: &'a HiddenStates, width: usize },
     /// Adds `addend` to each stream, times twice the sigmoid of that stream's one gate.
     Add { gates: &'a HiddenStates, addend: &'a HiddenStates },
 }
 
-impl Streams<'_> {
-    pub(crate) fn output_width(&self, x: &HiddenStates) -> usize {
-        match *self {
-            Self::Repeat { count } => count * x.width(),
-            Self::Mix { width, .. } => width,
-            Self::Add { .. } => x.width(),
-        }
-    }
-}
-
 impl Ops {
     pub fn streams(&self, x: &HiddenStates, function: Streams<'_>) -> HiddenStates {
         let (gates, addend) = match function {
-            Streams::Repeat { .. } => (None, None),
             Streams::Mix { gates, width } => {
                 assert!(x.width().is_multiple_of(width), "streams: {x:?} is not whole streams of {width}");
                 self.expect("streams", x, gates.count(), gates.width());
-                (Some(gates), None)
+                (gates, None)
             }
             Streams::Add { gates, addend } => {
                 self.expect("streams", x, addend.count(), gates.width() * addend.width());
-                (Some(gates), Some(addend))
+                (gates, Some(addend))
             }
         };
-        let inputs = [Some(x), gates, addend];
+        let inputs = [Some(x), Some(gates), addend];
         inputs.iter().flatten().for_each(|input| self.expect("streams", input, x.count(), input.width()));
         self.run("streams", &inputs, || self.backend.streams(x, function))
     }

@@ -105,7 +105,7 @@ impl Mixer for StreamMixer {
     fn mix(&self, context: &mut ForwardContext, x: &HiddenStates) -> HiddenStates {
         let streams = match self.connection.inject.inputs() / x.width() {
             1 => x.clone(),
-            count => context.ops.streams(x, Streams::Repeat { count }),
+            count => context.ops.concatenate(&vec![x; count]),
         };
         self.connection.around(context.ops, &streams, |x| self.block.apply(context, x))
     }

@@ -150,14 +150,12 @@ impl Backend for Cpu {
         let scale = around.scale;
         let around = kernels::AroundNorm { gate_before, gate_after, residual };
         // SAFETY: the kernel writes every element, and reads only what it has written.
-        unsafe {
-            output(x.count(), x.width(), |out| {
-                self.kernels.norm(input.rows(), &views::norm(norm), around, out);
-                if let Some(scale) = scale {
-                    out.iter_mut().for_each(|value| *value *= scale);
-                }
-            })
-        }
+        let y = unsafe {
+            output(x.count(), x.width(), |out| self.kernels.norm(input.rows(), &views::norm(norm), around, out))
+        };
+        let Some(scale) = scale.map(kernels::Pointwise::Scale) else { return y };
+        // SAFETY: as above.
+        unsafe { output(x.count(), x.width(), |out| self.kernels.pointwise(Input::new(&y).rows(), scale, out)) }
     }
 
     fn linear(&self, x: &HiddenStates, linear: &Linear, fused: Fused<'_>) -> HiddenStates {
@@ -201,14 +199,6 @@ impl Backend for Cpu {
         // SAFETY: the kernels write every element, and read only what they have written.
         unsafe {
             match function {
-                Streams::Repeat { count } => {
-                    let input = Input::new(x);
-                    output(x.count(), count * x.width(), |out| {
-                        for (index, stream) in out.chunks_mut(x.width()).enumerate() {
-                            stream.copy_from_slice(input.row(index / count));
-                        }
-                    })
-                }
                 Streams::Mix { gates, width } => {
                     let [input, gates] = [x, gates].map(Input::new);
                     output(x.count(), width, |out| self.kernels.mix_streams(input.rows(), gates.rows(), width, out))

@@ -31,11 +31,11 @@ impl Cuda {
 
     pub(super) fn run_streams(&self, x: &HiddenStates, function: Streams<'_>) -> HiddenStates {
         let x = self.own_tokens(x);
-        let out = self.output(x.count(), function.output_width(&x), x.dtype());
+        let out_width = if let Streams::Mix { width, .. } = function { width } else { x.width() };
+        let out = self.output(x.count(), out_width, x.dtype());
         let own_gates;
         let own_addend;
         let launch = match function {
-            Streams::Repeat { .. } => self.each_column(c"repeat_stream", &x, &out).with_int(x.width()),
             Streams::Mix { gates, width } => {
                 own_gates = self.own_tokens(gates);
                 self.each_column(c"mix_streams", &x, &out).with(Rows::of(&own_gates)).with_int(x.width() / width)

@@ -7,7 +7,6 @@ use crate::{HiddenStates, Streams};
 pub fn streams(x: &HiddenStates, function: Streams<'_>) -> Array {
     let count = x.count();
     match function {
-        Streams::Repeat { count } => Array::concatenate(&vec![x.to_array(); count], 1),
         Streams::Mix { gates, width } => {
             let gated = x.to_array() * gates.to_array().sigmoid();
             gated.reshape(&[count, x.width() / width, width]).sum(1).reshape(&[count, width])

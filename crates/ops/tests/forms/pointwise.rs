@@ -26,14 +26,11 @@ fn residual_streams() {
     compare(&DTYPES, |comparison| {
         for ([count, width], streams) in SHAPES.into_iter().flat_map(|shape| [(shape, 1), (shape, 5)]) {
             comparison.case(format!("{count} tokens in {streams} streams of {width}"), |make| {
-                let [x, value_gates, stream_gates, one] =
+                let [x, value_gates, stream_gates, addend] =
                     [streams * width, streams * width, streams, width].map(|width| make.tokens(count, width));
-                let calls = [
-                    (&one, Streams::Repeat { count: streams }),
-                    (&x, Streams::Mix { gates: &value_gates, width }),
-                    (&x, Streams::Add { gates: &stream_gates, addend: &one }),
-                ];
-                calls.map(|(x, function)| read(&make.ops.streams(x, function))).into()
+                [Streams::Mix { gates: &value_gates, width }, Streams::Add { gates: &stream_gates, addend: &addend }]
+                    .map(|function| read(&make.ops.streams(&x, function)))
+                    .into()
             });
         }
     });
