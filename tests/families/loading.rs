@@ -100,6 +100,15 @@ fn what_a_family_does_not_implement_is_refused_by_name() {
 }
 
 #[test]
+fn a_soft_cap_is_planned_as_a_second_array_of_logits() {
+    let capped = fixture("gemma4");
+    let uncapped = capped.edited(|config| config["text_config"]["final_logit_softcapping"] = Value::Null);
+    let extra = plan(&capped.folder, &settings()).scratch - plan(uncapped.path(), &settings()).scratch;
+    let row = 320 * Dtype::F32.size();
+    assert!(extra >= 16 * row && extra.is_multiple_of(row), "{extra} bytes for 16 sequences");
+}
+
+#[test]
 fn a_pixel_budget_scales_an_image_down_and_shrinks_the_scratch() {
     let fixture = fixture("qwen3_vl");
     let image_pixel_budget = Some(1024);

@@ -120,6 +120,7 @@ impl MemoryPlan {
         };
         let activations = copies * activations * ops.activation_dtype().size();
         let logits = logit_rows(max_sequences).max(LOGPROB_ROWS) * spec.vocab_size * Dtype::F32.size();
+        let uncapped = if footprint.caps_logits { logits } else { 0 };
         let logits = if footprint.adapts_head { 2 * logits } else { logits };
         let (program, pool) = match settings.device {
             Device::Cpu => (
@@ -146,7 +147,7 @@ impl MemoryPlan {
             expert_slots: settings.load.expert_slots.filter(|&slots| slots < footprint.experts),
             footprint,
             program,
-            scratch: activations + logits + pool + drafter.scratch + ops.attention_workspace(),
+            scratch: activations + logits + uncapped + pool + drafter.scratch + ops.attention_workspace(),
             pool,
             demand: Demand::new(dry_model, settings, ops, max_sequences),
             drafter,

@@ -20,6 +20,8 @@ pub struct Footprint {
     pub held_width: usize,
     /// Whether a LoRA adapter changes the LM head, and so needs room for as many deltas as logits.
     pub adapts_head: bool,
+    /// Whether logits have a soft cap, which makes a second array of them.
+    pub caps_logits: bool,
     /// Whether the text model's matrices are stored as floats, which `--quantize` can shrink.
     pub has_floats: bool,
     /// Tensors that are never read, with their stored sizes.

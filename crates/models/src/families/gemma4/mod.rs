@@ -57,9 +57,7 @@ fn decoder(config: &Config, root: &Weights, images: [ImageMask; 2]) -> Result<De
         decoder.per_layer_embedding = Some(PerLayerEmbedding::load(&text, per_layer_width)?);
         decoder.spec.pad_token = Some(config.or("pad_token_id", 0)?);
     }
-    Ok(Decoder {
-        embedding_scale: (text.hidden as f32).sqrt(),
-        logit_cap: config.optional("final_logit_softcapping")?,
-        ..decoder
-    })
+    let logit_cap: Option<f32> = config.optional("final_logit_softcapping")?;
+    root.loader.footprint.borrow_mut().caps_logits = logit_cap.is_some();
+    Ok(Decoder { embedding_scale: (text.hidden as f32).sqrt(), logit_cap, ..decoder })
 }
