@@ -32,15 +32,18 @@ pub struct CapturedStep {
 }
 
 impl CapturedStep {
-    pub fn capture(cuda: &Cuda, batch: &mut Batch<'_>, forward: Forward<'_>) -> Self {
+    /// `is_largest` is among the graphs of its kind so far.
+    pub fn capture(cuda: &Cuda, batch: &mut Batch<'_>, forward: Forward<'_>, is_largest: bool) -> Self {
         let kind = batch.graph_kind();
+        // Smaller graphs find room for the inputs that they keep in the blocks of this one's.
+        let fits_exactly = is_largest && kind == GraphKind::Ragged && !batch.cache.spec().can_rewind();
         let stand_ins = one_for_each_row(&batch.sequences, kind);
         let sequences = mem::replace(&mut batch.sequences, stand_ins);
         let sizes = Table::of(batch);
         let table = cuda.new_table(batch);
         // The work is recorded first and captured afterwards: a capture forbids allocating memory and loading kernels.
         cuda.recording.replace(Some(Recording::default()));
-        let ((output, plans), weights) = addressed_by(|| cuda.with_table(&table, batch, forward));
+        let ((output, plans), weights) = addressed_by(fits_exactly, || cuda.with_table(&table, batch, forward));
         let recording = cuda.recording.take().unwrap_or_default();
         batch.sequences = sequences;
         batch.uncommitted = Uncommitted::default();

@@ -17,6 +17,8 @@ use super::gpu::{Gpu, check};
 
 const OUT_OF_MEMORY: DriverError = DriverError(sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY);
 const MOST_STOCK_CACHE_BYTES: usize = 32 << 20;
+/// More than any input of a recurrent op takes in a ragged graph.
+const MOST_KEPT_BYTES: usize = 16 << 20;
 
 /// What a step that is being recorded has touched.
 #[derive(Default)]
@@ -25,6 +27,7 @@ struct Addressed {
     reserved: HashSet<u64>,
     /// Everything else: mostly weights.
     arrays: Vec<Array>,
+    fits_exactly: bool,
 }
 
 thread_local! {
@@ -33,8 +36,11 @@ thread_local! {
 
 /// Runs `work`, which must not unwind, and returns every array outside the reserve whose [`address`] it took.
 /// A CUDA graph holds bare addresses, so it must keep these arrays alive.
-pub fn addressed_by<T>(work: impl FnOnce() -> T) -> (T, Vec<Array>) {
-    ADDRESSED.set(Some(Addressed::default()));
+///
+/// With `fits_exactly`, a small array takes no larger block of the reserve. That is for a step that keeps arrays of each
+/// layer to its end: each would pin a large block that the next layer needs, and the reserve would gain another.
+pub fn addressed_by<T>(fits_exactly: bool, work: impl FnOnce() -> T) -> (T, Vec<Array>) {
+    ADDRESSED.set(Some(Addressed { fits_exactly, ..Addressed::default() }));
     let outcome = work();
     (outcome, ADDRESSED.take().unwrap_or_default().arrays)
 }
@@ -165,7 +171,9 @@ impl Allocator {
     /// An array for a step that is being recorded.
     pub fn reserved_array(&self, shape: &[usize], dtype: Dtype) -> Array {
         let bytes = byte_count(shape, dtype);
-        let spare = locked(&self.reserve).range_mut(bytes..).find_map(|(_, blocks)| blocks.pop());
+        let fits_exactly = ADDRESSED.with_borrow(|addressed| addressed.as_ref().is_some_and(|it| it.fits_exactly));
+        let most = if fits_exactly && bytes <= MOST_KEPT_BYTES { bytes } else { usize::MAX };
+        let spare = locked(&self.reserve).range_mut(bytes..=most).find_map(|(_, blocks)| blocks.pop());
         let block = spare.unwrap_or_else(|| self.block(bytes));
         ADDRESSED.with_borrow_mut(|addressed| addressed.as_mut().map(|it| it.reserved.insert(block.address)));
         // SAFETY: the block is large enough, and the lease keeps it.

@@ -64,7 +64,8 @@ impl Cuda {
         let padded = GraphKey { rows: bucket(wanted.kind, wanted.rows), ..wanted };
         let found = graphs(batch.cache).range(wanted..=padded).next().map(|(&key, step)| (key, step.clone()));
         let (key, step) = found.unwrap_or_else(|| {
-            let step = Rc::new(CapturedStep::capture(self, batch, forward));
+            let is_largest = graphs(batch.cache).range(wanted..GraphKey { rows: usize::MAX, ..wanted }).count() == 0;
+            let step = Rc::new(CapturedStep::capture(self, batch, forward, is_largest));
             graphs(batch.cache).insert(wanted, step.clone());
             (wanted, step)
         });

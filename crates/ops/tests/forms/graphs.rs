@@ -186,6 +186,31 @@ fn a_replayed_step_commits_only_the_accepted_drafts() {
 }
 
 #[test]
+fn the_inputs_that_graphs_keep_for_their_commits_pin_no_large_blocks() {
+    const WIDE: usize = 16_384;
+    let make = Maker::new(tuned(Dtype::F32), Dtype::F32);
+    let ops = &make.ops;
+    if !has_graphs(ops) {
+        return;
+    }
+    let [wide, narrow] = [WIDE, 96].map(|width| make.matrix(&[24, width], None));
+    let conv = Conv::new(make.array(&[4, 96], 0.0, 1.0, Dtype::F32), None);
+    let mut slots = Slots::new(&make, 96, [1, 1, 1]);
+    let before = ops.memory().active;
+    for rows in [8, 7, 2] {
+        let layer = |batch: &mut Batch<'_>| {
+            drop(ops.embed(&wide, 1.0, batch));
+            ops.conv(&ops.embed(&narrow, 1.0, batch), &conv, batch, 0)
+        };
+        let mut batch = with_drafts(&mut slots.cache, &in_slots(&[(5, 1)]), &[rows]);
+        ops.step(&mut batch, |batch| [(); 6].map(|()| layer(batch))[5].clone());
+    }
+    let wide_bytes = 8 * WIDE * Dtype::F32.size();
+    let grown = ops.memory().active - before;
+    assert!(grown < 2 * wide_bytes, "the graphs took {grown} bytes, where one wide result takes {wide_bytes}");
+}
+
+#[test]
 fn each_kv_cache_keeps_graphs_of_its_own() {
     let make = Maker::new(tuned(Dtype::F32), Dtype::F32);
     let ops = &make.ops;
