@@ -10,6 +10,9 @@
 #include "unpack.cuh"
 #include "warpgroups.cuh"
 
+// Whether scales and biases come through an `AffineWindow`.
+#define WINDOWED (!PAIRED || RAGGED)
+
 // Each job reads all the inputs of its columns, so fewer rows would make the L2 cache the limit.
 constexpr int ROWS = 192, CONSUMER_WARPS = ROWS / 16;
 // One warp of the producer moves inputs, and these threads weights.
@@ -17,9 +20,10 @@ constexpr int WEIGHT_THREADS = 96;
 // The widest tile needs all the registers, and takes some of the producer's. The others declare a larger block than they
 // have, which leaves registers free, so that their weights start to arrive while the kernel before is still running.
 constexpr bool MOVES_REGISTERS = TOKENS == 128;
-constexpr int DECLARED_THREADS = MOVES_REGISTERS ? 512 : 640, PRODUCER_REGISTERS = 56, CONSUMER_REGISTERS = 152;
+constexpr int DECLARED_THREADS = MOVES_REGISTERS ? 512 : 640;
+constexpr int PRODUCER_REGISTERS = WINDOWED ? 80 : 56, CONSUMER_REGISTERS = WINDOWED ? 144 : 152;
 constexpr int INPUT_BYTES = TOKENS * STEP * sizeof(Real), ROW_BYTES = STEP * BITS / 8, STAGE_BYTES = INPUT_BYTES + ROWS * ROW_BYTES;
-#if PAIRED && !RAGGED
+#if !WINDOWED
 // Scales and biases come 32 bytes of a row at a time, into one of two buffers. Four more bytes spread rows over the banks.
 constexpr int STEP_GROUPS = STEP / GROUP, AFFINE_STEPS = 16 / STEP_GROUPS, AFFINE_PITCH = 18;
 
@@ -28,8 +32,8 @@ struct Affines {
 };
 #else
 // In the same room, as many whole steps and whole records as fit. A job starts on a record.
-constexpr int SPAN = round_up(RECORD_COLUMNS, STEP);
-constexpr int AFFINE_RECORDS = (HAS_BIASES ? 32 : 64) / sizeof(Record) / (SPAN / RECORD_COLUMNS) * (SPAN / RECORD_COLUMNS);
+constexpr int FEWEST_RECORDS = ceil_div(STEP, RECORD_COLUMNS);
+constexpr int AFFINE_RECORDS = (HAS_BIASES ? 32 : 64) / sizeof(Record) / FEWEST_RECORDS * FEWEST_RECORDS;
 constexpr int AFFINE_STEPS = AFFINE_RECORDS * RECORD_COLUMNS / STEP;
 using Affines = AffineWindow<ROWS, AFFINE_RECORDS, 4>;
 static_assert(sizeof(Affines) <= 2 * ROWS * 36);
@@ -66,7 +70,8 @@ INLINE void each_job(const HopperMatmul& matmul, Visit visit) {
     // Empty tiles come last.
     if (tile.count == 0) return;
     int begin = split * matmul.split_steps;
-    visit(Job{tile, tile_index, index % row_blocks, split, begin, min(matmul.split_steps, row_steps(matmul.matrix) - begin)});
+    visit(Job{tile, tile_index, index % row_blocks, split, begin,
+              min(matmul.split_steps, row_steps(matmul.matrix) - begin)});
   }
 }
 
@@ -122,7 +127,7 @@ INLINE void produce_inputs(const HopperMatmul& matmul, const Shared& shared) {
 }
 
 INLINE void start_affine_copies(const HopperMatmul& matmul, const Job& job, int step, int thread, Affines& affines) {
-#if PAIRED && !RAGGED
+#if !WINDOWED
   int row_groups = matmul.matrix.columns / GROUP, group = thread % 8 * 2;
   if (group >= (job.steps - step) * STEP_GROUPS) return;
   i64 first = i64(job.tile.expert) * matmul.matrix.rows * row_groups + (job.begin + step) * STEP_GROUPS + group;
@@ -149,6 +154,8 @@ INLINE void produce_weights(const HopperMatmul& matmul, const Shared& shared, in
   Cursor older_end;
   int affine_loads = 0;
   each_job(matmul, [&](const Job& job) {
+    // Or the compiler keeps each turn's share of this arithmetic from job to job, and spills.
+    if constexpr (WINDOWED) asm volatile("" : "+r"(thread));
     // In units of 16 bytes, of which a row has BITS in each step.
     const uint4* first = reinterpret_cast<const uint4*>(row_words(matmul.matrix, i64(job.tile.expert) * matmul.matrix.rows));
     int row_units = matmul.matrix.columns / CHUNK * BITS / 4;
@@ -192,7 +199,7 @@ INLINE void store_if(bool wanted, Real* target, Real value) {
 }
 
 // Where the scales and biases of this lane's chunks are, in the buffer that serves a step.
-#if PAIRED && !RAGGED
+#if !WINDOWED
 struct ChunkPlace {
   int group;
 

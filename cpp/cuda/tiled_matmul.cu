@@ -102,7 +102,9 @@ KERNEL(THREADS) tiled_matmul(Matmul matmul) {
       if (token >= share.count) continue;
       float* out = share.out + i64(output_rows[token]) * matmul.out_stride;
       UNROLL for (int i = 0; i < 4; i++) {
-        if (first_row + 8 * i < matrix.rows) out[first_row + 8 * i] = sums[tile][i / 2][i % 2 * 2 + odd] * sum_scales[i];
+        if (first_row + 8 * i < matrix.rows) {
+          out[first_row + 8 * i] = sums[tile][i / 2][i % 2 * 2 + odd] * sum_scales[i];
+        }
       }
     }
   }

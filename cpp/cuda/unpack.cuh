@@ -19,7 +19,10 @@ INLINE uint4 unpack(const Chunk& chunk, int octet, u32 affine) {
 #elif BITS == 8
     // The same trick in f32, with the byte in the mantissa of 32768.
     float scale = first_of(affine), offset = second_of(affine) - 32768 * scale;
-    auto weight = [&](int byte) { return __uint_as_float(__byte_perm(chunk.words[2 * octet + i / 2], 0x47000000, 0x7404 | byte << 4)) * scale + offset; };
+    auto weight = [&](int byte) {
+      return __uint_as_float(__byte_perm(chunk.words[2 * octet + i / 2], 0x47000000, 0x7404 | byte << 4)) * scale +
+             offset;
+    };
     pairs[i] = pair_of(weight(i % 2 * 2), weight(i % 2 * 2 + 1));
 #else
     float weights[2];

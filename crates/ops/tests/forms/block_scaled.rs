@@ -42,6 +42,12 @@ fn superblocks() {
 }
 
 #[test]
+fn affine_experts_may_end_within_a_step() {
+    let encoding = Affine { bits: 4, group: 32, has_f32_scales: false };
+    compare(&[Dtype::Bf16], |comparison| experts(comparison, encoding, LONG_WIDTHS[1]));
+}
+
+#[test]
 fn parts_of_different_formats_write_side_by_side() {
     let q4_k = Blocks(BlockFormat::Superblocks { bits: 4, group: 32, has_biases: true });
     let q6_k = Blocks(BlockFormat::Superblocks { bits: 6, group: 16, has_biases: false });
