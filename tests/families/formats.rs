@@ -17,7 +17,9 @@ use tailrace_types::TokenId;
 use tempfile::TempDir;
 
 use crate::{
-    harness::{Running, assert_close, edited, fixture, fixtures_folder, plan, portable, read_json, settings},
+    harness::{
+        Running, assert_close, each_folder, edited, fixture, fixtures_folder, plan, portable, read_json, settings,
+    },
     loading::{assert_refused, assert_still_right, edit_header},
 };
 
@@ -39,15 +41,6 @@ struct Dequantized {
 
 fn folder(name: &str) -> PathBuf {
     fixtures_folder().join("formats").join(name)
-}
-
-/// Runs `check` on each folder inside this one, and reports all that fail.
-pub fn each_folder(parent: &Path, fewest: usize, check: impl Fn(&Path)) {
-    let folders: Vec<PathBuf> = fs::read_dir(parent).unwrap().map(|entry| entry.unwrap().path()).collect();
-    assert!(folders.len() >= fewest, "fixtures are missing");
-    let failure = |it: &PathBuf| tailrace_mlx::catch(|| check(it)).err().map(|error| format!("{it:?}: {error}"));
-    let failures: Vec<String> = folders.iter().filter_map(failure).collect();
-    assert!(failures.is_empty(), "{}", failures.join("\n"));
 }
 
 /// `tolerance` is for f32. In the checkpoint's own 16 bits, rounding may move a router, so the median is judged.
@@ -152,8 +145,9 @@ fn scales_are_widened_only_where_16_bits_would_round_them() {
 fn fp8_and_fp4_stay_as_small_as_they_are_stored() {
     let device = if Device::best() == Device::Metal { Device::Cpu } else { Device::best() };
     let tuned = Settings { device, dtype: None, ..settings() };
-    // The matrices have 30,720 weights in 448 rows. The embeddings and the norms take 4,864 bytes.
-    let weights = |name| plan(&folder(name), &tuned).footprint.resident - 4864;
+    // The matrices have 30,720 weights in 448 rows. The embeddings take 4,096 bytes, and the norms have 192 weights.
+    let others = 4096 + 192 * Ops::new(device, Form::Tuned, Dtype::Bf16, 1).vector_dtype().size();
+    let weights = |name| plan(&folder(name), &tuned).footprint.resident - others;
     // An f32 for each row of q, k, gate and up, for each 32 weights of v and o, and for three in each row of down.
     assert_eq!(weights("compressed-tensors-fp8"), 30_720 + 4 * (288 + 192 + 192));
     // NVFP4 in q, k, up and down: 18,432 weights in 256 rows. The rest is MXFP4.

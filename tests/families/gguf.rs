@@ -12,8 +12,8 @@ use tailrace_types::TokenId;
 use tempfile::TempDir;
 
 use crate::{
-    formats::{check_logprobs, check_weights, each_folder},
-    harness::{TOLERANCE, fixtures_folder, read_json},
+    formats::{check_logprobs, check_weights},
+    harness::{TOLERANCE, each_folder, fixtures_folder, read_json},
     loading::assert_refused,
 };
 

@@ -65,15 +65,20 @@ pub fn fixture(name: &str) -> Fixture {
     Fixture { name: name.into(), reference: read_json(&folder.join("reference.json")), folder }
 }
 
-/// Runs `check` on every fixture, or on those whose names hold `TAILRACE_TEST_FIXTURE`, and reports all that fail.
 pub fn each_fixture(check: impl Fn(&Fixture)) {
-    let entries = fs::read_dir(fixtures_folder().join("models")).unwrap();
+    let name = |folder: &Path| folder.file_name().unwrap().to_str().unwrap().to_owned();
+    each_folder(&fixtures_folder().join("models"), 50, |folder| check(&fixture(&name(folder))));
+}
+
+/// Runs `check` on each folder in `parent`, or those whose names hold `TAILRACE_TEST_FIXTURE`. Reports every failure.
+pub fn each_folder(parent: &Path, fewest: usize, check: impl Fn(&Path)) {
+    let entries = fs::read_dir(parent).unwrap();
     let mut names: Vec<String> = entries.map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect();
-    assert!(names.len() >= 50, "fixtures are missing");
+    assert!(names.len() >= fewest, "fixtures are missing");
     names.retain(|name| name.contains(&std::env::var("TAILRACE_TEST_FIXTURE").unwrap_or_default()));
     assert!(!names.is_empty(), "TAILRACE_TEST_FIXTURE names no fixture");
     let failure =
-        |name: &String| tailrace_mlx::catch(|| check(&fixture(name))).err().map(|error| format!("{name}: {error}"));
+        |name: &String| tailrace_mlx::catch(|| check(&parent.join(name))).err().map(|error| format!("{name}: {error}"));
     let failures: Vec<String> = names.iter().filter_map(failure).collect();
     assert!(failures.is_empty(), "{} fixtures fail:\n{}", failures.len(), failures.join("\n"));
 }
