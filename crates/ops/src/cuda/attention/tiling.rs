@@ -75,7 +75,7 @@ impl Heads {
         let tiled = |layout, raw_bytes| self.tiled("attention_decode.cu", layout, raw_bytes);
         let roomy = self.roomy(16, raw_bytes, limits).map(|layout| tiled(layout, raw_bytes));
         roomy.or_else(|| {
-            self.tight(16, limits).find_map(|layout| {
+            self.tight(16).find_map(|layout| {
                 let room = limits.shared_bytes.checked_sub(self.bytes(layout) + declared_bytes(layout))?;
                 if raw_bytes <= room {
                     return Some(tiled(layout, raw_bytes));
@@ -93,7 +93,7 @@ impl Heads {
         }
         // This kernel declares nothing of its own.
         let fits = |&layout: &Layout| self.bytes(layout) <= limits.shared_bytes;
-        let tight = || [64, 32, 16].into_iter().flat_map(|queries| self.tight(queries, limits)).find(fits);
+        let tight = || [64, 32, 16].into_iter().flat_map(|queries| self.tight(queries)).find(fits);
         let layout = self.roomy(64, 0, limits).or_else(tight)?;
         let tiled = self.tiled("attention_prefill.cu", layout, 0);
         Some(match layout.queries {
@@ -106,7 +106,7 @@ impl Heads {
     pub fn sparse(&self, limits: Limits) -> Option<Tiled> {
         // It declares the warps' results.
         let fits = |&layout: &Layout| self.bytes(layout) + 512 <= limits.shared_bytes;
-        let layout = self.roomy(16, 0, limits).or_else(|| self.tight(16, limits).find(fits))?;
+        let layout = self.roomy(16, 0, limits).or_else(|| self.tight(16).find(fits))?;
         Some(self.tiled("attention_sparse.cu", layout, 0))
     }
 
@@ -119,13 +119,13 @@ impl Heads {
         layouts.into_iter().find(|&layout| self.suits(layout) && fits(layout))
     }
 
-    /// Layouts with one tile, the widest slice first. Hopper has room for every known model's heads without them.
-    fn tight(&self, queries: usize, limits: Limits) -> impl Iterator<Item = Layout> {
+    /// Layouts with one tile, the widest slice first.
+    fn tight(&self, queries: usize) -> impl Iterator<Item = Layout> {
         // A slice starts a group of an 8-bit cache, so it is a multiple of 64.
         let slices = [WIDEST_SLICE, 192, 128, 64].into_iter().filter(|&slice| slice < self.value_dim);
         let whole = Some(self.value_dim).filter(|&dim| dim <= WIDEST_SLICE);
         let layouts = whole.into_iter().chain(slices).map(move |slice| Layout { queries, slice, stages: 1 });
-        layouts.filter(move |&layout| !limits.is_hopper && self.suits(layout))
+        layouts.filter(move |&layout| self.suits(layout))
     }
 
     fn suits(&self, Layout { slice, stages, .. }: Layout) -> bool {
@@ -210,7 +210,7 @@ mod tests {
         let dims = (64..=256).step_by(8).chain([320, 384, 448, 512]);
         for heads in dims.map(plain).chain([128, 256, 512].map(latent)) {
             for (group, kv_bits) in [1, 4, 16, 128].into_iter().flat_map(|group| [(group, 0), (group, 8)]) {
-                for limits in [RTX, A100] {
+                for limits in [RTX, A100, H200] {
                     let heads = Heads { group, kv_bits, ..heads };
                     let fits = |tiled: &Tiled| tiled.shared_bytes <= limits.shared_bytes;
                     assert!(kernels(heads, limits).iter().all(fits), "{heads:?} within {limits:?}");
