@@ -24,8 +24,6 @@
 #define SPARSE 0
 #endif
 
-constexpr float LOG2_E = 1.44269504f;
-
 struct Attention {
   // `rotated_queries` are the queries after their norm and RoPE, for the kernels that do neither.
   Rows queries, keys, values, gate, out, rotated_queries;

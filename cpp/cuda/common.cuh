@@ -22,6 +22,7 @@ using i64 = long long;
 constexpr u32 ALL_LANES = 0xffffffff;
 constexpr u32 SKIPPED_EXPERT = 0xffffffff;
 constexpr float LARGEST = 3.402823466e38f;
+constexpr float LOG2_E = 1.44269504f;
 
 __device__ constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 __device__ constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }

@@ -8,7 +8,6 @@ constexpr int THREADS = 128, CHANNELS = THREADS / 4;
 // A lane has four consecutive numbers of every 16.
 constexpr int QUADS = ceil_div(STATE, 16), PADDED = 16 * QUADS, WARP_LOADS = 2 * PADDED / 32;
 constexpr int BATCH = QUADS <= 4 ? 32 : QUADS <= 16 ? 16 : 4;
-constexpr float LOG2_E = 1.44269504f;
 
 struct SelectiveScan {
   Rows x, steps, bc, out;

@@ -9,12 +9,11 @@ use super::{
 };
 use crate::{
     CachelessAttention, HiddenStates,
-    cuda::{device::Cuda, layout::Rows, memory::optional_address},
+    cuda::{device::Cuda, layout::Rows, memory::optional_address, table::SPAN_TOKENS},
 };
 
 /// Three tiles of such heads fit in any GPU's shared memory.
 const WIDEST_ON_TENSOR_CORES: usize = 128;
-const TILE_TOKENS: usize = 64;
 
 /// `Cacheless` in `cpp/cuda/attention_cacheless.cu`.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -55,7 +54,7 @@ impl Cuda {
         let kernel = self.kernels.get(&module.with("TENSOR_CORES", on_tensor_cores.into()), c"cacheless_attention");
         let table = self.table.get();
         let launch = match on_tensor_cores {
-            true => kernel.over([table.spans, spec.heads, 1], 128).shared_bytes(3 * TILE_TOKENS * row_bytes(dim)),
+            true => kernel.over([table.spans, spec.heads, 1], 128).shared_bytes(3 * SPAN_TOKENS * row_bytes(dim)),
             false => kernel.over([out.count(), spec.heads, 1], 32),
         };
         // SAFETY: `Ops` has checked that each input has a row for each token of the step, and the shape of the bias.
