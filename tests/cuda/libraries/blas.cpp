@@ -20,7 +20,7 @@ struct Layout {
     std::vector<float> values(height * width);
     for (u64 index = 0; index < values.size(); index++) {
       u8* element = at(data, index % height, index / height);
-      values[index] = type.bits == 32 ? *(float*)element : widen_half(type.kind == Type::Bf16, *(u16*)element);
+      values[index] = decode(type, type.bits == 32 ? *(u32*)element : type.bits == 16 ? *(u16*)element : *element);
     }
     return values;
   }
@@ -48,7 +48,8 @@ int cublasLtMatmulPreferenceSetAttribute() { return 0; }
 int cublasLtMatmulPreferenceDestroy() { return 0; }
 
 int cublasLtMatrixLayoutCreate(void** layout, cudaDataType type, u64 height, u64 width, u64 pitch) {
-  *layout = new Layout{type == CUDA_R_16F ? F16 : type == CUDA_R_16BF ? BF16 : F32, height, width, pitch};
+  Type wide = type == CUDA_R_16F ? F16 : type == CUDA_R_16BF ? BF16 : F32;
+  *layout = new Layout{type == CUDA_R_8F_E4M3 ? Type{Type::E4m3, 8} : wide, height, width, pitch};
   return 0;
 }
 

@@ -181,6 +181,9 @@ bool decode_access(const Statement& statement, Instruction& instruction) {
   if (name == "griddepcontrol" && statement.has("wait")) {
     instruction.action = [](Warp& warp) { warp.has_waited |= warp.active; };
   }
-  bool is_hint = name == "griddepcontrol" || name == "prefetch" || name == "setmaxnreg";
+  if (name == "griddepcontrol" && statement.has("launch_dependents")) {
+    instruction.action = [](Warp& warp) { warp.block->continues_early |= bool(warp.active & ~warp.has_waited); };
+  }
+  bool is_hint = name == "prefetch" || name == "setmaxnreg";
   return instruction.action || is_hint || name == "fence" || name == "membar";
 }

@@ -38,6 +38,8 @@ struct Block {
   u64 progress = 0;
   // The number of this launch, and of the first that may still be running when it starts.
   u32 launch = 0, first_overlapping = 0;
+  // Whether it let the next kernel start before it had waited for the previous ones.
+  bool continues_early = false;
   Allocation last_used{};
 };
 

@@ -77,6 +77,12 @@ inline u64 encode(Type type, double value) {
   u32 single = std::bit_cast<u32>(float(value));
   if (type.bits == 32) return single;
   if (type.kind == Type::Float) return std::bit_cast<u16>(_Float16(float(value)));
-  if (type.kind != Type::Bf16) throw Fault("rounding to 8 bits is not emulated");
+  if (type.kind == Type::E4m3) {
+    // It saturates. Subnormal numbers have the spacing of the lowest exponent.
+    double size = std::fmin(std::fabs(value), 448);
+    int exponent = std::ilogb(std::fmax(size, 0x1p-6));
+    u32 magnitude = 8 * (exponent + 6) + std::nearbyint(std::ldexp(size, 3 - exponent));
+    return std::isnan(value) ? 127 : single >> 31 << 7 | magnitude;
+  }
   return std::isnan(value) ? 0x7fff : (single + 0x7fff + (single >> 16 & 1)) >> 16;
 }

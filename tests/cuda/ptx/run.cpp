@@ -137,6 +137,8 @@ class RunningGrid {
     }
   }
 
+  bool continues_early = false;
+
   u64 run_block(std::array<u32, 3> index) {
     Block block = fresh;
     std::ranges::fill(block.shared, POISON);
@@ -160,6 +162,7 @@ class RunningGrid {
       for (RunningWarp& warp : warps) message += warp.describe_stall();
       throw Fault(message);
     }
+    continues_early |= block.continues_early;
     return block.progress;
   }
 
@@ -195,6 +198,7 @@ u64 run(const Launch& launch) {
       throw Fault(launch.kernel->name + ", block " + std::to_string(block) + ": " + fault.what());
     }
   }
+  if (!grid.continues_early) first_overlapping = launches;
   return instructions;
 }
 
