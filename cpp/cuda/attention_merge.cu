@@ -1,15 +1,9 @@
 // Joins each token's partial results by log-sum-exp.
 #include "attention_plan.cuh"
 
-// Block x is a token. A warp takes 32 * WIDTH dimensions of one head, and loads BATCH partial results at a time.
-template <int WIDTH, int BATCH>
-INLINE void merge_partials(const Attention& attention, const Step& step, const Plan& plan) {
-  constexpr int RUNS = ceil_div(VALUE_DIM, 32 * WIDTH);
-  struct alignas(4 * WIDTH) Sums {
-    float of[WIDTH];
-  };
-  int row = blockIdx.x, job = blockIdx.y * 4 + warp_index(), head = job / RUNS;
-  int dimension = (job % RUNS * 32 + lane_index()) * WIDTH;
+// Of the block's token.
+INLINE int count_partials(const Attention& attention, const Step& step, const Plan& plan) {
+  int row = blockIdx.x;
   TokenPlan own_plan = plan.of(row);
   Sequence sequence = step.sequences[SPARSE || plan.tokens ? step.tokens[row].sequence : row];
   int count = own_plan.item_partials;
@@ -18,6 +12,19 @@ INLINE void merge_partials(const Attention& attention, const Step& step, const P
     Splits splits = plan.splits_of(own_plan, visible);
     count += ceil_div(visible.y - splits.begin, splits.length);
   }
+  return count;
+}
+
+// Block x is a token. A warp takes 32 * WIDTH dimensions of one head, and loads BATCH partial results at a time.
+template <int WIDTH, int BATCH>
+INLINE void merge_partials(const Attention& attention, const Plan& plan, int count) {
+  constexpr int RUNS = ceil_div(VALUE_DIM, 32 * WIDTH);
+  struct alignas(4 * WIDTH) Sums {
+    float of[WIDTH];
+  };
+  int row = blockIdx.x, job = blockIdx.y * 4 + warp_index(), head = job / RUNS;
+  int dimension = (job % RUNS * 32 + lane_index()) * WIDTH;
+  TokenPlan own_plan = plan.of(row);
   await_inputs();
   if (count == 0 || head >= attention.heads) return;
 
@@ -50,6 +57,13 @@ INLINE void merge_partials(const Attention& attention, const Step& step, const P
 // Asking for few resident blocks lets the compiler spend registers on having a whole batch of loads in flight.
 #define MERGE_KERNEL extern "C" __global__ __launch_bounds__(128, 4) void
 
-// For a few tokens with many parts each, and for many tokens with a few.
-MERGE_KERNEL merge_few_tokens(Attention attention, Step step, Plan plan) { merge_partials<1, 32>(attention, step, plan); }
-MERGE_KERNEL merge_many_tokens(Attention attention, Step step, Plan plan) { merge_partials<4, 10>(attention, step, plan); }
+// For a few tokens with many parts each. Decoding waits for every instruction of a batch, so it is no larger than need be.
+MERGE_KERNEL merge_few_tokens(Attention attention, Step step, Plan plan) {
+  int count = count_partials(attention, step, plan);
+  count <= 12 ? merge_partials<1, 12>(attention, plan, count) : merge_partials<1, 32>(attention, plan, count);
+}
+
+// For many tokens with a few.
+MERGE_KERNEL merge_many_tokens(Attention attention, Step step, Plan plan) {
+  merge_partials<4, 10>(attention, plan, count_partials(attention, step, plan));
+}

@@ -80,12 +80,3 @@ INLINE void multiply_octets(float (&sums)[4], uint4 upper_row, uint4 lower_row, 
   mma(sums, {upper_row.x, lower_row.x, upper_row.y, lower_row.y}, x.x, x.y);
   mma(sums, {upper_row.z, lower_row.z, upper_row.w, lower_row.w}, x.z, x.w);
 }
-
-// Inputs times the weights of an RMS norm. The sum of their squares gives its divisor later.
-INLINE u32 weigh(u32 x, u32 weights, float& squares) {
-  squares += first_of(x) * first_of(x) + second_of(x) * second_of(x);
-  return pair_fma(x, weights, 0);
-}
-INLINE uint4 weigh(uint4 x, uint4 w, float& squares) {
-  return {weigh(x.x, w.x, squares), weigh(x.y, w.y, squares), weigh(x.z, w.z, squares), weigh(x.w, w.w, squares)};
-}

@@ -63,6 +63,15 @@ INLINE u32 pair_of(float first, float second) {
 }
 INLINE float first_of(u32 pair) { return widen({u16(pair)}); }
 INLINE float second_of(u32 pair) { return widen({u16(pair >> 16)}); }
+
+INLINE void widen_octet(float (&values)[8], uint4 octet) {
+  u32 pairs[4] = {octet.x, octet.y, octet.z, octet.w};
+  UNROLL for (int i = 0; i < 8; i++) values[i] = i % 2 ? second_of(pairs[i / 2]) : first_of(pairs[i / 2]);
+}
+
+INLINE uint4 narrow_octet(const float (&y)[8]) {
+  return {pair_of(y[0], y[1]), pair_of(y[2], y[3]), pair_of(y[4], y[5]), pair_of(y[6], y[7])};
+}
 #endif
 
 // Activations, which may be some of the columns of a wider array. `data` is null for an absent input.
@@ -79,6 +88,14 @@ INLINE void await_inputs() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
   asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// The same, but later kernels start only afterwards. They may then read this kernel's inputs without waiting.
+INLINE void await_inputs_then_continue() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 

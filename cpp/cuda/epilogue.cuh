@@ -30,12 +30,8 @@ struct Epilogue {
   INLINE Real residual_at(int token, int column) const { return residual.data ? residual[token][column] : Real{}; }
 
   // `up` is the result `width` columns on, which only a gated activation uses.
-  INLINE void store(int token, int column, float y, float up, Real residual_value) const {
-    const Real* biases = bias;
-    if (EXPERT_BIASES) {
-      if (experts[token] == SKIPPED_EXPERT) return;
-      biases += i64(experts[token]) * (gated ? 2 * width : width);
-    }
+  INLINE float apply(int token, int column, float y, float up, float residual_value) const {
+    const Real* biases = EXPERT_BIASES ? bias + i64(experts[token]) * (gated ? 2 * width : width) : bias;
     if (bias) y += widen(biases[column]);
     if (activation == SILU) y = silu(y);
     if (activation == GELU) y *= 0.5f + 0.5f * erff(y * 0.70710678f);
@@ -47,7 +43,12 @@ struct Epilogue {
       y *= CLAMPED_SWIGLU ? 1 - capped(-capped(up)) : up;
     }
     if (gate) y *= sigmoid(gate[i64(token) * gate_stride]);
-    y = y * scale + widen(residual_value);
+    return y * scale + residual_value;
+  }
+
+  INLINE void store(int token, int column, float y, float up, Real residual_value) const {
+    if (EXPERT_BIASES && experts[token] == SKIPPED_EXPERT) return;
+    y = apply(token, column, y, up, widen(residual_value));
     i64 at = i64(token) * width + column;
     if (f32_output) {
       static_cast<float*>(out)[at] = y;

@@ -48,6 +48,23 @@ KERNEL(256) mix_experts(const float* matmul_out, const float* weights, int top_k
   });
 }
 
+// The same where the width is a multiple of four, for tokens enough that bandwidth is the limit.
+KERNEL(256) mix_many_tokens(const float* matmul_out, const float* weights, int top_k, Epilogue epilogue) {
+  await_inputs();
+  int column = 4 * (blockIdx.y * 256 + threadIdx.x);
+  if (column >= epilogue.width) return;
+  Real residuals[4];
+  UNROLL for (int j = 0; j < 4; j++) residuals[j] = epilogue.residual_at(blockIdx.x, column + j);
+  float sums[4] = {};
+  _Pragma("unroll 8") for (int i = 0; i < top_k; i++) {
+    i64 assignment = i64(blockIdx.x) * top_k + i;
+    float4 four = *reinterpret_cast<const float4*>(matmul_out + assignment * epilogue.width + column);
+    float values[4] = {four.x, four.y, four.z, four.w};
+    UNROLL for (int j = 0; j < 4; j++) sums[j] += weights[assignment] * values[j];
+  }
+  UNROLL for (int j = 0; j < 4; j++) epilogue.store(blockIdx.x, column + j, sums[j], 0, residuals[j]);
+}
+
 // Each head of the output is its `rows` results, then the end of that head of the input.
 KERNEL(256) finish_heads(const float* matmul_out, Rows x, int rows, int x_head, int out_head, Epilogue epilogue) {
   finish<2>(epilogue, [&](int column) {

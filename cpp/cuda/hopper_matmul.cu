@@ -103,7 +103,7 @@ struct Shared {
 
   INLINE u8* inputs(Cursor at) const { return stages + at.stage * STAGE_BYTES; }
   INLINE u8* weights(Cursor at) const { return inputs(at) + INPUT_BYTES; }
-  INLINE Affines& affines(int load) const { return reinterpret_cast<Affines*>(stages + STAGES * STAGE_BYTES)[load % 2]; }
+  INLINE Affines& affines(u32 load) const { return reinterpret_cast<Affines*>(stages + STAGES * STAGE_BYTES)[load % 2]; }
 };
 
 INLINE void produce_inputs(const HopperMatmul& matmul, const Shared& shared) {
@@ -186,7 +186,7 @@ INLINE void produce_weights(const HopperMatmul& matmul, const Shared& shared, in
     }
   });
   await_inputs();
-  asm volatile("cp.async.wait_all;" ::: "memory");
+  await_own_copies();
 }
 
 // As predicated instructions. The compiler would put a branch around each, with the work that leads to it.
@@ -204,7 +204,7 @@ struct ChunkPlace {
   int group;
 
   INLINE ChunkPlace(const HopperMatmul&, const Job&, int step)
-      : group(step % AFFINE_STEPS * STEP_GROUPS + place_in_quad() / (GROUP / 32)) {}
+      : group(u32(step) % AFFINE_STEPS * STEP_GROUPS + place_in_quad() / (GROUP / 32)) {}
 
   INLINE u32 read(const Affines& affines, int row) const {
     return affines.scales[row][group].bits | u32(affines.biases[row][group].bits) << 16;
@@ -250,13 +250,25 @@ struct Consumer {
     }
   }
 
-  // Multiplies by the tile's first N tokens, of which those past its count hold anything and are dropped.
-  template <int N>
+  // With the narrowest instruction that has room for `count` tokens. Those past it hold anything and are dropped. The
+  // choice is made here, since a loop for each width would take more registers.
+  template <int N = TOKENS>
+  static INLINE void start_narrowest(float (&sums)[TOKENS / 8][4], const uint4 (&operands)[8], u64 inputs, int count) {
+    if constexpr (N > 16 && 4 * N > TOKENS) {
+      if (count <= N / 2) return start_narrowest<N / 2>(sums, operands, inputs, count);
+    }
+    open_mma_group();
+    UNROLL for (int i = 0; i < 8; i++) start_mma<N, 0>(sums, operands[i], inputs + column_step<TOKENS>(i));
+    close_mma_group();
+  }
+
+  // Unpacking one part of a step while another is multiplied is no faster.
   INLINE void run(const Job& job) {
-    float sums[N / 8][4] = {}, sum_scales[2];
+    float sums[TOKENS / 8][4] = {}, sum_scales[2];
     UNROLL for (int half = 0; half < 2; half++) {
       sum_scales[half] = sum_scale(matmul.matrix, stack_row(matmul, job, row + 8 * half));
     }
+    pin(sums);
     _Pragma("unroll 1") for (int step = 0; step < job.steps; step++, at.advance()) {
       affine_loads += step % AFFINE_STEPS == 0;
       shared.filled[at.stage].await(at.round);
@@ -264,15 +276,12 @@ struct Consumer {
       unpack_step(operands, job, shared.affines(affine_loads - 1), step);
       u64 inputs = describe_panels<TOKENS>(shared.inputs(at));
       pin(operands);
-      pin(sums);
-      open_mma_group();
-      UNROLL for (int i = 0; i < 8; i++) start_mma<N, 0>(sums, operands[i], inputs + column_step<TOKENS>(i));
-      close_mma_group();
+      start_narrowest(sums, operands, inputs, job.tile.count);
       await_mma_groups<0>();
       pin(sums);
       if (lane_index() == 0) shared.emptied[at.stage].arrive();
     }
-    UNROLL for (int i = 0; i < N / 2; i++) sums[i / 4][i % 4] *= sum_scales[i % 4 / 2];
+    UNROLL for (int i = 0; i < TOKENS / 2; i++) sums[i / 4][i % 4] *= sum_scales[i % 4 / 2];
     store(job, sums);
   }
 
@@ -304,27 +313,26 @@ struct Consumer {
       }
     }
   }
-
-  // With the narrowest instruction that has room for the tile.
-  template <int N = TOKENS>
-  INLINE void run_narrowest(const Job& job) {
-    if constexpr (N > 16) {
-      if (job.tile.count <= N / 2) return run_narrowest<N / 2>(job);
-    }
-    run<N>(job);
-  }
 };
+
+// A pointer into shared memory that stays in a register. The compiler would rather work it out again in every step,
+// from a special register that is slow to read.
+template <typename T>
+INLINE T* kept(T* pointer) {
+  return static_cast<T*>(__cvta_shared_to_generic(__shfl_sync(ALL_LANES, shared_address(pointer), 0)));
+}
 
 extern "C" __global__ __launch_bounds__(DECLARED_THREADS, 1) void hopper_matmul(const __grid_constant__ HopperMatmul matmul) {
   extern __shared__ uint4 memory[];
-  __shared__ Barrier filled[STAGES], emptied[STAGES];
+  __shared__ Barrier barriers[2 * STAGES];
   if (threadIdx.x < STAGES) {
-    filled[threadIdx.x].init(WEIGHT_THREADS + 1);
-    emptied[threadIdx.x].init(CONSUMER_WARPS);
+    barriers[threadIdx.x].init(WEIGHT_THREADS + 1);
+    barriers[STAGES + threadIdx.x].init(CONSUMER_WARPS);
     fence_shared_writes();
   }
   __syncthreads();
-  Shared shared{first_panel(memory), filled, emptied};
+  Barrier* filled = kept(barriers);
+  Shared shared{kept(first_panel(memory)), filled, filled + STAGES};
   int warp = __shfl_sync(ALL_LANES, warp_index(), 0);
   if (warp >= CONSUMER_WARPS) {
     if constexpr (MOVES_REGISTERS) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(PRODUCER_REGISTERS));
@@ -337,6 +345,6 @@ extern "C" __global__ __launch_bounds__(DECLARED_THREADS, 1) void hopper_matmul(
     if constexpr (MOVES_REGISTERS) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(CONSUMER_REGISTERS));
     await_inputs();
     Consumer consumer{matmul, shared, 16 * warp + quad_index()};
-    each_job(matmul, [&](const Job& job) { consumer.run_narrowest(job); });
+    each_job(matmul, [&](const Job& job) { consumer.run(job); });
   }
 }

@@ -52,6 +52,15 @@ INLINE void load_round(uint4 (&octets)[OCTETS], const Real* row, int first, int 
   }
 }
 
+// Inputs times the weights of an RMS norm. The sum of their squares gives its divisor later.
+INLINE u32 weigh(u32 x, u32 weights, float& squares) {
+  squares += first_of(x) * first_of(x) + second_of(x) * second_of(x);
+  return pair_fma(x, weights, 0);
+}
+INLINE uint4 weigh(uint4 x, uint4 w, float& squares) {
+  return {weigh(x.x, w.x, squares), weigh(x.y, w.y, squares), weigh(x.z, w.z, squares), weigh(x.w, w.w, squares)};
+}
+
 // On tensor cores. `norm` is null or the weights of an RMS norm, whose divisor `lora_expand` applies.
 KERNEL(32 * WARPS) lora_shrink(Lora lora, Rows x, int x_repeats, int split_columns, const Real* norm) {
   __shared__ float partial_sums[WARPS][TILE_SIZE][RANKS + 1];

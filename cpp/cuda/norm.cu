@@ -1,15 +1,23 @@
 // residual + silu(gate_after) * norm(x * silu(gate_before)), all times `scale` if SCALED. A block of THREADS holds one
-// SPAN of one token.
+// SPAN of one token, which it reads RUN numbers at a time.
 #include "norm.cuh"
 
-constexpr int EACH = ceil_div(SPAN, THREADS);
+constexpr int EACH = ceil_div(SPAN / RUN, THREADS) * RUN;
+
+struct alignas(RUN * sizeof(Real)) Run {
+  Real of[RUN];
+};
 
 KERNEL(THREADS)
 norm_spans(Rows x, Norm norm, Rows gate_before, Rows gate_after, Rows residual, Rows out, float scale) {
   int token = blockIdx.x, first = blockIdx.y * SPAN;
-  auto inside = [](int i) { return SPAN % THREADS == 0 || i * THREADS + threadIdx.x < SPAN; };
+  auto run_of = [](int i) { return i / RUN * THREADS + threadIdx.x; };
+  auto inside = [&](int i) { return SPAN % (RUN * THREADS) == 0 || run_of(i) < SPAN / RUN; };
   auto load = [&](float (&values)[EACH], const Real* source) {
-    UNROLL for (int i = 0; i < EACH; i++) values[i] = inside(i) ? widen(source[i * THREADS + threadIdx.x]) : 0;
+    UNROLL for (int i = 0; i < EACH; i += RUN) {
+      Run run = inside(i) ? reinterpret_cast<const Run*>(source)[run_of(i)] : Run{};
+      UNROLL for (int j = 0; j < RUN; j++) values[i + j] = widen(run.of[j]);
+    }
   };
   float weights[EACH], values[EACH], others[EACH];
   load(weights, norm.weight + blockIdx.y * norm.weight_stride);
@@ -43,7 +51,9 @@ norm_spans(Rows x, Norm norm, Rows gate_before, Rows gate_after, Rows residual, 
     load(others, residual[token] + first);
     UNROLL for (int i = 0; i < EACH; i++) values[i] += others[i];
   }
-  UNROLL for (int i = 0; i < EACH; i++) {
-    if (inside(i)) out[token][first + i * THREADS + threadIdx.x] = narrow(SCALED ? values[i] * scale : values[i]);
+  UNROLL for (int i = 0; i < EACH; i += RUN) {
+    Run run;
+    UNROLL for (int j = 0; j < RUN; j++) run.of[j] = narrow(SCALED ? values[i + j] * scale : values[i + j]);
+    if (inside(i)) reinterpret_cast<Run*>(out[token] + first)[run_of(i)] = run;
   }
 }

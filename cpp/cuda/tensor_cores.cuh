@@ -63,6 +63,8 @@ INLINE void start_partial_copy(void* target, const void* source, int length) {
 
 INLINE void close_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
+INLINE void await_own_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
 // Waits until the whole block has finished all but its last PENDING groups.
 template <int PENDING>
 INLINE void await_copies() {

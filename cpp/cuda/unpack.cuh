@@ -1,7 +1,7 @@
 // Turns a chunk's levels into weights in the model's precision, in registers. Each weight is rounded once, so a scale
 // that is finer than that precision is never rounded by itself.
 #pragma once
-#include "chunks.cuh"
+#include "levels.cuh"
 
 // Eight of a chunk's weights, as four pairs in the order of `arrange`. `affine` is the pair of scale and bias.
 INLINE uint4 unpack(const Chunk& chunk, int octet, u32 affine) {
@@ -45,15 +45,10 @@ constexpr float SHORTFALL = FLOAT_LEVELS && DTYPE == BF16 ? 0x1p32f : 1;
 // What a row's sums must be multiplied by, in f32.
 INLINE float sum_scale(Matrix matrix, i64 row) { return SHORTFALL * row_scale(matrix, row); }
 
-INLINE u32 both(float x) { return pair_of(x, x); }
-
-// Pair `i` of an octet. Small floats are moved into place as in `from_e4m3`, two at a time.
+// Pair `i` of an octet.
 #if E4M3_LEVELS
 INLINE u32 unpack_pair(const Chunk& chunk, int octet, int i, const Affine& affine) {
-  // Two bytes, each extended by its sign.
-  u32 extended;
-  asm("prmt.b32 %0, %1, 0, %2;" : "=r"(extended) : "r"(chunk.words[2 * octet + i / 2]), "r"(i % 2 ? 0xb3a2 : 0x9180));
-  u32 levels = DTYPE == BF16 ? extended << 4 & 0x87f087f0 : extended << 7 & 0xbf80bf80;
+  u32 levels = level_pair(chunk, octet, i);
   float scale = affine.scale() * (DTYPE == BF16 ? 0x1p120f / SHORTFALL : 0x1p8f);
   // An f32 scale is the sum of its rounding and a remainder.
   u32 remainders = HAS_SCALES ? pair_fma(levels, both(scale - first_of(both(scale))), 0) : 0;
@@ -62,14 +57,8 @@ INLINE u32 unpack_pair(const Chunk& chunk, int octet, int i, const Affine& affin
 #elif E2M1_LEVELS
 // A level times its scale has at most six significant bits, so nothing is rounded.
 INLINE u32 unpack_pair(const Chunk& chunk, int octet, int i, const Affine& affine) {
-  u32 word = chunk.words[octet];
-  if (DTYPE == BF16) {
-    // One multiplication makes two copies of each nibble: one gives the sign, and the other the magnitude.
-    u32 nibbles = word >> i / 2 * 8 & 0x000f000f << i % 2 * 4;
-    u32 levels = nibbles * (0x1040 >> i % 2 * 4) & 0x81c081c0;
-    return pair_fma(levels, both(affine.scale() * (0x1p126f / SHORTFALL)), 0);
-  }
-  u32 levels = (word << 12 - 4 * i & 0x80008000) | (word >> 4 * i << 9 & 0x0e000e00);
+  u32 levels = level_pair(chunk, octet, i);
+  if (DTYPE == BF16) return pair_fma(levels, both(affine.scale() * (0x1p126f / SHORTFALL)), 0);
   return pair_fma(pair_fma(levels, both(0x1p14f), 0), both(affine.scale()), 0);
 }
 #else

@@ -53,9 +53,19 @@ pub(crate) trait Backend: Store {
         HiddenStates::new(Array::concatenate(&parts.iter().map(|part| part.to_array()).collect::<Vec<_>>(), 1))
     }
 
+    /// See [`crate::Ops::pool`]. Run `i` is the rows from `bounds[i]` to the next bound.
+    fn pool(&self, x: &HiddenStates, bounds: &[u32], weights: Option<&[f32]>) -> Vec<f32> {
+        crate::pooling::on_host(x, bounds, weights)
+    }
+
     fn norm(&self, x: &HiddenStates, norm: &Norm, around: AroundNorm<'_>) -> HiddenStates;
 
     fn linear(&self, x: &HiddenStates, linear: &Linear, fused: Fused<'_>) -> HiddenStates;
+
+    /// See [`crate::Ops::norm_and_logits`]. None if the form has nothing quicker than the two ops.
+    fn norm_and_logits(&self, _x: &HiddenStates, _norm: &Norm, _linear: &Linear) -> Option<[HiddenStates; 2]> {
+        None
+    }
 
     /// The result has the type of `x`.
     fn pointwise(&self, x: &HiddenStates, function: Pointwise<'_>) -> HiddenStates;
@@ -172,6 +182,11 @@ pub(crate) trait Backend: Store {
     /// See [`crate::Ops::graph_sizes`].
     fn graph_sizes(&self, _kind: GraphKind, _most_rows: usize) -> Vec<usize> {
         Vec::new()
+    }
+
+    /// See [`crate::Ops::quantize_activations`].
+    fn quantize_activations(&self) -> bool {
+        false
     }
 
     /// How many op calls have taken a slow general kernel, because their shapes do not suit the fast one.

@@ -72,15 +72,8 @@ impl Ops {
     }
 
     pub fn linear(&self, x: &HiddenStates, linear: &Linear, fused: Fused<'_>) -> HiddenStates {
-        for part in &linear.parts {
-            self.expect("linear", x, x.count(), part.columns());
-        }
-        assert!(linear.bias.as_ref().is_none_or(|bias| bias.size() == linear.outputs()), "linear: wrong bias");
+        self.expect_linear(x, linear, fused.norm);
         assert!(!fused.gated || fused.activation.is_some() && linear.outputs().is_multiple_of(2), "linear: no gate");
-        linear.lora.check(x, [1, linear.outputs(), linear.inputs()]);
-        if let Some(norm) = fused.norm {
-            assert!(norm.span == x.width() && norm.weight.size() == norm.span, "linear: {norm:?} does not fit {x:?}");
-        }
         if let Some(gate) = fused.gate {
             expect_as("linear", gate, x.count(), 1, Dtype::F32);
         }
@@ -88,6 +81,30 @@ impl Ops {
             self.expect("linear", residual, x.count(), fused.output_width(linear));
         }
         self.run("linear", &[Some(x), fused.gate, fused.residual], || self.backend.linear(x, linear, fused))
+    }
+
+    /// `norm` of `x`, and then `linear` of that in f32, as a router needs.
+    pub fn norm_and_logits(&self, x: &HiddenStates, norm: &Norm, linear: &Linear) -> [HiddenStates; 2] {
+        self.expect_linear(x, linear, Some(norm));
+        if let Some(mut both) = self.backend.norm_and_logits(x, norm, linear) {
+            self.record("norm_and_logits", &[x.backing().0], both[0].backing().0);
+            both.iter_mut().for_each(|output| output.adapters.clone_from(&x.adapters));
+            return both;
+        }
+        let normed = self.norm(x, norm, AroundNorm::default());
+        let logits = self.linear(&normed, linear, Fused { f32_output: true, ..Fused::default() });
+        [normed, logits]
+    }
+
+    fn expect_linear(&self, x: &HiddenStates, linear: &Linear, norm: Option<&Norm>) {
+        for part in &linear.parts {
+            self.expect("linear", x, x.count(), part.columns());
+        }
+        assert!(linear.bias.as_ref().is_none_or(|bias| bias.size() == linear.outputs()), "linear: wrong bias");
+        linear.lora.check(x, [1, linear.outputs(), linear.inputs()]);
+        if let Some(norm) = norm {
+            assert!(norm.span == x.width() && norm.weight.size() == norm.span, "linear: {norm:?} does not fit {x:?}");
+        }
     }
 
     pub fn pointwise(&self, x: &HiddenStates, function: Pointwise<'_>) -> HiddenStates {

@@ -16,6 +16,7 @@ mod hidden_states;
 mod lora;
 mod mixers;
 mod ops;
+mod pooling;
 mod portable;
 mod router_tap;
 mod sampling;

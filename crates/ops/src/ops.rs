@@ -176,6 +176,12 @@ impl Ops {
         self.backend.graph_sizes(kind, most_rows)
     }
 
+    /// Lets `linear` round many tokens' inputs to FP8, where its matrix is FP8 with a scale for each row. False if this
+    /// form cannot.
+    pub fn quantize_activations(&self) -> bool {
+        self.backend.quantize_activations()
+    }
+
     /// How many op calls have taken a slow general kernel, because their shapes do not suit the fast one.
     pub fn fallbacks(&self) -> usize {
         self.backend.fallbacks()

@@ -4,14 +4,14 @@ use std::convert::identity;
 
 use anyhow::Result;
 use serde_json::json;
-use tailrace_ops::{Activation, AroundNorm, Attention, HiddenStates, Linear, Norm, Router};
+use tailrace_ops::{Activation, Attention, HiddenStates, Linear, Norm, Router};
 
 use crate::{
     Config,
     decoder::Decoder,
     layers::{
         Biases, ExpertRows, FeedForward, ForwardContext, Layer, MoeShape, NormKind, RoutedExperts, SelfAttention,
-        TextBuilder, exact_vector, router_logits, softmax_top_k,
+        TextBuilder, exact_vector, softmax_top_k,
     },
     weights::{Precision, Rows, Weights},
 };
@@ -114,8 +114,8 @@ struct BiasedMoe {
 impl FeedForward for BiasedMoe {
     fn add_to(&self, context: &ForwardContext, x: &HiddenStates, residual: &HiddenStates) -> HiddenStates {
         let ops = context.ops;
-        let x = ops.norm(x, &self.norm, AroundNorm::default());
-        let routing = ops.route(&router_logits(ops, &x, &self.gate, None), &self.router);
+        let [x, logits] = ops.norm_and_logits(x, &self.norm, &self.gate);
+        let routing = ops.route(&logits, &self.router);
         self.experts.add_to(ops, &x, &routing, 1.0, residual)
     }
 }

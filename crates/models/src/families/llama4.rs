@@ -2,14 +2,14 @@
 
 use anyhow::{Result, ensure};
 use serde_json::json;
-use tailrace_ops::{AroundNorm, Attention, HiddenStates, Linear, Norm, Pointwise, QueryScaling, Router, Scoring};
+use tailrace_ops::{Attention, HiddenStates, Linear, Norm, Pointwise, QueryScaling, Router, Scoring};
 
 use crate::{
     Config,
     decoder::Decoder,
     layers::{
         Biases, FeedForward, ForwardContext, Layer, Mlp, MoeShape, NormKind, Rotary, RoutedExperts, SelfAttention,
-        TextBuilder, find_experts, router_logits, softmax_top_k,
+        TextBuilder, find_experts, softmax_top_k,
     },
     weights::{Precision, Weights},
 };
@@ -94,8 +94,7 @@ impl OneExpert {
 impl FeedForward for OneExpert {
     fn add_to(&self, context: &ForwardContext, x: &HiddenStates, residual: &HiddenStates) -> HiddenStates {
         let ops = context.ops;
-        let x = ops.norm(x, &self.norm, AroundNorm::default());
-        let logits = router_logits(ops, &x, &self.gate, None);
+        let [x, logits] = ops.norm_and_logits(x, &self.norm, &self.gate);
         let weight = HiddenStates::new(ops.route(&logits, &self.router).weights);
         // The same expert with a weight of one, since its input carries the weight.
         let routing = ops.route(&logits, &Router { scoring: Scoring::Softmax, normalize: true, ..self.router.clone() });

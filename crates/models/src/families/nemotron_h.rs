@@ -2,7 +2,7 @@
 
 use anyhow::{Result, bail};
 use serde_json::json;
-use tailrace_ops::{Activation, AroundNorm, Fused, HiddenStates, Linear, Norm, Router};
+use tailrace_ops::{Activation, Fused, HiddenStates, Linear, Norm, Router};
 
 use super::deepseek::v3_experts;
 use crate::{
@@ -10,7 +10,7 @@ use crate::{
     decoder::Decoder,
     layers::{
         Biases, ExpertRows, FeedForward, ForwardContext, Identity, Layer, Mamba, MambaShape, Mlp, NormKind, Output,
-        RoutedExperts, SelfAttention, TextBuilder, router_logits,
+        RoutedExperts, SelfAttention, TextBuilder,
     },
     weights::{Precision, Weights},
 };
@@ -120,8 +120,8 @@ impl LatentMoe {
 impl FeedForward for LatentMoe {
     fn add_to(&self, context: &ForwardContext, x: &HiddenStates, residual: &HiddenStates) -> HiddenStates {
         let ops = context.ops;
-        let x = ops.norm(x, &self.norm, AroundNorm::default());
-        let routing = ops.route(&router_logits(ops, &x, &self.gate, None), &self.router);
+        let [x, logits] = ops.norm_and_logits(x, &self.norm, &self.gate);
+        let routing = ops.route(&logits, &self.router);
         let y = match &self.latent {
             None => self.experts.add_to(ops, &x, &routing, 1.0, residual),
             Some((into, out_of)) => {

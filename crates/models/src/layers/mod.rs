@@ -29,7 +29,7 @@ pub(crate) use layer::{FeedForward, Identity, Layer, Mixer};
 pub(crate) use long_rope::Positions;
 pub(crate) use mamba::{Mamba, MambaShape};
 pub(crate) use mlp::Mlp;
-pub(crate) use moe::{Moe, MoeShape, router_logits, softmax_top_k, top_k_of};
+pub(crate) use moe::{Moe, MoeShape, softmax_top_k, top_k_of};
 pub(crate) use output::{Output, normed};
 pub(crate) use per_layer_embedding::PerLayerEmbedding;
 pub(crate) use rope::Rotary;

@@ -3,7 +3,7 @@
 use std::convert::identity;
 
 use anyhow::{Result, ensure};
-use tailrace_ops::{AroundNorm, Fused, HiddenStates, Linear, Norm, Ops, Router, Scoring};
+use tailrace_ops::{Fused, HiddenStates, Linear, Norm, Router, Scoring};
 
 use super::{FeedForward, ForwardContext, Mlp, RoutedExperts, TextBuilder, exact_vector, find_experts};
 use crate::{
@@ -33,10 +33,6 @@ impl MoeShape {
         let bias = self.router_bias.map(|name| exact_vector(&weights.at(name), self.experts, identity)).transpose()?;
         Ok(Router { bias, ..self.router.clone() })
     }
-}
-
-pub fn router_logits(ops: &Ops, x: &HiddenStates, gate: &Linear, norm: Option<&Norm>) -> HiddenStates {
-    ops.linear(x, gate, Fused { norm, f32_output: true, ..Fused::default() })
 }
 
 /// A softmax over all the experts, then the top `num_experts_per_tok`, with no shared expert.
@@ -110,8 +106,7 @@ impl Moe {
 impl FeedForward for Moe {
     fn add_to(&self, context: &ForwardContext, x: &HiddenStates, residual: &HiddenStates) -> HiddenStates {
         let ops = context.ops;
-        let x = ops.norm(x, &self.norm, AroundNorm::default());
-        let logits = router_logits(ops, &x, &self.gate, None);
+        let [x, logits] = ops.norm_and_logits(x, &self.norm, &self.gate);
         let [logits, shared_gate] = logits.split([self.count, logits.width() - self.count]);
         let y = self.experts.add_to(ops, &x, &ops.route(&logits, &self.router), self.scale, residual);
         let Some(shared) = &self.shared else { return y };

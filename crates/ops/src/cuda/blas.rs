@@ -28,6 +28,8 @@ const MIN_ALIGNMENTS: [lt::cublasLtMatmulPreferenceAttributes_t; 4] = [
 ];
 /// `CUBLAS_OP_T`, which is in cuBLAS's header rather than cuBLASLt's.
 const TRANSPOSE: i32 = 1;
+/// MLX has no type for E4M3, so its arrays are bytes.
+const FP8: Dtype = Dtype::U8;
 
 /// `out = scale * x Wᵀ + residual`, with W contiguous. The residual is in the output's type, and may be absent.
 #[derive(Clone, Copy)]
@@ -41,6 +43,8 @@ pub struct Gemm {
     pub rows: usize,
     pub columns: usize,
     pub out_dtype: Dtype,
+    /// Whether W and x are E4M3, rather than in the model's precision.
+    pub is_fp8: bool,
 }
 
 #[derive(PartialEq, Eq, Hash)]
@@ -85,9 +89,10 @@ impl Blas {
     pub unsafe fn prepare(&self, gemm: Gemm, stream: CUstream) -> impl Fn() + 'static {
         let Gemm { weights, x, out, scale, tokens, rows, columns, out_dtype, .. } = gemm;
         let (added, beta) = if gemm.residual.data == 0 { (out, 0f32) } else { (gemm.residual, 1.0) };
+        let operands = if gemm.is_fp8 { FP8 } else { self.dtype };
         let layouts = [
-            (self.dtype, [columns, rows, columns]),
-            (self.dtype, [columns, tokens, x.stride]),
+            (operands, [columns, rows, columns]),
+            (operands, [columns, tokens, x.stride]),
             (out_dtype, [rows, tokens, added.stride]),
             (out_dtype, [rows, tokens, out.stride]),
         ];
@@ -137,6 +142,11 @@ impl Blas {
             check((api.cublasLtMatmulDescCreate)(&mut plan.operation, compute, data_type(Dtype::F32)));
             let of_a = lt::cublasLtMatmulDescAttributes_t::CUBLASLT_MATMUL_DESC_TRANSA;
             check((api.cublasLtMatmulDescSetAttribute)(plan.operation, of_a, ptr::from_ref(&TRANSPOSE).cast(), 4));
+            if problem.layouts[0].0 == FP8 {
+                // The sums then keep fewer bits, but still more than the rounded inputs have.
+                let fast = lt::cublasLtMatmulDescAttributes_t::CUBLASLT_MATMUL_DESC_FAST_ACCUM;
+                check((api.cublasLtMatmulDescSetAttribute)(plan.operation, fast, ptr::from_ref(&1i8).cast(), 1));
+            }
             for (layout, &(dtype, [height, width, pitch])) in plan.layouts.iter_mut().zip(&problem.layouts) {
                 check((api.cublasLtMatrixLayoutCreate)(
                     layout,
@@ -185,6 +195,7 @@ impl Blas {
 
 fn data_type(dtype: Dtype) -> lt::cudaDataType {
     match dtype {
+        FP8 => lt::cudaDataType::CUDA_R_8F_E4M3,
         Dtype::F16 => lt::cudaDataType::CUDA_R_16F,
         Dtype::Bf16 => lt::cudaDataType::CUDA_R_16BF,
         _ => lt::cudaDataType::CUDA_R_32F,

@@ -49,6 +49,7 @@ impl CapturedStep {
         batch.uncommitted = Uncommitted::default();
         let output = output.unwrap_or_else(|error| raise(error));
 
+        cuda.kernels.load_wanted();
         let has_items = plans.iter().any(|plan| plan.items > 0);
         let has_commit = recording.iter().any(|(only, _)| *only == Some(Variant::Commit));
         let graph = |variant| CudaGraph::capture(&cuda.gpu, &recording, variant);

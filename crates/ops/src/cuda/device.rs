@@ -38,8 +38,9 @@ pub(crate) struct Cuda {
     pub(super) last_replay: Cell<Option<(u64, GraphKey)>>,
     pub(super) adapter_slots: AdapterSlots,
     pub(super) kernels: Kernels,
-    /// The matrix formats whose kernels have been sent to the compiler.
+    /// The matrix formats and shapes whose kernels have been sent to the compiler.
     pub(super) formats: RefCell<HashSet<Module>>,
+    pub(super) rounds_activations: Cell<bool>,
     pub(super) fallbacks: Cell<usize>,
     logged_fallbacks: RefCell<HashSet<String>>,
     pub(super) blas: Blas,
@@ -47,8 +48,8 @@ pub(crate) struct Cuda {
     pub(super) allocator: Allocator,
 }
 
-pub(super) fn routing_module(has_expert_scales: bool) -> Module {
-    Module::new("routing.cu").with("BITS", 0).with("EXPERT_SCALES", has_expert_scales.into())
+pub(super) fn grouping_module() -> Module {
+    Module::new("grouping.cu").with("BITS", 0)
 }
 
 pub(super) fn finish_module(epilogue: &Epilogue) -> Module {
@@ -77,6 +78,7 @@ impl Cuda {
             adapter_slots: AdapterSlots::default(),
             kernels: Kernels::new(gpu, dtype),
             formats: RefCell::default(),
+            rounds_activations: Cell::new(false),
             fallbacks: Cell::new(0),
             logged_fallbacks: RefCell::default(),
             blas: Blas::new(dtype, allocator.array(&[WORKSPACE_BYTES], Dtype::U8)),
@@ -84,12 +86,13 @@ impl Cuda {
             allocator,
         };
         // These depend on no model, so they compile while it loads.
-        let usual = [finish_module(&Epilogue::zeroed()), routing_module(false)];
+        let usual = [finish_module(&Epilogue::zeroed()), grouping_module()];
         for module in ["sample.cu", "logprobs.cu"].map(Module::new).iter().chain(&usual) {
             cuda.kernels.prepare(module);
         }
         // Load one now, so that a driver that cannot run NVRTC's output is found at start.
         cuda.kernels.get(&Module::new("copies.cu"), c"select_rows");
+        cuda.kernels.load_wanted();
         cuda
     }
 
@@ -113,7 +116,10 @@ impl Cuda {
     pub(super) fn enqueue(&self, work: impl Fn() + 'static) {
         match &mut *self.recording.borrow_mut() {
             Some(recording) => recording.push((None, Box::new(work))),
-            None => work(),
+            None => {
+                self.kernels.load_wanted();
+                work();
+            }
         }
     }
 

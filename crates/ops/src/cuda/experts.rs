@@ -6,9 +6,10 @@ use bytemuck::{Pod, Zeroable};
 use tailrace_mlx::{Array, Dtype};
 
 use super::{
-    device::{Cuda, routing_module},
+    device::{Cuda, grouping_module},
     fused::Inputs,
     hopper_matmul::{self, Grouping},
+    kernels::Module,
     layout::{Epilogue, Rows},
     lora::{self, Assignments},
     matmul::{Operands, by_part},
@@ -16,25 +17,24 @@ use super::{
 };
 use crate::{Experts, Fused, HiddenStates, Linear, Router, Routing, Scoring, Waves};
 
+/// From this many, mixing the experts' results waits on bandwidth rather than latency.
+const MANY_TOKENS: usize = 64;
+
 /// `Router` in `cpp/cuda/routing.cu`.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct RouterLayout {
     bias: u64,
-    experts: u32,
-    top_k: u32,
-    scoring: u32,
-    groups: [u32; 3],
+    expert_scales: u64,
+    ranked_by: u32,
     normalize: u32,
     scale: f32,
     jitter: f32,
-    padding: u32,
-    expert_scales: u64,
 }
 
 /// The kernel that multiplies a wave's assignments by their experts, and what tells it which is whose.
 enum Method<'a> {
-    Fused(&'a Array),
+    Fused { experts: &'a Array, is_second: bool },
     Hopper(Rc<Grouping>),
     Tiled(Rc<Grouping>),
 }
@@ -49,24 +49,20 @@ impl Cuda {
             Scoring::Sigmoid => (1, 0.0),
             Scoring::SparseMixer { jitter } => (2, jitter),
         };
-        let groups = router.groups.map_or([1; 3], |groups| [groups.count, groups.kept, groups.ranked_by]);
+        let [groups, kept, ranked_by] =
+            router.groups.map_or([1; 3], |groups| [groups.count, groups.kept, groups.ranked_by]);
         let layout = RouterLayout {
             bias: optional_address(&router.bias),
-            experts: logits.width() as u32,
-            top_k: router.top_k as u32,
-            scoring,
-            groups: groups.map(|value| value as u32),
+            expert_scales: optional_address(&router.expert_scales),
+            ranked_by: ranked_by as u32,
             normalize: router.normalize.into(),
             scale: router.scale,
             jitter,
-            padding: 0,
-            expert_scales: optional_address(&router.expert_scales),
         };
         let Rows { data, stride } = Rows::of(&logits);
-        let has_scales = router.expert_scales.is_some();
-        let by_expert = 2 + usize::from(has_scales);
-        let launch = self.kernels.get(&routing_module(has_scales), c"route").over([logits.count(), 1, 1], 32);
-        let launch = launch.shared_bytes(4 * (by_expert * logits.width() + router.top_k + groups[0]));
+        let module = Module::new("routing.cu").with("EXPERTS", logits.width()).with("TOP_K", router.top_k);
+        let module = module.with("SCORING", scoring).with("GROUPS", groups).with("KEPT_GROUPS", kept);
+        let launch = self.kernels.get(&module, c"route").over([logits.count(), 1, 1], 32);
         let launch = launch.with(data).with(stride).with(layout).with(address(&experts)).with(address(&weights));
         // SAFETY: both outputs have `top_k` columns for each row of logits, and `Ops::route` has checked the router.
         unsafe { self.launch(launch) };
@@ -94,7 +90,9 @@ impl Cuda {
         waves.for_each(|indices| self.each_assignment(&x, &self.own(&indices), experts, &outputs));
 
         let epilogue = Epilogue::of(&Fused { scale, residual: residual.as_ref(), ..Fused::default() }, 0, &out);
-        let launch = self.finish(c"mix_experts", 1, &epilogue, &out).with(Rows::of(&outputs).data);
+        let are_many = x.count() >= MANY_TOKENS && out.width().is_multiple_of(4);
+        let (name, each) = if are_many { (c"mix_many_tokens", 4) } else { (c"mix_experts", 1) };
+        let launch = self.finish(name, each, &epilogue, &out).with(Rows::of(&outputs).data);
         let launch = launch.with(address(&weights)).with_int(weights.dim(1)).with(epilogue);
         // SAFETY: `outputs` has a row for each weight, and the epilogue is that of `out`.
         unsafe { self.launch(launch) };
@@ -113,7 +111,7 @@ impl Cuda {
 
         let methods = self.methods(x, &inner, indices, experts);
         let adapters = experts.lora.each_ref().map(|set| self.adapters(set, x));
-        let is_grouped = !matches!(methods[0], Method::Fused(_)) && adapters.iter().any(Option::is_some);
+        let is_grouped = !matches!(methods[0], Method::Fused { .. }) && adapters.iter().any(Option::is_some);
         let grouping = is_grouped.then(|| self.group(indices, down.count(), lora::TILE_SIZE));
         let assignments = Assignments { experts: indices, grouping: grouping.as_ref() };
         let project = |index: usize, x, top_k, stacks: &Linear, epilogue, out| {
@@ -144,7 +142,7 @@ impl Cuda {
         let most_fused = if suits_hopper == [true; 2] { down.count() / 2 } else { down.count() };
         let fuses = gate_up.parts.len() == 1 && self.can_fuse(&gate_up.parts[0], x, 1) && self.can_fuse(down, inner, 1);
         if fuses && indices.size() <= most_fused.max(indices.dim(1)) {
-            return [Method::Fused(indices), Method::Fused(indices)];
+            return [false, true].map(|is_second| Method::Fused { experts: indices, is_second });
         }
         let suits = gate_up.parts.iter().all(|part| self.suits_tensor_cores(part, Rows::of(x)));
         let on_tensor_cores = suits && self.suits_tensor_cores(down, Rows::of(inner));
@@ -170,8 +168,8 @@ impl Cuda {
         out: &HiddenStates,
     ) {
         match method {
-            Method::Fused(experts) => {
-                self.fused_linear(&stacks.parts, Inputs::Assignments { x, experts, top_k }, epilogue);
+            &Method::Fused { experts, is_second } => {
+                self.fused_linear(&stacks.parts, Inputs::Assignments { x, experts, top_k, is_second }, epilogue);
             }
             Method::Hopper(grouping) => {
                 let inputs = self.arrange_assignments(x, top_k, grouping, &stacks.parts[0]);
@@ -203,7 +201,7 @@ impl Cuda {
         let order = self.scratch(&[assignments], Dtype::I32);
         let tiles = self.scratch(&[tile_count, 3], Dtype::I32);
         let launch =
-            self.kernels.get(&routing_module(false), c"group_by_expert").over([1; 3], 1024).shared_bytes(8 * experts);
+            self.kernels.get(&grouping_module(), c"group_by_expert").over([1; 3], 1024).shared_bytes(8 * experts);
         let launch = launch.with(address(indices)).with_int(assignments).with_int(experts).with_int(tile_size);
         let launch = launch.with(address(&order)).with(address(&tiles)).with_int(tile_count);
         // SAFETY: `order` has a place for each assignment, and `tiles` has `tile_count` rows.

@@ -2,40 +2,58 @@
 
 use std::ops::Range;
 
-use tailrace_mlx::Array;
+use tailrace_mlx::{Array, Dtype};
 
 use super::{
     device::Cuda,
-    format::{bits, for_format},
+    format::for_format,
+    fused_tiling::{MOST_TOKENS, Problem, Tiling},
     layout::{self, Epilogue, Rows},
-    memory::address,
+    memory::{address, optional_address},
 };
-use crate::{HiddenStates, Matrix, Norm};
-
-/// The matrix instruction has this many columns.
-const MOST_TOKENS: usize = 8;
-const MOST_COLUMNS: usize = 20480;
-/// Of one row. The scales and biases of a block's rows must fit in shared memory.
-const MOST_AFFINE_BYTES: usize = 2560;
-const WARPS_PER_MULTIPROCESSOR: usize = 32;
+use crate::{Fused, HiddenStates, Linear, Matrix, Norm};
 
 #[derive(Clone, Copy)]
 pub enum Inputs<'a> {
     /// With an RMS norm, or none.
     HiddenStates(&'a HiddenStates, Option<&'a Norm>),
-    /// Each row goes through the next `top_k` of these experts.
-    Assignments { x: &'a HiddenStates, experts: &'a Array, top_k: usize },
+    /// With an RMS norm, whose results also go to the whole array `normed`.
+    Kept { x: &'a HiddenStates, norm: &'a Norm, normed: &'a HiddenStates },
+    /// Each row goes through the next `top_k` of these experts. `is_second` says that the projection before this one
+    /// has been through this kernel with the same experts.
+    Assignments { x: &'a HiddenStates, experts: &'a Array, top_k: usize, is_second: bool },
+}
+
+/// The only kind of norm that matmuls take with their inputs.
+pub fn is_aligned_rms(norm: &Norm) -> bool {
+    !norm.centered && norm.bias.is_none() && address(&norm.weight).is_multiple_of(16)
 }
 
 impl Cuda {
-    /// Every block copies all the inputs to shared memory, so with more tokens that costs more than reading its
-    /// weights.
     pub(super) fn can_fuse(&self, matrix: &Matrix, x: &HiddenStates, tokens: usize) -> bool {
-        let most_inputs = if bits(matrix) == 0 { 32768 } else { 24576 };
-        let fits =
-            tokens <= MOST_TOKENS && matrix.columns() <= MOST_COLUMNS && tokens * matrix.columns() <= most_inputs;
-        let affine_bytes: usize = matrix.arrays()[1..].iter().map(|array| array.dim(-1) * array.dtype().size()).sum();
-        fits && affine_bytes <= MOST_AFFINE_BYTES && self.suits_tensor_cores(matrix, Rows::of(x))
+        Problem::new(self.gpu, matrix).suits(tokens, self.rounds_activations.get())
+            && self.suits_tensor_cores(matrix, Rows::of(x))
+    }
+
+    /// See [`crate::Ops::norm_and_logits`]. None unless one kernel can do both.
+    pub(super) fn fused_norm_and_logits(
+        &self,
+        x: &HiddenStates,
+        norm: &Norm,
+        linear: &Linear,
+    ) -> Option<[HiddenStates; 2]> {
+        let [matrix] = &linear.parts[..] else { return None };
+        let x = self.own_tokens(x);
+        let is_plain = self.dtype == Dtype::Bf16 && is_aligned_rms(norm) && linear.lora.is_empty();
+        if !is_plain || x.count() == 0 || !self.can_fuse(matrix, &x, x.count()) {
+            return None;
+        }
+        let normed = self.output(x.count(), x.width(), self.dtype);
+        let logits = self.output(x.count(), matrix.rows(), Dtype::F32);
+        let epilogue =
+            Epilogue::of(&Fused { f32_output: true, ..Fused::default() }, optional_address(&linear.bias), &logits);
+        self.fused_linear(&linear.parts, Inputs::Kept { x: &x, norm, normed: &normed }, epilogue);
+        Some([normed, logits])
     }
 
     /// With a launch for each part. A gated layer must have only one.
@@ -52,38 +70,42 @@ impl Cuda {
     fn fused_part(&self, matrix: &Matrix, outputs: Range<usize>, inputs: Inputs<'_>, epilogue: Epilogue) {
         let (x, tokens, norm, experts, top_k) = match inputs {
             Inputs::HiddenStates(x, norm) => (x, x.count(), norm, None, 1),
-            Inputs::Assignments { x, experts, top_k } => (x, 1, None, Some(experts), top_k),
+            Inputs::Kept { x, norm, .. } => (x, x.count(), Some(norm), None, 1),
+            Inputs::Assignments { x, experts, top_k, .. } => (x, 1, None, Some(experts), top_k),
         };
+        let normed = if let Inputs::Kept { normed, .. } = inputs { Rows::of(normed).data } else { 0 };
         let rows = matrix.rows();
         let columns = matrix.columns();
-        let is_dense = bits(matrix) == 0;
-        let step = if is_dense { 32 } else { 128 };
-        let steps = columns.div_ceil(step);
-        // The choice of kernel must not depend on the batch, or a request would wait for the compiler.
-        let usual_rows = rows * matrix.count().min(8);
-        // With short rows, a block takes twice as many so that it has enough work.
-        let tiles = if !is_dense && columns <= 2048 && usual_rows >= 12288 { 2 } else { 1 };
-        let wanted_warps = (WARPS_PER_MULTIPROCESSOR * self.gpu.multiprocessors * 16 * tiles).div_ceil(usual_rows);
-        let rounds = steps.div_ceil(wanted_warps.clamp(4, 8));
-        let warps = steps.div_ceil(rounds).max(columns.div_ceil(2048));
-        let depth = if is_dense { 16 } else { 4 / tiles };
-
-        let shape = [("HEIGHT", rows), ("COLUMNS", columns), ("WARPS", warps), ("TILES", tiles), ("DEPTH", depth)];
-        let flags = [("GATED", epilogue.is_gated()), ("NORMED", norm.is_some()), ("EXPERTS", experts.is_some())];
-        let place = [("FIRST_OUTPUT", outputs.start), ("OUTPUTS", outputs.end)];
-        let constants = shape.into_iter().chain(place).chain(flags.map(|(name, flag)| (name, flag.into())));
+        let problem = Problem::new(self.gpu, matrix);
+        let shape = [("HEIGHT", rows), ("COLUMNS", columns), ("FIRST_OUTPUT", outputs.start), ("OUTPUTS", outputs.end)];
+        let flags = [
+            ("GATED", epilogue.is_gated()),
+            ("NORMED", norm.is_some()),
+            ("KEEPS_NORMED", normed != 0),
+            ("EXPERTS", experts.is_some()),
+            ("KNOWS_EXPERTS", matches!(inputs, Inputs::Assignments { is_second: true, .. })),
+        ];
+        let constants = shape.into_iter().chain(flags.map(|(name, flag)| (name, flag.into())));
         let module =
             constants.fold(for_format("fused_linear.cu", matrix), |module, (name, value)| module.with(name, value));
         let module = epilogue.specialize(module);
+        // Compiles what other batch sizes will need, so that no request waits for it.
+        if experts.is_none() && self.formats.borrow_mut().insert(module.clone()) {
+            for tokens in [1, MOST_TOKENS] {
+                self.kernels.prepare(&problem.tiling(tokens).define(module.clone()));
+            }
+        }
+        let tiling @ Tiling { tiles, warps, .. } = problem.tiling(tokens);
+        let module = tiling.define(module);
         let grid = [rows.div_ceil(16 * tiles), experts.map_or(1, Array::size), 1];
-        let input_pitch = 2 * columns.next_multiple_of(warps * step).next_multiple_of(64) + 64;
+        let input_pitch = 2 * columns.next_multiple_of(warps * problem.step()).next_multiple_of(64) + 64;
         let launch =
             self.kernels.get(&module, c"fused_linear").over(grid, 32 * warps).shared_bytes(tokens * input_pitch);
 
         let (norm_weight, eps) = norm.map_or((0, 0.0), |norm| (address(&norm.weight), norm.eps));
         let launch =
             launch.with(layout::Matrix::of(matrix)).with(Rows::of(x)).with_int(tokens).with(norm_weight).with(eps);
-        let launch = launch.with(epilogue).with(experts.map_or(0, address)).with_int(top_k);
+        let launch = launch.with(epilogue).with(experts.map_or(0, address)).with_int(top_k).with(normed);
         // SAFETY: the kernel is compiled for this matrix, and `can_fuse` has checked the sizes and alignment of the
         // inputs.
         unsafe { self.launch(launch) };

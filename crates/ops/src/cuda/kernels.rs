@@ -1,6 +1,6 @@
 //! Compiles and loads kernels as they are needed.
 
-use std::{cell::RefCell, collections::HashMap, ffi::CStr, thread::JoinHandle};
+use std::{cell::RefCell, collections::HashMap, ffi::CStr, rc::Rc, thread::JoinHandle};
 
 use cudarc::driver::{
     result,
@@ -11,11 +11,17 @@ use tailrace_mlx::{Dtype, raise};
 use super::{
     compiler,
     gpu::{Gpu, check},
-    launch::Kernel,
+    launch::{Code, Kernel},
 };
 
 /// The first driver that can describe a kernel's parameters.
 const CUDA_12_4: i32 = 12040;
+
+/// A multiprocessor divides its memory between shared memory and L1 only when it is idle, and a decode step's kernels
+/// overlap without a break. So on Hopper these all ask for the share that attention needs, 164 KiB. With more, L1 would
+/// have too little room for the weights that are on their way.
+const OVERLAPPING_FILES: [&str; 5] = ["attention_merge.cu", "finish.cu", "fused_linear.cu", "norm.cu", "routing.cu"];
+const SHARED_PERCENT: i32 = 71;
 
 /// A source file, and the constants that it is compiled with.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
@@ -45,18 +51,21 @@ impl Module {
 
 enum Stage {
     Compiling(JoinHandle<Result<Vec<u8>, String>>),
-    Loaded { module: sys::CUmodule, kernels: Vec<Kernel> },
+    Loaded(sys::CUmodule),
 }
 
 pub struct Kernels {
     gpu: Gpu,
     dtype: Dtype,
     modules: RefCell<HashMap<Module, Stage>>,
+    loaded: RefCell<HashMap<Module, Vec<Kernel>>>,
+    /// Handed out, but with no code yet.
+    wanted: RefCell<Vec<(Module, Kernel)>>,
 }
 
 impl Kernels {
     pub fn new(gpu: Gpu, dtype: Dtype) -> Self {
-        Self { gpu, dtype, modules: RefCell::default() }
+        Self { gpu, dtype, modules: RefCell::default(), loaded: RefCell::default(), wanted: RefCell::default() }
     }
 
     /// Starts compiling on another thread, unless that has been done.
@@ -71,33 +80,46 @@ impl Kernels {
         self.modules.borrow_mut().insert(module.clone(), Stage::Compiling(compiling));
     }
 
-    /// Waits for the module if it is still being compiled.
+    /// Does not wait for the compiler, so all the kernels of a step that is being recorded compile at once.
     pub fn get(&self, module: &Module, name: &'static CStr) -> Kernel {
-        if !matches!(self.modules.borrow().get(module), Some(Stage::Loaded { .. })) {
-            self.load(module);
+        let loaded = self.loaded.borrow();
+        if let Some(kernel) = loaded.get(module).and_then(|kernels| kernels.iter().find(|it| it.name == name)) {
+            return kernel.clone();
         }
-        let mut modules = self.modules.borrow_mut();
-        let Some(Stage::Loaded { module, kernels }) = modules.get_mut(module) else {
-            unreachable!("it was just loaded")
+        let mut wanted = self.wanted.borrow_mut();
+        if let Some((_, kernel)) = wanted.iter().find(|(of, kernel)| kernel.name == name && of == module) {
+            return kernel.clone();
+        }
+        self.prepare(module);
+        let kernel = Kernel { name, code: Rc::default() };
+        wanted.push((module.clone(), kernel.clone()));
+        kernel
+    }
+
+    /// Waits until every kernel that has been handed out can start.
+    pub fn load_wanted(&self) {
+        for (module, kernel) in self.wanted.take() {
+            kernel.code.get_or_init(|| self.find(self.load(&module), module.file, kernel.name));
+            self.loaded.borrow_mut().entry(module).or_default().push(kernel);
+        }
+    }
+
+    fn load(&self, key: &Module) -> sys::CUmodule {
+        let stage = self.modules.borrow_mut().remove(key).expect("a wanted module has been prepared");
+        let module = match stage {
+            Stage::Loaded(module) => module,
+            Stage::Compiling(compiling) => {
+                let cubin = compiling.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+                let cubin = cubin.unwrap_or_else(|error| raise(error));
+                // SAFETY: the image is NVRTC's output, whole.
+                check(unsafe { result::module::load_data(cubin.as_ptr().cast()) }, "loading kernels")
+            }
         };
-        kernels.iter().find(|kernel| kernel.name == name).cloned().unwrap_or_else(|| {
-            let kernel = self.find(*module, name);
-            kernels.push(kernel.clone());
-            kernel
-        })
+        self.modules.borrow_mut().insert(key.clone(), Stage::Loaded(module));
+        module
     }
 
-    fn load(&self, key: &Module) {
-        self.prepare(key);
-        let Some(Stage::Compiling(compiling)) = self.modules.borrow_mut().remove(key) else { return };
-        let cubin = compiling.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
-        let cubin = cubin.unwrap_or_else(|error| raise(error));
-        // SAFETY: the image is NVRTC's output, whole.
-        let module = check(unsafe { result::module::load_data(cubin.as_ptr().cast()) }, "loading kernels");
-        self.modules.borrow_mut().insert(key.clone(), Stage::Loaded { module, kernels: Vec::new() });
-    }
-
-    fn find(&self, module: sys::CUmodule, name: &'static CStr) -> Kernel {
+    fn find(&self, module: sys::CUmodule, file: &str, name: &'static CStr) -> Code {
         // SAFETY: the module is loaded, and the results go to locals.
         unsafe {
             let function = check(result::module::get_function(module, name.into()), "finding a kernel");
@@ -109,6 +131,10 @@ impl Kernels {
                 rest,
             );
             check(allowed, "allowing shared memory");
+            if self.gpu.is_hopper() && OVERLAPPING_FILES.contains(&file) {
+                let share = CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT;
+                check(result::function::set_function_attribute(function, share, SHARED_PERCENT), "sharing memory");
+            }
             // The driver gives no count, but refuses the first index past the end.
             let parameter_size = |index| {
                 let mut offset = 0;
@@ -117,7 +143,7 @@ impl Kernels {
             };
             let parameter_sizes =
                 (self.gpu.driver_version >= CUDA_12_4).then(|| (0..).map_while(parameter_size).collect());
-            Kernel { name, function, parameter_sizes }
+            Code { function, parameter_sizes }
         }
     }
 }
@@ -129,7 +155,7 @@ impl Drop for Kernels {
                 // NVRTC must not still be running when the process exits.
                 Stage::Compiling(compiling) => drop(compiling.join()),
                 // SAFETY: the back end has waited for its stream.
-                Stage::Loaded { module, .. } => drop(unsafe { result::module::unload(module) }),
+                Stage::Loaded(module) => drop(unsafe { result::module::unload(module) }),
             }
         }
     }

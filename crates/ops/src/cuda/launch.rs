@@ -1,17 +1,22 @@
 //! A kernel with its grid and arguments, which are checked against its compiled signature.
 
-use std::{ffi::CStr, ptr, rc::Rc};
+use std::{cell::OnceCell, ffi::CStr, ptr, rc::Rc};
 
 use cudarc::driver::sys;
 
 use super::gpu::{Gpu, check};
 
+/// Its code may still be compiling, until [`super::kernels::Kernels::load_wanted`].
 #[derive(Clone)]
 pub struct Kernel {
     pub name: &'static CStr,
+    pub code: Rc<OnceCell<Code>>,
+}
+
+pub struct Code {
     pub function: sys::CUfunction,
     /// In bytes. Absent if the driver is too old to tell.
-    pub parameter_sizes: Option<Rc<[usize]>>,
+    pub parameter_sizes: Option<Vec<usize>>,
 }
 
 impl Kernel {
@@ -60,11 +65,15 @@ impl Launch {
         self.with(int)
     }
 
+    fn code(&self) -> &Code {
+        self.kernel.code.get().expect("a kernel is loaded before it starts")
+    }
+
     /// Panics unless the arguments have the number and sizes that the kernel declares.
     fn check_signature(&self) {
-        if let Some(declared) = &self.kernel.parameter_sizes {
+        if let Some(declared) = &self.code().parameter_sizes {
             let name = self.kernel.name;
-            assert!(**declared == self.sizes, "{name:?} takes arguments of {declared:?} bytes, not {:?}", self.sizes);
+            assert!(*declared == self.sizes, "{name:?} takes arguments of {declared:?} bytes, not {:?}", self.sizes);
         }
     }
 
@@ -105,7 +114,7 @@ impl Launch {
         let mut arguments: Vec<_> = self.sizes.iter().map(pointer).collect();
         // SAFETY: the caller vouches for the arguments, which the driver only copies.
         let status =
-            unsafe { sys::cuLaunchKernelEx(&config, self.kernel.function, arguments.as_mut_ptr(), ptr::null_mut()) };
+            unsafe { sys::cuLaunchKernelEx(&config, self.code().function, arguments.as_mut_ptr(), ptr::null_mut()) };
         check(status.result(), "launching a kernel");
     }
 }
@@ -118,7 +127,8 @@ mod tests {
 
     #[test]
     fn arguments_must_match_the_signature_in_number_and_size() {
-        let kernel = Kernel { name: c"copy", function: ptr::null_mut(), parameter_sizes: Some([8, 4].into()) };
+        let code = Code { function: ptr::null_mut(), parameter_sizes: Some(vec![8, 4]) };
+        let kernel = Kernel { name: c"copy", code: Rc::new(code.into()) };
         let launch = || kernel.clone().over([1; 3], 32).with(0u64);
         let refusal = |launch: Launch| catch(|| launch.check_signature()).unwrap_err().to_string();
         launch().with_int(7usize).check_signature();

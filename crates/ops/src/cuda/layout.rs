@@ -166,6 +166,18 @@ impl Epilogue {
         self.adds_nothing() && (self.activation, self.gated, self.f32_output) == (1, 1, 0)
     }
 
+    /// Whether `finish_octets` can do it, given aligned results of 16 bits.
+    pub fn takes_octets(&self) -> bool {
+        let is_aligned = self.width.is_multiple_of(8) && self.out.is_multiple_of(16) && self.residual.are_aligned();
+        is_aligned && self.f32_output == 0 && self.experts == 0
+    }
+
+    /// Adds the constants that `cpp/cuda/finish_octets.cu` needs.
+    pub fn specialize_fully(&self, module: Module) -> Module {
+        let module = self.specialize(module).with("ACTIVATION", self.activation as usize);
+        module.with("GATED", self.is_gated().into()).with("BIASED", (self.bias | self.gate != 0).into())
+    }
+
     fn adds_nothing(&self) -> bool {
         self.bias | self.gate | self.residual.data == 0 && self.scale == 1.0
     }

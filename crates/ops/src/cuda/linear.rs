@@ -7,11 +7,12 @@ use tailrace_mlx::Dtype;
 use super::{
     device::{Cuda, finish_module},
     format::{Format, bits},
-    fused::Inputs,
+    fused::{Inputs, is_aligned_rms},
+    kernels::Module,
     launch::Launch,
     layout::{Epilogue, Rows},
     matmul::{Operands, by_part},
-    memory::{address, optional_address},
+    memory::optional_address,
 };
 use crate::{AroundNorm, Fused, HiddenStates, Linear, Matrix};
 
@@ -38,15 +39,14 @@ impl Cuda {
         let fuses_by_part = !epilogue.is_gated() && linear.parts.iter().any(|part| !Format::of(part).is_paired());
         let fuses = (linear.parts.len() == 1 || fuses_by_part)
             && linear.parts.iter().all(|part| self.can_fuse(part, &x, tokens));
+        let in_fp8 = !fuses && self.suits_fp8(&x, linear, &epilogue);
         let on_hopper = !fuses
             && tokens <= if epilogue.is_bare_swiglu() { MOST_SWIGLU_ON_HOPPER } else { MOST_ON_HOPPER }
             && self.suits_hopper(&linear.parts)
             && linear.parts.iter().all(|part| self.suits_tensor_cores(part, Rows::of(&x)));
         // `fused_linear` multiplies by the norm's weights before it divides by the RMS, which could overflow f16.
-        let takes_norm = on_hopper || fuses && self.dtype == Dtype::Bf16;
-        let fused_norm = fused.norm.filter(|norm| {
-            takes_norm && !norm.centered && norm.bias.is_none() && address(&norm.weight).is_multiple_of(16)
-        });
+        let takes_norm = in_fp8 || on_hopper || fuses && self.dtype == Dtype::Bf16;
+        let fused_norm = fused.norm.filter(|norm| takes_norm && is_aligned_rms(norm));
         if let (Some(norm), None) = (fused.norm, fused_norm) {
             x = self.run_norm(&x, norm, AroundNorm::default());
         }
@@ -60,6 +60,8 @@ impl Cuda {
         };
         if fuses {
             self.fused_linear(&linear.parts, Inputs::HiddenStates(&x, fused_norm), epilogue);
+        } else if in_fp8 {
+            self.fp8_linear(&x, fused_norm, &linear.parts[0], epilogue);
         } else if on_hopper {
             self.hopper_linear(&self.arrange_tokens(&x, fused_norm, &linear.parts[0]), linear, epilogue, &out);
         } else if tokens <= most_tiled {
@@ -108,6 +110,8 @@ impl Cuda {
         }
         if matmul_out.dtype() == Dtype::F32 {
             self.finish_splits(&matmul_out, epilogue, out);
+        } else if epilogue.takes_octets() {
+            self.finish_octets(&matmul_out, None, epilogue);
         } else {
             let launch = self.finish(c"finish_rounded", 8, &epilogue, out).with(Rows::of(&matmul_out)).with(epilogue);
             // SAFETY: `matmul_out` has all the outputs of the layer for each row of `out`.
@@ -144,6 +148,18 @@ impl Cuda {
             .with_int(matmul_out.width());
         let launch = launch.with_int(matmul_out.count() / out.count()).with(epilogue);
         // SAFETY: `matmul_out` has a whole block of rows for each split of `out`.
+        unsafe { self.launch(launch) };
+    }
+
+    /// For an epilogue that `takes_octets`. `scales` are the addresses of f32s for each token, then for each column.
+    pub(super) fn finish_octets(&self, matmul_out: &HiddenStates, scales: Option<[u64; 2]>, epilogue: Epilogue) {
+        let module = epilogue.specialize_fully(Module::new("finish_octets.cu")).with("SCALED", scales.is_some().into());
+        let width = matmul_out.width() / if epilogue.is_gated() { 2 } else { 1 };
+        let grid = [matmul_out.count().div_ceil(2), width.div_ceil(8 * 128), 1];
+        let [by_token, by_column] = scales.unwrap_or_default();
+        let launch = self.kernels.get(&module, c"finish_octets").over(grid, 128).with(Rows::of(matmul_out));
+        let launch = launch.with_int(matmul_out.count()).with(by_token).with(by_column).with(epilogue);
+        // SAFETY: `matmul_out` is a whole array with all the outputs of the layer, for each row of the epilogue's.
         unsafe { self.launch(launch) };
     }
 

@@ -161,6 +161,7 @@ impl Cuda {
                 rows,
                 columns,
                 out_dtype: out.dtype(),
+                is_fp8: false,
             };
             // SAFETY: the sizes are those of the arrays, whose memory only later work on this stream can reuse.
             self.enqueue(unsafe { self.blas.prepare(gemm, self.gpu.stream) });

@@ -14,7 +14,9 @@ mod device;
 pub mod driver;
 mod experts;
 mod format;
+mod fp8;
 mod fused;
+mod fused_tiling;
 mod gpu;
 mod graph;
 mod hopper_matmul;
@@ -114,6 +116,10 @@ impl Backend for Cuda {
         self.run_concatenate(parts)
     }
 
+    fn pool(&self, x: &HiddenStates, bounds: &[u32], weights: Option<&[f32]>) -> Vec<f32> {
+        self.run_pool(x, bounds, weights)
+    }
+
     fn norm(&self, x: &HiddenStates, norm: &Norm, around: AroundNorm<'_>) -> HiddenStates {
         self.run_norm(x, norm, around)
     }
@@ -123,6 +129,10 @@ impl Backend for Cuda {
             Some(adapters) => self.run_adapted_linear(x, linear, &adapters, fused),
             None => self.run_linear(x, linear, fused),
         }
+    }
+
+    fn norm_and_logits(&self, x: &HiddenStates, norm: &Norm, linear: &Linear) -> Option<[HiddenStates; 2]> {
+        self.fused_norm_and_logits(x, norm, linear)
     }
 
     fn pointwise(&self, x: &HiddenStates, function: Pointwise<'_>) -> HiddenStates {
@@ -244,6 +254,11 @@ impl Backend for Cuda {
 
     fn graph_sizes(&self, kind: GraphKind, most_rows: usize) -> Vec<usize> {
         step::graph_sizes(kind, most_rows)
+    }
+
+    fn quantize_activations(&self) -> bool {
+        self.rounds_activations.set(self.gpu.capability >= 89 && self.dtype == Dtype::Bf16);
+        self.rounds_activations.get()
     }
 
     fn fallbacks(&self) -> usize {

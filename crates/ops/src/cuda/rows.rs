@@ -1,10 +1,13 @@
-//! The ops that work row by row: embeddings, norms and selections.
+//! The ops that work row by row: embeddings, norms, selections and pooling.
+
+use tailrace_mlx::Dtype;
 
 use super::{
     device::Cuda,
     format::for_format,
     kernels::Module,
     layout::{self, Rows},
+    memory::{address, optional_address},
 };
 use crate::{AroundNorm, Batch, HiddenStates, Matrix, Norm};
 
@@ -65,13 +68,32 @@ impl Cuda {
         out
     }
 
+    pub(super) fn run_pool(&self, x: &HiddenStates, bounds: &[u32], weights: Option<&[f32]>) -> Vec<f32> {
+        let x = self.own_tokens(x);
+        let upload = |words: &[u32]| {
+            let array = self.scratch(&[words.len()], Dtype::U32);
+            self.write(&array, 0, bytemuck::cast_slice(words));
+            array
+        };
+        let out = self.scratch(&[bounds.len() - 1, x.width()], Dtype::F32);
+        let (bounds, weights) = (upload(bounds), weights.map(bytemuck::cast_slice).map(upload));
+        let kernel = self.kernels.get(&Module::new("pooling.cu"), c"pool_runs");
+        let launch = kernel.over([out.dim(0), x.width().div_ceil(128), 1], 128).with(Rows::of(&x)).with_int(x.width());
+        // SAFETY: `Ops::pool` has checked the runs and the weights against the rows, and `out` has a row for each run.
+        unsafe { self.launch(launch.with(address(&bounds)).with(optional_address(&weights)).with(address(&out))) };
+        self.start_download(&[out]).wait().concat().into_iter().map(f32::from_bits).collect()
+    }
+
     pub(super) fn run_norm(&self, x: &HiddenStates, norm: &Norm, around: AroundNorm<'_>) -> HiddenStates {
         let x = self.own_tokens(x);
         let others = [around.gate_before, around.gate_after, around.residual].map(|x| x.map(|x| self.own_tokens(x)));
         let [gate_before, gate_after, residual] = others.each_ref().map(Rows::optional);
         let out = self.output(x.count(), x.width(), self.dtype);
-        let threads = norm.span.div_ceil(8).next_multiple_of(32).min(512);
-        let module = Module::new("norm.cu").with("SPAN", norm.span).with("THREADS", threads);
+        let are_aligned = [Rows::of(&x), gate_before, gate_after, residual].iter().all(Rows::are_aligned)
+            && (address(&norm.weight) | optional_address(&norm.bias)).is_multiple_of(16);
+        let run = if are_aligned && norm.span.is_multiple_of(8) && self.dtype != Dtype::F32 { 8 } else { 1 };
+        let threads = norm.span.div_ceil(if run == 8 { 16 } else { 8 }).next_multiple_of(32).min(512);
+        let module = Module::new("norm.cu").with("SPAN", norm.span).with("THREADS", threads).with("RUN", run);
         let kernel = self.kernels.get(&module.with("SCALED", around.scale.is_some().into()), c"norm_spans");
         let launch =
             kernel.over([x.count(), x.width() / norm.span, 1], threads).with(Rows::of(&x)).with(layout::Norm::of(norm));

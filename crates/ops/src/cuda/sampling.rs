@@ -59,7 +59,9 @@ impl Cuda {
         let shapes = [[1, words.len()], [noisy_rows, 2 * slices * SLICE], [rows * slices, 4]];
         let [packed, scratch, summaries] = shapes.map(|shape| self.allocator.array(&shape, Dtype::U32));
         let tokens = self.allocator.array(&[rows], Dtype::U32);
-        self.write(&packed, 0, bytemuck::cast_slice(&words));
+        // A batch's masks are large enough to be worth pinned memory.
+        let mut copy = |mut bytes: Vec<&mut [u8]>| bytes[0].copy_from_slice(bytemuck::cast_slice(&words));
+        self.write_regions(&[(&packed, 0..packed.bytes())], &mut copy);
 
         let module = Module::new("sample.cu");
         let Rows { data, stride } = Rows::of(&logits);

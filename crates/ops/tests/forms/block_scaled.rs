@@ -68,6 +68,28 @@ fn parts_of_different_formats_write_side_by_side() {
     });
 }
 
+/// On Hopper, a block of the fused kernel then takes several tiles of rows, and few tokens have a kernel of their own.
+#[test]
+fn tall_matrices_with_a_few_tokens() {
+    let affine = |bits| Affine { bits, group: 64, has_f32_scales: false };
+    compare(&[Dtype::Bf16], |comparison| {
+        for (encoding, columns) in [
+            (affine(4), 192),
+            (affine(8), 64),
+            (Blocks(BlockFormat::Mxfp4), 96),
+            (Blocks(BlockFormat::Symmetric { bits: 4 }), 416),
+        ] {
+            comparison.case(format!("{encoding:?}"), |make| {
+                let linear = Linear::new(vec![encoding.matrix(make, &[17_002, columns])], None);
+                let norm = make.norm(false, columns, columns);
+                let fused =
+                    Fused { norm: Some(&norm), activation: Some(Activation::Silu), gated: true, ..Fused::default() };
+                [1, 4, 8].map(|count| read(&make.ops.linear(&make.tokens(count, columns), &linear, fused))).into()
+            });
+        }
+    });
+}
+
 fn check(encodings: &[Encoding]) {
     for &encoding in encodings {
         // The narrower of those that fit, since it is the harder.

@@ -29,3 +29,13 @@ fn ragged_sequences_with_and_without_a_relative_bias() {
         comparison.falling_back(|comparison| check(comparison, 12, Some(20)));
     });
 }
+
+#[test]
+fn runs_of_rows_are_summed_or_give_their_largest() {
+    for ops in crate::harness::both_forms() {
+        let values = [9.0, 1.0, -2.0, 9.0, 3.0, -8.0, 9.0, -5.0, 6.0, 9.0, 7.0, -4.0];
+        let [_, x] = tailrace_ops::HiddenStates::new(ops.upload::<f32>(&values, &[4, 3])).split([1, 2]);
+        assert_eq!(ops.pool(&x, &[3, 1], Some(&[1.0, 0.5, 2.0, -1.0])), [-7.5, 6.0, -7.0, 4.0]);
+        assert_eq!(ops.pool(&x, &[2, 2], None), [3.0, -2.0, 7.0, 6.0]);
+    }
+}

@@ -124,7 +124,9 @@ fn matmuls_by_head() {
 #[test]
 fn norms() {
     compare(&DTYPES, |comparison| {
-        for (centered, span, length) in [(false, 120, 120), (true, 120, 120), (false, 24, 24), (false, 40, 120)] {
+        for (centered, span, length) in
+            [(false, 120, 120), (true, 120, 120), (true, 30, 30), (false, 24, 24), (false, 40, 120)]
+        {
             comparison.case(format!("centred {centered}, span {span}, {length} weights"), |make| {
                 let x = make.tokens(7, 120);
                 let other = make.tokens(7, 120);
@@ -139,6 +141,20 @@ fn norms() {
                     AroundNorm { residual: other, scale: Some(0.3), ..plain },
                 ];
                 arounds.map(|around| read(&make.ops.norm(&x, &norm, around))).into()
+            });
+        }
+    });
+}
+
+#[test]
+fn a_norm_and_the_logits_after_it() {
+    compare(&DTYPES, |comparison| {
+        for (centered, format) in [(false, None), (false, Some((8, 64))), (true, None)] {
+            comparison.case(format!("centred {centered}, {format:?}"), |make| {
+                let linear = Linear::new(vec![make.matrix(&[20, 1088], format)], Some(make.vector(20, 0.0)));
+                let norm = make.norm(centered, 1088, 1088);
+                let both = [1, 7, 30].map(|count| make.ops.norm_and_logits(&make.tokens(count, 1088), &norm, &linear));
+                both.as_flattened().iter().map(read).collect()
             });
         }
     });

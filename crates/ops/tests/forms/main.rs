@@ -11,6 +11,7 @@ mod dense;
 mod encodings;
 mod experts;
 mod failures;
+mod fp8_activations;
 mod fusion;
 mod graphs;
 mod harness;

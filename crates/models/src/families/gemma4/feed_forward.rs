@@ -7,8 +7,7 @@ use tailrace_ops::{Activation, AroundNorm, Fused, HiddenStates, Linear, Norm, Op
 
 use crate::{
     layers::{
-        FeedForward, ForwardContext, Mlp, Output, RoutedExperts, TextBuilder, exact_vector, find_experts,
-        router_logits, top_k_of,
+        FeedForward, ForwardContext, Mlp, Output, RoutedExperts, TextBuilder, exact_vector, find_experts, top_k_of,
     },
     weights::{Precision, Weights},
 };
@@ -80,7 +79,8 @@ impl ExpertBranch {
     }
 
     fn add_to(&self, ops: &Ops, x: &HiddenStates, dense: &HiddenStates) -> HiddenStates {
-        let routing = ops.route(&router_logits(ops, x, &self.gate, Some(&self.router_norm)), &self.router);
+        let for_logits = Fused { norm: Some(&self.router_norm), f32_output: true, ..Fused::default() };
+        let routing = ops.route(&ops.linear(x, &self.gate, for_logits), &self.router);
         let routed = self.experts.sum(ops, &ops.norm(x, &self.norm_before, AroundNorm::default()), &routing);
         ops.norm(&routed, &self.norm_after, plus(dense))
     }

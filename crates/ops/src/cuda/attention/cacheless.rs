@@ -49,7 +49,8 @@ impl Cuda {
         }
         let on_tensor_cores = self.dtype != Dtype::F32 && suits;
         let features = Features::default();
-        let heads = Heads { key_dim: dim, value_dim: dim, latent: false, group: 1, kv_bits: 0, features };
+        let heads =
+            Heads { key_dim: dim, value_dim: dim, latent: false, group: 1, kv_bits: 0, features, are_usual: false };
         let module = heads.module("attention_cacheless.cu").with("SLICE", dim).with("STAGES", 1);
         let kernel = self.kernels.get(&module.with("TENSOR_CORES", on_tensor_cores.into()), c"cacheless_attention");
         let table = self.table.get();

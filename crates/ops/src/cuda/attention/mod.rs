@@ -38,6 +38,8 @@ use crate::{Attention, Batch, HiddenStates, Projections};
 
 /// The most that the partial results of work items take.
 const PARTIAL_BYTES: usize = 96 << 20;
+/// Two blocks of this size fit on one of Hopper's multiprocessors.
+const CROWDING_BYTES: usize = 76 << 10;
 const MOST_DECODE_SPLITS: usize = 32;
 /// Up to this many heads in all, merging waits on latency, and beyond it on bandwidth.
 const FEW_HEADS: usize = 512;
@@ -226,7 +228,7 @@ impl Call<'_> {
         let sequences = &self.batch.sequences;
         let mut launches = Vec::new();
         if splits > 0 && sequences.iter().any(|sequence| sequence.rows.len() == 1) {
-            launches.push(self.tiled(decode, c"decode_attention", [splits, self.blocks(decode), sequences.len()]));
+            launches.push(self.decode(decode, [splits, self.blocks(decode), sequences.len()]));
         }
         if let Some(prefill) = self.modules.prefill.as_ref().filter(|_| items > 0) {
             launches.push(self.tiled(prefill, c"prefill_attention", [items * self.blocks(prefill), 1, 1]));
@@ -235,6 +237,17 @@ impl Call<'_> {
             launches.push(self.merge(&self.modules.merge));
         }
         launches.into_iter().map(|launch| launch.with(self.layout).with(self.step).with(plan)).collect()
+    }
+
+    fn decode(&self, decode: &Tiled, grid: [usize; 3]) -> Launch {
+        let each = grid.iter().product::<usize>().div_ceil(self.cuda.gpu.multiprocessors);
+        let launch = |tiled| self.tiled(tiled, c"decode_attention", grid);
+        match (&self.modules.lean_decode, each) {
+            // Room for a third block would only spread them unevenly, and take memory from the L1 cache.
+            (Some(_), ..=2) => launch(decode).shared_bytes(CROWDING_BYTES),
+            (Some(lean), 4) => launch(lean),
+            _ => launch(decode),
+        }
     }
 
     fn tiled(&self, tiled: &Tiled, name: &'static CStr, grid: [usize; 3]) -> Launch {

@@ -17,21 +17,25 @@ pub struct Modules {
     /// `prefill` without `decode`.
     pub decode: Option<Tiled>,
     pub prefill: Option<Tiled>,
+    /// In place of `decode`, for a grid that only it can run in one wave.
+    pub lean_decode: Option<Tiled>,
 }
 
 impl Cuda {
     /// Starts compiling them all, so that no later batch waits for one. `kv_bits` is zero for floats.
     pub(super) fn attention_modules(&self, spec: &Attention, kv_bits: usize, inputs_are_aligned: bool) -> Modules {
         let heads = Heads::of(spec, kv_bits);
+        let are_usual =
+            inputs_are_aligned && self.dtype != Dtype::F32 && heads.has_usual_width() && has_usual_heads(spec);
+        let heads = Heads { are_usual, ..heads };
         let limits = self.attention_limits();
         let decode = heads.decode(limits).filter(|_| self.allows_tensor_cores(spec));
         let prefill = decode.as_ref().and_then(|_| heads.prefill(limits));
-        let is_usual =
-            inputs_are_aligned && self.dtype != Dtype::F32 && heads.has_usual_width() && has_usual_heads(spec);
         let modules = Modules {
             plain: heads.module("attention_plain.cu"),
-            rope: heads.module(if is_usual { "attention_rope.cu" } else { "attention_plain.cu" }),
+            rope: heads.module(if are_usual { "attention_rope.cu" } else { "attention_plain.cu" }),
             merge: heads.module("attention_merge.cu"),
+            lean_decode: decode.as_ref().and_then(|_| heads.lean_decode(limits)),
             decode,
             prefill,
         };
@@ -39,7 +43,7 @@ impl Cuda {
         if modules.prefill.is_none() {
             self.kernels.prepare(&modules.plain);
         }
-        for tiled in modules.decode.iter().chain(&modules.prefill) {
+        for tiled in modules.decode.iter().chain(&modules.prefill).chain(&modules.lean_decode) {
             self.kernels.prepare(&tiled.module);
             self.kernels.prepare(&modules.merge);
         }
@@ -55,7 +59,7 @@ impl Cuda {
     }
 }
 
-/// What `cpp/cuda/attention_rope.cu` asks for, beside a usual width.
+/// What `cpp/cuda/usual_heads.cuh` asks for, beside a usual width.
 fn has_usual_heads(spec: &Attention) -> bool {
     let is_usual = |norm: &Norm| {
         let is_rms = !norm.centered && norm.bias.is_none() && norm.span == spec.key_dim;

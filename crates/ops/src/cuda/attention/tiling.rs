@@ -19,6 +19,8 @@ pub struct Heads {
     /// Zero for floats.
     pub kv_bits: usize,
     pub features: Features,
+    /// Whether they are as `cpp/cuda/usual_heads.cuh` describes.
+    pub are_usual: bool,
 }
 
 /// And of a GPU.
@@ -54,7 +56,8 @@ struct Layout {
 impl Heads {
     pub fn of(spec: &Attention, kv_bits: usize) -> Self {
         let Attention { key_dim, value_dim, latent, .. } = *spec;
-        Self { key_dim, value_dim, latent, group: spec.heads / spec.kv_heads, kv_bits, features: Features::of(spec) }
+        let group = spec.heads / spec.kv_heads;
+        Self { key_dim, value_dim, latent, group, kv_bits, features: Features::of(spec), are_usual: false }
     }
 
     pub fn module(&self, file: &'static str) -> Module {
@@ -69,14 +72,18 @@ impl Heads {
     /// The kernel for sequences with one token, or None if these heads do not suit tensor cores.
     pub fn decode(&self, limits: Limits) -> Option<Tiled> {
         // The new key and the queries in f32, while they are normed and rotated.
-        let raw_bytes = 4 * (1 + self.group.min(16)) * self.key_dim;
+        let raw_bytes = if self.are_usual { 0 } else { 4 * (1 + self.group.min(16)) * self.key_dim };
         // The rotations, the warps' results, and the new key and value.
-        let declared_bytes = |layout: Layout| 4 * self.key_dim + 512 + 2 * self.key_dim + 2 * layout.slice;
-        let tiled = |layout, raw_bytes| self.tiled("attention_decode.cu", layout, raw_bytes);
+        let declared_bytes =
+            4 * self.key_dim + 512 + 2 * self.key_dim + if self.latent { 16 } else { 2 * self.value_dim };
+        let tiled = |layout, raw_bytes| {
+            let tiled = self.by_token("attention_decode.cu", layout, raw_bytes);
+            Tiled { module: tiled.module.with("USUAL_HEADS", self.are_usual.into()), ..tiled }
+        };
         let roomy = self.roomy(16, raw_bytes, limits).map(|layout| tiled(layout, raw_bytes));
         roomy.or_else(|| {
             self.tight(16).find_map(|layout| {
-                let room = limits.shared_bytes.checked_sub(self.bytes(layout) + declared_bytes(layout))?;
+                let room = limits.shared_bytes.checked_sub(self.bytes(layout) + declared_bytes)?;
                 if raw_bytes <= room {
                     return Some(tiled(layout, raw_bytes));
                 }
@@ -84,6 +91,13 @@ impl Heads {
                 Some(Tiled { module: tiled.module.with("RAW_IN_TILE", 1), ..tiled })
             })
         })
+    }
+
+    /// The same with one tile, so that a multiprocessor holds four blocks. None unless `decode` has room for only three.
+    pub fn lean_decode(&self, limits: Limits) -> Option<Tiled> {
+        let has_three = limits.is_hopper && self.are_usual && self.key_dim == 128 && self.kv_bits == 0;
+        let tiled = self.by_token("attention_decode.cu", Layout { queries: 16, slice: self.value_dim, stages: 1 }, 0);
+        has_three.then(|| Tiled { module: tiled.module.with("USUAL_HEADS", 1), ..tiled })
     }
 
     /// The kernel for a plan's work items, or None if these heads do not suit tensor cores.
@@ -107,7 +121,7 @@ impl Heads {
         // It declares the warps' results.
         let fits = |&layout: &Layout| self.bytes(layout) + 512 <= limits.shared_bytes;
         let layout = self.roomy(16, 0, limits).or_else(|| self.tight(16).find(fits))?;
-        Some(self.tiled("attention_sparse.cu", layout, 0))
+        Some(self.by_token("attention_sparse.cu", layout, 0))
     }
 
     /// The fastest layout, if it fits with a margin.
@@ -152,6 +166,12 @@ impl Heads {
         }
     }
 
+    /// A kernel that uses `cpp/cuda/attention_token.cuh`.
+    fn by_token(&self, file: &'static str, layout: Layout, extra_bytes: usize) -> Tiled {
+        let tiled = self.tiled(file, layout, extra_bytes);
+        Tiled { module: tiled.module.with("QUERY_GROUP", self.group), ..tiled }
+    }
+
     /// As `cpp/cuda/attention_hopper.cu` lays it out.
     fn on_hopper(&self) -> Tiled {
         const QUERIES: usize = 128;
@@ -186,7 +206,15 @@ mod tests {
     const H200: Limits = Limits { shared_bytes: 232_448, is_hopper: true };
 
     fn plain(dim: usize) -> Heads {
-        Heads { key_dim: dim, value_dim: dim, latent: false, group: 16, kv_bits: 0, features: Features::default() }
+        Heads {
+            key_dim: dim,
+            value_dim: dim,
+            latent: false,
+            group: 16,
+            kv_bits: 0,
+            features: Features::default(),
+            are_usual: false,
+        }
     }
 
     fn latent(rank: usize) -> Heads {
@@ -201,7 +229,8 @@ mod tests {
     /// The constants after those of the heads, and the bytes.
     fn summary(tiled: &Tiled) -> String {
         let options = tiled.module.options("", Dtype::Bf16);
-        let constants = options.iter().skip_while(|it| !it.starts_with("-DSLICE")).filter(|it| !it.contains("DTYPE"));
+        let is_layout = |option: &&String| !["DTYPE", "GROUP", "HEADS"].iter().any(|name| option.contains(name));
+        let constants = options.iter().skip_while(|it| !it.starts_with("-DSLICE")).filter(is_layout);
         constants.map(|option| format!("{} ", &option[2..])).collect::<String>() + &tiled.shared_bytes.to_string()
     }
 
