@@ -2,7 +2,6 @@
 
 use std::ops::Range;
 
-use tailrace_mlx::Dtype;
 use tailrace_ops::{
     AroundNorm, Batch, BatchSequence, HiddenStates, KvCache, KvFormat, LayerCacheSpec, Norm, Ops, Token,
 };
@@ -82,13 +81,7 @@ impl Encoder {
             let x = layer.apply(&mut ForwardContext { logit_rows, ..ForwardContext::new(ops, batch) }, x);
             self.body.norm.as_ref().map_or(x.clone(), |norm| ops.norm(&x, norm, AroundNorm::default()))
         });
-        let values: Vec<f32> = last.to_array().cast(Dtype::F32).to_vec();
-        let mut rest = &values[..];
-        let output = |tokens: &Range<usize>| {
-            let own = rest.split_off(..tokens.len() * self.body.hidden).expect("each pooled token has a row");
-            self.head.apply(own, tokens.clone())
-        };
-        Some(pooled.iter().map(output).collect())
+        Some(self.head.apply(ops, &last, pooled))
     }
 
     /// How many activations are alive at once for each token: a matmul's, and the states around it.

@@ -1,11 +1,12 @@
 //! The end of an encoder: pooling a text's tokens into one vector, and the small steps after that.
 //!
-//! It runs once for each text and not for each token, so it stays on the host and in f32.
+//! The steps run once for each text and not for each token, so they stay on the host and in f32.
 
 use std::ops::Range;
 
 use anyhow::Result;
 use serde::Deserialize;
+use tailrace_ops::{HiddenStates, Ops};
 use tailrace_types::{EncoderInput, normalize};
 
 use crate::weights::Weights;
@@ -71,9 +72,21 @@ impl Head {
         }
     }
 
-    /// `states` has a row for each of `tokens`.
-    pub fn apply(&self, states: &[f32], tokens: Range<usize>) -> Vec<f32> {
-        let mut vector: Vec<f32> = self.poolings.iter().flat_map(|it| it.pool(states, tokens.clone())).collect();
+    /// Each text's output. `states` has a row for each of the `pooled` tokens of one text after another.
+    pub fn apply(&self, ops: &Ops, states: &HiddenStates, pooled: &[Range<usize>]) -> Vec<Vec<f32>> {
+        let lengths: Vec<usize> = pooled.iter().map(Range::len).collect();
+        let pool = |pooling: &Pooling| {
+            let of_text = |tokens| Range::clone(tokens).map(move |token| pooling.weight(token, tokens));
+            let weights: Option<Vec<f32>> = pooled.iter().flat_map(of_text).collect();
+            ops.pool(states, &lengths, weights.as_deref())
+        };
+        let by_pooling: Vec<Vec<f32>> = self.poolings.iter().map(pool).collect();
+        let joined =
+            |text: usize| by_pooling.iter().flat_map(move |all| &all[text * states.width()..][..states.width()]);
+        (0..pooled.len()).map(|text| self.finish(joined(text).copied().collect())).collect()
+    }
+
+    fn finish(&self, mut vector: Vec<f32>) -> Vec<f32> {
         for step in &self.steps {
             match step {
                 Step::Dense { weight, bias } => {
@@ -89,29 +102,18 @@ impl Head {
 }
 
 impl Pooling {
-    fn pool(self, states: &[f32], tokens: Range<usize>) -> Vec<f32> {
-        let width = states.len() / tokens.len();
-        let weighted_sum = |weight_of: &dyn Fn(usize) -> f32| {
-            let mut sums = vec![0.0; width];
-            for (row, weight) in states.chunks(width).zip(tokens.clone().map(weight_of)) {
-                sums.iter_mut().zip(row).for_each(|(sum, value)| *sum += weight * value);
-            }
-            sums
-        };
+    /// Of one of a text's pooled tokens. None for the pooling that is no sum.
+    fn weight(self, token: usize, tokens: &Range<usize>) -> Option<f32> {
         let count = tokens.len() as f32;
         match self {
-            Self::Cls => states[..width].to_vec(),
-            Self::LastToken => states[states.len() - width..].to_vec(),
-            Self::Mean => weighted_sum(&|_| count.recip()),
-            Self::MeanSqrtLen => weighted_sum(&|_| count.sqrt().recip()),
+            Self::Cls => Some(f32::from(token == tokens.start)),
+            Self::LastToken => Some(f32::from(token + 1 == tokens.end)),
+            Self::Mean => Some(count.recip()),
+            Self::MeanSqrtLen => Some(count.sqrt().recip()),
             Self::WeightedMean => {
-                let total: usize = tokens.clone().map(|token| token + 1).sum();
-                weighted_sum(&|token| (token + 1) as f32 / total as f32)
+                Some((token + 1) as f32 / (tokens.len() * (tokens.start + 1 + tokens.end) / 2) as f32)
             }
-            Self::Max => {
-                let largest = |column: usize| states[column..].iter().step_by(width).copied().fold(f32::NAN, f32::max);
-                (0..width).map(largest).collect()
-            }
+            Self::Max => None,
         }
     }
 }
