@@ -107,6 +107,7 @@ pub fn settings() -> Settings {
         max_sequences: Some(16),
         max_kv_size: None,
         kv_bits: None,
+        quantizes_activations: false,
         speculation: Speculation::Off,
     }
 }

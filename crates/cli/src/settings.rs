@@ -38,8 +38,11 @@ pub struct ModelArgs {
     #[arg(long, value_name = "4|8", value_parser = bits)]
     pub quantize: Option<usize>,
     /// Quantise the KV cache, which then holds nearly twice the tokens
-    #[arg(long, value_name = "8", value_parser = kv_bits)]
+    #[arg(long, value_name = "8", value_parser = eight_bits)]
     pub kv_bits: Option<usize>,
+    /// Multiply FP8 weights by activations rounded to FP8, which is faster for prompts and batches on a recent GPU
+    #[arg(long, value_name = "8", value_parser = eight_bits)]
+    pub activation_bits: Option<usize>,
     /// Verify guesses at the next tokens whenever that is faster; the reply stays the same
     #[arg(long, ignore_case = true)]
     pub speculate: SpeculateChoice,
@@ -256,7 +259,7 @@ pub fn bits(text: &str) -> Result<usize, &'static str> {
     text.parse().ok().filter(|bits| [4, 8].contains(bits)).ok_or("it must be 4 or 8")
 }
 
-fn kv_bits(text: &str) -> Result<usize, &'static str> {
+fn eight_bits(text: &str) -> Result<usize, &'static str> {
     text.parse().ok().filter(|bits| *bits == 8).ok_or("it must be 8; leave it out to keep the model's precision")
 }
 

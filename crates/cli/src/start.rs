@@ -68,6 +68,7 @@ impl ModelArgs {
             max_sequences: self.max_sequences.map(NonZeroUsize::get),
             max_kv_size: self.max_kv_size,
             kv_bits: self.kv_bits,
+            quantizes_activations: self.activation_bits.is_some(),
             speculation: self.speculation()?,
         })
     }
@@ -153,7 +154,9 @@ impl ModelArgs {
         let dtype = settings.dtype_of(checkpoint)?;
         // Searching for scales gives other weights than plain rounding to the same bits, so the key names the method.
         let method = if self.quantize == Some(4) { " searched" } else { "" };
-        let precision = format!("{dtype} {}{method} {}", self.quantize.unwrap_or(0), self.kv_bits.unwrap_or(0));
+        let activations = if settings.quantizes_activations { " fp8" } else { "" };
+        let precision =
+            format!("{dtype} {}{method} {}{activations}", self.quantize.unwrap_or(0), self.kv_bits.unwrap_or(0));
         let model = [&checkpoint.digest(settings.threads)?, precision.as_bytes()].concat();
         DiskCache::open(path, bytes as u64, &model)
             .with_context(|| format!("cannot use {} for --disk-cache", path.display()))

@@ -11,6 +11,11 @@ impl ModelRunner {
     /// Plans memory, loads the weights and warms up. The runner belongs to the calling thread.
     pub fn load(checkpoint: &Checkpoint, settings: &Settings) -> Result<Self> {
         let ops = settings.ops(checkpoint)?;
+        if settings.quantizes_activations && !ops.quantize_activations() {
+            tracing::warn!(
+                "--activation-bits is ignored: it needs bf16, and the tuned ops on a GPU of compute capability 8.9 or later"
+            );
+        }
         let plan = MemoryPlan::with_ops(checkpoint, settings, &ops)?;
         plan.check(settings)?;
         if let Some(slots) = plan.expert_slots {

@@ -32,6 +32,8 @@ pub struct Settings {
     pub max_kv_size: Option<usize>,
     /// Eight quantises keys and values. `None` keeps them in the model's precision.
     pub kv_bits: Option<usize>,
+    /// Whether matmuls of many tokens may round their inputs to FP8, as [`Ops::quantize_activations`] describes.
+    pub quantizes_activations: bool,
     pub speculation: Speculation,
 }
 
