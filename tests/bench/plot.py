@@ -1,6 +1,7 @@
 #!/usr/bin/env python3
 """Draw docs/benchmarks.png from the tables of docs/benchmarks.md. Needs matplotlib."""
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +14,14 @@ Ratios = dict[str, dict[str, float]]
 
 
 def ratios_under(heading: str) -> Ratios:
-    """The columns named "… ratio", of the first table in a section."""
+    """The cells that start with a ratio, of a section's first table that has any."""
     section = PAGE.read_text().partition(f"\n## {heading}\n")[2]
-    table = next(block for block in section.split("\n\n") if block.startswith("|"))
-    header, _, *rows = ([cell.strip() for cell in line.strip("|").split("|")] for line in table.splitlines())
-    kinds = {index: name.removesuffix(" ratio") for index, name in enumerate(header) if name.endswith(" ratio")}
-    return {row[0]: {kind: float(row[index].rstrip("×")) for index, kind in kinds.items()} for row in rows}
+    table = next(block for block in section.split("\n\n") if block.startswith("|") and "×" in block)
+    header, _, *rows = ([cell.strip(" `") for cell in line.strip("|").split("|")] for line in table.splitlines())
+    kinds = [name.removesuffix(" ratio") for name in header]
+    return {
+        row[0]: {kind: float(cell.partition("×")[0]) for kind, cell in zip(kinds, row) if "×" in cell} for row in rows
+    }
 
 
 def draw(axes: Any, heading: str) -> None:
@@ -27,8 +30,8 @@ def draw(axes: Any, heading: str) -> None:
     height = 0.8 / len(kinds)
     for index, kind in enumerate(kinds):
         places = [row - 0.4 + (index + 0.5) * height for row in range(len(ratios))]
-        bars = axes.barh(places, [row[kind] for row in ratios.values()], height, label=kind)
-        axes.bar_label(bars, fmt="%.1f×", padding=2, fontsize=8)
+        bars = axes.barh(places, [row.get(kind, math.nan) for row in ratios.values()], height, label=kind)
+        axes.bar_label(bars, fmt="%.2f×", padding=2, fontsize=7)
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set_yticks(range(len(ratios)), list(ratios))
     axes.set(title=heading, xlabel="times as fast")
@@ -39,12 +42,13 @@ def draw(axes: Any, heading: str) -> None:
 
 
 def main() -> None:
-    figure = Figure(figsize=(11, 4), layout="constrained")
+    figure = Figure(figsize=(11, 6), layout="constrained")
     cuda, cpu = figure.subplots(1, 2)
-    draw(cuda, "CUDA, against mlx-lm")
+    draw(cuda, "CUDA, against vLLM")
     cuda.set_xscale("log")
-    cuda.set_xlim(0.8, 150)
-    cuda.set_xticks([1, 3, 10, 30, 100], ["1", "3", "10", "30", "100"])
+    cuda.set_xlim(0.8, 10)
+    cuda.set_xticks([1, 1.5, 2, 3, 5], ["1", "1.5", "2", "3", "5"])
+    cuda.minorticks_off()
     draw(cpu, "CPU, against llama.cpp")
     figure.savefig(PAGE.with_suffix(".png"), dpi=100)
 

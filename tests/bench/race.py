@@ -44,7 +44,8 @@ MACHETE_AND_MARLIN = [Entrant("gptq"), Entrant("gptq", variables={"VLLM_DISABLED
 CASES = {
     "0.6b-bf16": Case(SHAPES / "qwen3-0.6b", BF16, [BF16]),
     "8b-bf16": Case(SHAPES / "qwen3-8b", BF16, [BF16]),
-    "8b-8bit": Case(SHAPES / "qwen3-8b", Entrant("bf16", "--quantize 8"), [Entrant("bf16", "--quantization fp8")]),
+    "8b-fp8": Case(SHAPES / "qwen3-8b", Entrant("fp8", "--activation-bits 8"), [Entrant("fp8")]),
+    "8b-8bit": Case(SHAPES / "qwen3-8b", Entrant("bf16", "--quantize 8"), []),
     "8b-4bit": Case(SHAPES / "qwen3-8b", Entrant("mlx"), MACHETE_AND_MARLIN),
     "30b-a3b-4bit": Case(SHAPES / "qwen3-30b-a3b", Entrant("mlx"), MACHETE_AND_MARLIN[:1]),
 }
@@ -97,7 +98,7 @@ def main() -> None:
     parser.add_argument("--tailrace", type=Path, default=RELEASE_BINARY)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--work", nargs="+", choices=WORK, default=list(WORK))
-    parser.add_argument("--checkpoints", type=Path, default=Path("target/race"), help="kept for the next run; 60 GB")
+    parser.add_argument("--checkpoints", type=Path, default=Path("target/race"), help="kept for the next run; 70 GB")
     parser.add_argument("--tailrace-flags", default="", help="such as --tailrace-flags='--memory-limit 22GiB'")
     parser.add_argument("--vllm-flags", default="")
     parser.add_argument("--no-vllm", action="store_true", help="time tailrace alone, as when tuning")
