@@ -24,7 +24,7 @@ pub(crate) struct Shared {
 #[derive(Default)]
 pub(crate) struct Inbox {
     pub next_id: RequestId,
-    /// Each with its own id, and the first id of its batch.
+    /// In order of id. Each with its own id, and the first id of its batch.
     pub arrived: Vec<(RequestId, RequestId, Request)>,
     pub cancelled: Vec<RequestId>,
     pub disk_replies: Vec<DiskReply>,

@@ -54,8 +54,17 @@ impl EventStream {
 impl Drop for EventStream {
     fn drop(&mut self) {
         let mut inbox = self.shared.lock();
-        if inbox.clients.remove(&self.id).is_some() {
-            inbox.cancelled.push(self.id);
+        if inbox.clients.remove(&self.id).is_none() {
+            return;
+        }
+        // The server gives a request's memory to the next as soon as it hangs up, and a step may take seconds. So one
+        // that the worker has not seen yet is freed now.
+        match inbox.arrived.binary_search_by_key(&self.id, |(id, ..)| *id) {
+            Ok(index) => {
+                let unseen = inbox.arrived.remove(index);
+                drop((inbox, unseen));
+            }
+            Err(_) => inbox.cancelled.push(self.id),
         }
     }
 }

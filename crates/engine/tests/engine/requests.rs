@@ -1,5 +1,7 @@
 //! Submitting, streaming, cancelling, and failures that touch one request.
 
+use std::sync::Arc;
+
 use tailrace_engine::{
     Config, Health, StepError,
     testing::{Next, config},
@@ -63,6 +65,22 @@ fn a_full_queue_refuses_and_dropping_a_stream_cancels() {
     gate.open();
     assert_eq!(collect(next).0, [3]);
     assert_eq!(engine.stats().generated_tokens, 4 + 1);
+}
+
+#[test]
+fn a_request_that_hangs_up_during_a_long_step_is_freed_at_once() {
+    let (runner, gate, stalled) = stalling();
+    let engine = runner.start(config());
+    let _running = submit(&engine, request(&[ODD], 8));
+    stalled.recv().unwrap();
+    let abandoned = request(&[5], 1);
+    let prompt = Arc::downgrade(&abandoned.prompt);
+    let [before, abandoned, after] = [request(&[1], 1), abandoned, request(&[8], 1)].map(|it| submit(&engine, it));
+    drop(abandoned);
+    let holders = prompt.strong_count();
+    gate.open();
+    assert_eq!(holders, 0);
+    assert_eq!([before, after].map(|stream| collect(stream).0), [[2], [9]]);
 }
 
 #[test]
