@@ -121,7 +121,7 @@ def write(shape_folder: Path, form: str, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(shape_folder))
-    index = {}
+    index: dict[str, str] = {}
     layers = groupby(published_shapes(model).items(), key=lambda item: item[0].split(".")[:3])
     for number, (_, shapes) in enumerate(layers):
         tensors = {key: tensor for name, shape in shapes for key, tensor in random_tensors(name, shape, form).items()}
