@@ -24,7 +24,7 @@ pub enum Inputs<'a> {
     Assignments { x: &'a HiddenStates, experts: &'a Array, top_k: usize, is_second: bool },
 }
 
-/// The only kind of norm that matmuls take with their inputs.
+/// The only kind of norm that the fast kernels do on the way.
 pub fn is_aligned_rms(norm: &Norm) -> bool {
     !norm.centered && norm.bias.is_none() && address(&norm.weight).is_multiple_of(16)
 }

@@ -5,7 +5,7 @@ use tailrace_mlx::Dtype;
 use super::tiling::{Heads, Limits, Tiled};
 use crate::{
     Attention, Norm,
-    cuda::{device::Cuda, kernels::Module, memory::address},
+    cuda::{device::Cuda, fused::is_aligned_rms, kernels::Module},
 };
 
 pub struct Modules {
@@ -61,10 +61,7 @@ impl Cuda {
 
 /// What `cpp/cuda/usual_heads.cuh` asks for, beside a usual width.
 fn has_usual_heads(spec: &Attention) -> bool {
-    let is_usual = |norm: &Norm| {
-        let is_rms = !norm.centered && norm.bias.is_none() && norm.span == spec.key_dim;
-        is_rms && !spec.norm_after_rope && address(&norm.weight).is_multiple_of(16)
-    };
+    let is_usual = |norm: &Norm| is_aligned_rms(norm) && norm.span == spec.key_dim && !spec.norm_after_rope;
     spec.clip.is_none()
         && spec.query_norm.iter().chain(&spec.key_norm).all(is_usual)
         && spec

@@ -10,6 +10,7 @@ use tailrace_mlx::{Array, Dtype};
 use super::{
     device::Cuda,
     format::for_format,
+    fused::is_aligned_rms,
     hopper_matmul::Grouping,
     layout::{Epilogue, Rows},
     memory::address,
@@ -132,8 +133,7 @@ impl Cuda {
 
     /// It multiplies by the norm's weights before it divides by the RMS, which could overflow f16.
     fn shrink_takes(&self, norm: &Norm, adapters: &Adapters<'_>, x: &HiddenStates) -> bool {
-        let is_plain = !norm.centered && norm.bias.is_none() && address(&norm.weight).is_multiple_of(16);
-        is_plain && self.dtype == Dtype::Bf16 && self.shrinks_on_tensor_cores(adapters, x)
+        is_aligned_rms(norm) && self.dtype == Dtype::Bf16 && self.shrinks_on_tensor_cores(adapters, x)
     }
 
     fn shrinks_on_tensor_cores(&self, adapters: &Adapters<'_>, x: &HiddenStates) -> bool {
