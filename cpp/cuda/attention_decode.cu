@@ -28,12 +28,8 @@ KERNEL(THREADS) decode_attention(const __grid_constant__ Attention attention, St
   int2 visible = attention.visible(sequence, 0);
   Splits splits = plan.splits_of(own_plan, visible);
   int begin = splits.begin + blockIdx.x * splits.length, end = min(begin + splits.length, visible.y);
-  if (sequence.count != 1 || begin >= end) {
-    // Idle blocks exit at once. The first still waits, because some block must wait for the kernel before.
-    if (blockIdx.x + blockIdx.y + blockIdx.z == 0) await_inputs();
-    return;
-  }
-  TokenShare share(attention, blockIdx.y);
+  if (sequence.count != 1 || begin >= end) return leave();
+  TokenShare share(blockIdx.y);
   const u32* table = attention.table(sequence);
   prefetch(step.tokens + sequence.row);
   prefetch(table + sequence.kv_len / BLOCK_SIZE);
@@ -63,7 +59,7 @@ KERNEL(THREADS) decode_attention(const __grid_constant__ Attention attention, St
       if (!LATENT) copy(tiles.values_at(entry) + row * VALUE_PITCH, new_value + share.slice * SLICE, SLICE);
       __syncthreads();
     }
-    share.absorb_tile(softmax, queries, tiles, entry, visible);
+    absorb_quarter(softmax, queries, tiles, entry, {visible, visible});
   });
-  share.store(softmax, buffers, plan, own_plan, blockIdx.x, sequence.row);
+  share.store(softmax, buffers, attention, plan, own_plan, blockIdx.x, sequence.row);
 }

@@ -3,8 +3,8 @@
 #pragma once
 #include "softmax.cuh"
 
-// The block has up to QUERIES queries. A group of more heads than that is divided among blocks.
-template <int QUERIES>
+// The block has up to MOST queries. A group of more heads than that is divided among blocks.
+template <int MOST>
 struct ItemShare {
   const Attention& attention;
   const Step& step;
@@ -12,14 +12,20 @@ struct ItemShare {
   WorkItem item;
   int kv_head, slice, first_head, heads;
 
-  INLINE ItemShare(const Attention& attention, const Step& step, const Plan& plan) : attention(attention), step(step), plan(plan) {
-    int group = attention.heads / attention.kv_heads, parts = ceil_div(group, QUERIES);
-    int blocks = attention.kv_heads * parts * SLICES, block = blockIdx.x % blocks, part = block / SLICES % parts;
-    item = plan.items[blockIdx.x / blocks];
+  // For each item.
+  static INLINE int blocks(const Attention& attention) {
+    return attention.kv_heads * ceil_div(attention.heads / attention.kv_heads, MOST) * SLICES;
+  }
+
+  INLINE ItemShare(const Attention& attention, const Step& step, const Plan& plan, u32 job = blockIdx.x)
+      : attention(attention), step(step), plan(plan) {
+    int group = attention.heads / attention.kv_heads, parts = ceil_div(group, MOST);
+    int block = job % blocks(attention), part = block / SLICES % parts;
+    item = plan.items[job / blocks(attention)];
     slice = block % SLICES;
     kv_head = block / SLICES / parts;
-    first_head = kv_head * group + part * QUERIES;
-    heads = min(QUERIES, group - part * QUERIES);
+    first_head = kv_head * group + part * MOST;
+    heads = min(MOST, group - part * MOST);
   }
 
   INLINE const u32* table() const { return attention.table(step.sequences[item.sequence]); }

@@ -37,6 +37,8 @@ struct Plan {
   // [heads, capacity, PARTIAL_SIZE]
   float* partials;
   int decode_splits, capacity;
+  // With the empty ones.
+  i64 item_count;
 
   INLINE TokenPlan of(int row) const { return tokens ? tokens[row] : TokenPlan{row * decode_splits, 0, 0}; }
 

@@ -16,15 +16,12 @@ KERNEL(THREADS) sparse_attention(const __grid_constant__ Attention attention, St
   await_inputs();
   if (sequence.count == 0 || begin >= end) return;
 
-  TokenShare share(attention, blockIdx.y);
-  int head = threadIdx.x / 8;
-  const Real* source = attention.rotated_queries[row] + (share.first_head + min(head, share.heads - 1)) * KEY_DIM;
-  for (int column = threadIdx.x % 8 * 8; column < KEY_WIDTH; column += 64) {
-    start_copy(queries + head * KEY_PITCH + column, source + column, column < KEY_DIM);
-  }
+  TokenShare share(blockIdx.y);
+  int head = share.first_head + min(threadIdx.x / 8, share.heads - 1);
+  start_query_copy(queries, attention.rotated_queries[row] + head * KEY_DIM);
   Tiles tiles{attention, buffers, attention.selection.of(row), share.kv_head, share.slice, begin, end, visible};
   tiles.stage_first();
   Softmax softmax;
-  tiles.each([&](int entry) { share.absorb_tile(softmax, queries, tiles, entry, visible); });
-  share.store(softmax, buffers, plan, own_plan, blockIdx.z, row);
+  tiles.each([&](int entry) { absorb_quarter(softmax, queries, tiles, entry, {visible, visible}); });
+  share.store(softmax, buffers, attention, plan, own_plan, blockIdx.z, row);
 }

@@ -43,6 +43,12 @@ INLINE Chunk load_chunk(const u32* row, int index) {
   return chunk;
 }
 
+// This lane's chunk of a row, from one step of some rows that has been copied to shared memory.
+INLINE Chunk staged_chunk(const void* step, int row) {
+  struct alignas(CHUNK_WORDS % 4 ? 4 : 16) Aligned : Chunk {};
+  return Aligned(static_cast<const Aligned*>(step)[4 * row + place_in_quad()]);
+}
+
 // The scales and biases of a chunk.
 struct ChunkAffines {
   static constexpr int GROUPS = GROUP < 32 ? 32 / GROUP : 1;

@@ -83,7 +83,7 @@ struct Rows {
 
 // From compute capability 9.0 a kernel starts while those before it still run. Until it has called `await_inputs` it
 // may read only what no kernel of this step writes (weights, the step's table, earlier steps' KV cache), and write only
-// shared memory. Every thread must call it, or the next kernel could overtake the previous one.
+// shared memory. Some block must call it, or the next kernel could overtake the previous one.
 INLINE void await_inputs() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
@@ -99,7 +99,18 @@ INLINE void await_inputs_then_continue() {
 #endif
 }
 
+// For a block with nothing to do, which makes room at once. Only the first waits, because some block must.
+INLINE void leave() {
+  if (blockIdx.x + blockIdx.y + blockIdx.z == 0) await_inputs();
+}
+
 INLINE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
+// For COUNT of a block's threads, in whole warps. Barrier zero is that of `__syncthreads`.
+template <int BARRIER, int COUNT>
+INLINE void sync_threads() {
+  asm volatile("bar.sync %0, %1;" ::"n"(BARRIER), "n"(COUNT) : "memory");
+}
 
 INLINE int lane_index() { return threadIdx.x % 32; }
 INLINE int warp_index() { return threadIdx.x / 32; }

@@ -1,160 +1,145 @@
-// A whole `linear` for up to 8 tokens in one launch: RMS norm, matmul and epilogue. Decoding spends its time here.
+// A whole `linear` for a few tokens in one launch: RMS norm, matmul and epilogue. Decoding and verifying drafts spend their
+// time here.
 //
-// A block's WARPS warps take turns along its rows. Each warp keeps DEPTH steps of weights in flight, and asks for the
-// first of them before the previous kernel has finished. The matrix's shape is compiled in: a block lasts only
-// microseconds, so index arithmetic would otherwise take half of its instructions. The matrix may be one part of a layer
-// with OUTPUTS outputs, and writes them from FIRST_OUTPUT on.
-//
-// With SCALES_SUMS the matrix instruction takes bare levels. Its eight columns are then shared by the groups of a step:
-// each has the inputs of its own group and zeros for the others, which leaves room for fewer tokens.
+// A block's WARPS warps take turns along its rows, and meet only at the end. Each keeps DEPTH tiles of weights in flight,
+// and asks for the first of them before the previous kernel has finished. The matrix's shape is compiled in: a block
+// lasts only microseconds, so index arithmetic would otherwise take half of its instructions. The matrix may be one part
+// of a layer with OUTPUTS outputs, and writes them from FIRST_OUTPUT on.
 #include "epilogue.cuh"
-#include "fused_inputs.cuh"
-#include "unpack.cuh"
+#include "fused_sums.cuh"
+#include "lora.cuh"
+#if RANKS
+#include "fused_adapters.cuh"
+#endif
 
-constexpr int RING = smaller(DEPTH, ROUNDS);
-constexpr int THREAD_OUTPUTS = ceil_div(BLOCK_WIDTH * MOST_TOKENS, THREADS);
+constexpr int THREAD_OUTPUTS = ceil_div(BLOCK_WIDTH * TOKENS, THREADS);
+// The tiles that are asked for before the wait. More levels would hold up the loads of the kernels that still run.
+constexpr int EARLY_TILES = BITS && (!EXPERTS || KNOWS_EXPERTS) ? smaller(DEPTH, 2) : DEPTH;
+constexpr int NORM_OCTETS = NORMED ? STEPS * STEP_OCTETS : 0;
 
-INLINE int chunk_index(int round) {
-  int index = (round * WARPS + warp_index()) * 4 + place_in_quad();
-  return OCTETS * 8 == COLUMNS ? index : min(index, COLUMNS / CHUNK - 1);
-}
+// `Problem::shared_bytes` in crates/ops/src/cuda/fused_tiling.rs. The norm's weights follow it.
+struct Shared {
+  union {
+    Ring ring;
+    StagedSums sums;
+  } warps[WARPS];
+  Affines::Staged affines;
+#if RANKS
+  StagedAdapters adapters;
+#endif
 
-// A zero that cannot be known before `loaded` is. `small` is below 65,536, which the compiler cannot tell.
-INLINE u32 zero_after(u32 loaded, int small) {
-  u32 zero;
-  asm volatile("and.b32 %0, %1, %2;" : "=r"(zero) : "r"(loaded), "r"(small >> 16));
-  return zero;
+  INLINE float total(int token, int row) const {
+    float sum = 0;
+    UNROLL for (auto& warp : warps) sum += warp.sums[token][row];
+    return sum;
+  }
+
+  INLINE float norm_factor(int token, float eps) const { return NORMED ? rsqrtf(total(token, ROWS) / COLUMNS + eps) : 1; }
+};
+
+// The blocks share the work.
+INLINE void store_normed(const Shared& shared, Rows x, int tokens, const uint4* norm, float eps, Real* normed) {
+  for (u32 at = blockIdx.x * THREADS + threadIdx.x; at < tokens * (COLUMNS / 8); at += gridDim.x * THREADS) {
+    u32 token = at / (COLUMNS / 8), octet = at % (COLUMNS / 8);
+    float values[8], weights[8], factor = shared.norm_factor(token, eps);
+    widen_octet(values, reinterpret_cast<const uint4*>(x[token])[octet]);
+    widen_octet(weights, norm[octet]);
+    UNROLL for (int i = 0; i < 8; i++) values[i] *= factor * weights[i];
+    reinterpret_cast<uint4*>(normed)[at] = narrow_octet(values);
+  }
 }
 
 // With KEEPS_NORMED it also stores the inputs after their norm, as `normed`.
 //
-// With EXPERTS, block row y multiplies token y / top_k by matrix experts[y] of the stack, into output row y. The first
-// projection lets the next kernel start only once the experts are chosen, so with KNOWS_EXPERTS the second need not wait
-// to ask for their weights.
-extern "C" __global__ __launch_bounds__(THREADS, RESIDENT) void
+// With EXPERTS, `tokens` counts assignments: number i multiplies token i / top_k by matrix experts[i] of the stack, into
+// output row i. The first projection lets the next kernel start only once the experts are chosen, so with KNOWS_EXPERTS
+// the second need not wait to ask for their weights.
+extern "C" __global__ __launch_bounds__(THREADS + ADAPTER_THREADS, RESIDENT) void
 fused_linear(Matrix matrix, Rows x, int tokens, const Real* norm, float eps, Epilogue epilogue, const u32* experts,
-             int top_k, Real* normed) {
+             int top_k, Real* normed, Lora lora) {
   constexpr bool WAITS_FIRST = EXPERTS && !KNOWS_EXPERTS;
   extern __shared__ uint4 memory[];
-  __shared__ Affines::Staged affines;
-  __shared__ float partial_sums[WARPS][MOST_TOKENS][ROWS + 4], partial_squares[MOST_TOKENS][WARPS];
-  __shared__ alignas(8) float input_sums[ADDS_BIASES ? OCTETS / (4 * GROUP_LANES) : 1][MOST_TOKENS];
-  Inputs inputs{memory, input_sums, partial_squares};
-
+  Shared& shared = *reinterpret_cast<Shared*>(memory);
+  uint4* norm_weights = reinterpret_cast<uint4*>(&shared + 1);
   // The compiler can then drop what this launch does not use.
   epilogue.gated = GATED;
   epilogue.width = OUTPUTS;
-  if (EXPERTS) tokens = 1;
-  i64 first_row = 0;
-  if (EXPERTS) {
-    if (WAITS_FIRST) await_inputs_then_continue();
-    u32 expert = __ldcg(experts + blockIdx.y);
-    if (expert == SKIPPED_EXPERT) return await_inputs();
-    first_row = i64(expert) * HEIGHT;
-    x.data = x[blockIdx.y / top_k];
-    if (WAITS_FIRST) inputs.start_copies(x, tokens);
+
+#if RANKS
+  if (threadIdx.x >= THREADS) {
+    apply_adapters(shared.adapters, lora);
+    return sync_threads<0, THREADS + ADAPTER_THREADS>();
+  }
+#endif
+
+  if (WAITS_FIRST) await_inputs_then_continue();
+  BlockTokens share{tokens, 0, nullptr, 1};
+  if (EXPERTS) share = share_of_expert(experts, tokens, top_k);
+  if (EXPERTS && share.tokens == 0) return leave();
+  // The same in every lane. Saying so keeps the loop's counters in uniform registers.
+  int warp = __shfl_sync(ALL_LANES, warp_index(), 0);
+  Ring& ring = shared.warps[warp].ring;
+  Streams streams(ring, share, warp, matrix, x);
+  Affines affines;
+  affines.load(matrix, share.first_row, shared.affines);
+  for (int octet = threadIdx.x; octet < NORM_OCTETS; octet += THREADS) {
+    start_copy(norm_weights + octet, norm + 8 * min(octet, COLUMNS / 8 - 1), true);
+  }
+  UNROLL for (int slot = 0; slot < EARLY_TILES; slot++) streams.start_weights(slot / TILES, slot % TILES, slot);
+  Sums sums;
+  if (!WAITS_FIRST) await_inputs();
+  UNROLL for (int slot = 0; slot < DEPTH; slot++) {
+    if (slot % TILES == 0) streams.start_inputs(slot / TILES, slot / TILES);
+    if (slot >= EARLY_TILES) streams.start_weights(slot / TILES, slot % TILES, slot);
+    close_copy_group();
   }
 
-  Affines loaded_affines;
-  loaded_affines.load(matrix, first_row, affines);
-  const u32* rows[2 * TILES];
-  Chunk ring[RING][2 * TILES];
-  UNROLL for (int i = 0; i < 2 * TILES; i++) {
-    rows[i] = matrix.words + (first_row + matrix_row(8 * i + quad_index())) * (COLUMNS / CHUNK * CHUNK_WORDS);
-  }
-  UNROLL for (int round = 0; round < RING; round++) {
-    UNROLL for (int i = 0; i < 2 * TILES; i++) ring[round][i] = load_chunk(rows[i], chunk_index(round));
-    // Asking for all the rounds at once would hold up the loads of the kernels that still run. Nibbles are few enough
-    // to ask for each round only once the last has come.
-    if (SCALES_SUMS && BITS == 4 && !WAITS_FIRST && round + 1 < RING) {
-      u32 zero = zero_after(ring[round][0].words[0], top_k);
-      UNROLL for (int i = 0; i < 2 * TILES; i++) rows[i] += zero;
+  // A thread's outputs, each with the first of its one or two rows.
+  auto each_output = [&](auto visit) {
+    UNROLL for (int i = 0; i < THREAD_OUTPUTS; i++) {
+      u32 at = i * THREADS + threadIdx.x, place = at % BLOCK_WIDTH;
+      int token = at / BLOCK_WIDTH, column = blockIdx.x * BLOCK_WIDTH + place;
+      if (token < share.tokens && column < WIDTH) visit(i, token, FIRST_OUTPUT + column, place / TILE_WIDTH * 16 + place % TILE_WIDTH);
+    }
+  };
+  Real residuals[THREAD_OUTPUTS] = {};
+  if (!EXPERTS) each_output([&](int i, int token, int column, int) { residuals[i] = epilogue.residual_at(token, column); });
+  affines.stage(shared.affines);
+  await_warp_copies<DEPTH - 1>();
+  if (NORMED || HAS_SCALES) sync_threads<1, THREADS>();
+
+  int slot = 0;
+  _Pragma("unroll 1") for (u32 round = 0; STEPS % WARPS ? !streams.has_ended() : round < ROUNDS; round++, streams.advance()) {
+    u32 chunk = 4 * streams.step + place_in_quad();
+    if (COLUMNS % STEP) chunk = min(chunk, COLUMNS / CHUNK - 1);
+    UNROLL for (int tile = 0; tile < TILES; tile++) {
+      await_warp_copies<DEPTH - 1>();
+      if (tile == 0) sums.start_round(ring.inputs[round % INPUT_SLOTS], norm_weights + streams.step * STEP_OCTETS);
+      Chunk chunks[2] = {staged_chunk(ring.weights[slot], quad_index()), staged_chunk(ring.weights[slot], 8 + quad_index())};
+      __syncwarp();
+      int ahead = (tile + DEPTH) / TILES, next_tile = (tile + DEPTH) % TILES;
+      if (next_tile == 0) streams.start_inputs(ahead, (round + ahead) % INPUT_SLOTS);
+      streams.start_weights(ahead, next_tile, slot);
+      close_copy_group();
+      slot = TILES % DEPTH == 0 ? (tile + 1) % DEPTH : slot + 1 < DEPTH ? slot + 1 : 0;
+      auto affine = [&](int half) { return affines.of_chunk(shared.affines, 2 * tile + half, chunk); };
+      sums.add<decltype(affine(0))>(tile, chunks, {affine(0), affine(1)});
     }
   }
-  float sum_scales[2 * TILES];
-  UNROLL for (int i = 0; i < 2 * TILES; i++) {
-    i64 row = first_row + matrix_row(8 * i + quad_index());
-    sum_scales[i] = SCALES_SUMS ? row_scale(matrix, row) / PRODUCT_UNIT : sum_scale(matrix, row);
-  }
-  uint4 norm_weights[THREAD_OCTETS];
-  Inputs::each_octet([&](int i, int octet) {
-    if (NORMED) norm_weights[i] = reinterpret_cast<const uint4*>(norm)[min(octet, COLUMNS / 8 - 1)];
+  __syncwarp();
+  sums.stage(shared.warps[warp].sums);
+  sync_threads<0, THREADS + ADAPTER_THREADS>();
+
+  each_output([&](int i, int token, int column, int row) {
+    float factor = shared.norm_factor(token, eps);
+    auto result = [&](int row) {
+      float sum = shared.total(token, row) * Sums::scale(matrix, share.first_row + matrix_row(row));
+#if RANKS
+      sum += shared.adapters.changes[token][row];
+#endif
+      return sum * factor;
+    };
+    epilogue.store(share.output_row(token), column, result(row), GATED ? result(row + 8) : 0, residuals[i]);
   });
-  if (!WAITS_FIRST) {
-    loaded_affines.stage(affines);
-    await_inputs();
-    inputs.start_copies(x, tokens);
-  }
-
-  Real residuals[THREAD_OUTPUTS];
-  UNROLL for (int i = 0; i < THREAD_OUTPUTS; i++) {
-    int at = i * THREADS + threadIdx.x, column = blockIdx.x * BLOCK_WIDTH + at % BLOCK_WIDTH;
-    bool is_output = at / BLOCK_WIDTH < tokens && column < WIDTH;
-    residuals[i] = is_output ? epilogue.residual_at(at / BLOCK_WIDTH, FIRST_OUTPUT + column) : Real{};
-  }
-  if (WAITS_FIRST) loaded_affines.stage(affines);
-  await_own_copies();
-  _Pragma("unroll 1") for (int token = 0; token < tokens && (NORMED || BITS); token++) inputs.prepare(token, norm_weights);
-  __syncthreads();
-  if (KEEPS_NORMED) inputs.store_normed(x, tokens, norm, eps, normed);
-
-  // This lane gives column `quad_index()` its inputs, and gets the sums of two tokens in its own chunk's group.
-  float sums[TILES][4] = {};
-  const uint4* own_inputs = memory + min(quad_index() % MOST_TOKENS, tokens - 1) * INPUT_PITCH + place_in_quad();
-  bool gives_inputs = quad_index() / MOST_TOKENS == place_in_quad() / GROUP_LANES;
-  int first_token = place_in_quad() % GROUP_LANES * 2;
-  uint4 operands[CHUNK_OCTETS] = {};
-  _Pragma("unroll 1") for (int first = 0; first < ROUNDS; first += RING) {
-    UNROLL for (int slot = 0; slot < RING; slot++) {
-      int round = first + slot, step = round * WARPS + warp_index();
-      if (ROUNDS % RING && round >= ROUNDS) break;
-      UNROLL for (int octet = 0; octet < CHUNK_OCTETS; octet++) {
-        if (gives_inputs) operands[octet] = own_inputs[(step * CHUNK_OCTETS + octet) * 4];
-      }
-      UNROLL for (int tile = 0; tile < TILES; tile++) {
-        const Chunk &upper = ring[slot][2 * tile], &lower = ring[slot][2 * tile + 1];
-        auto affine = [&](int half) { return loaded_affines.of_chunk(affines, 2 * tile + half, chunk_index(round)); };
-        decltype(affine(0)) own[2] = {affine(0), affine(1)};
-        float group_sums[4] = {};
-        UNROLL for (int octet = 0; octet < CHUNK_OCTETS; octet++) {
-          if constexpr (SCALES_SUMS) {
-            multiply_octets(group_sums, level_octet(upper, octet), level_octet(lower, octet), operands[octet]);
-          } else {
-            multiply_octets(sums[tile], unpack(upper, octet, own[0]), unpack(lower, octet, own[1]), operands[octet]);
-          }
-        }
-        UNROLL for (int i = 0; i < 4 && SCALES_SUMS; i++) {
-          float2 factors = scale_and_bias(own[i / 2]);
-          sums[tile][i] += factors.x * group_sums[i];
-          if (ADDS_BIASES) sums[tile][i] += factors.y * input_sums[(4 * step + place_in_quad()) / GROUP_LANES][first_token + i % 2];
-        }
-      }
-      if (round + RING < ROUNDS) {
-        UNROLL for (int i = 0; i < 2 * TILES; i++) ring[slot][i] = load_chunk(rows[i], chunk_index(round + RING));
-      }
-    }
-  }
-
-  UNROLL for (int tile = 0; tile < TILES; tile++) {
-    UNROLL for (int i = 0; i < 4; i++) {
-      float sum = sums[tile][i] * sum_scales[2 * tile + i / 2];
-      UNROLL for (int lanes = GROUP_LANES; lanes < 4; lanes *= 2) sum += __shfl_xor_sync(ALL_LANES, sum, lanes);
-      partial_sums[warp_index()][first_token + i % 2][16 * tile + i / 2 * 8 + quad_index()] = sum;
-    }
-  }
-  __syncthreads();
-
-  UNROLL for (int i = 0; i < THREAD_OUTPUTS; i++) {
-    int at = i * THREADS + threadIdx.x, token = at / BLOCK_WIDTH, place = at % BLOCK_WIDTH;
-    int column = blockIdx.x * BLOCK_WIDTH + place;
-    if (token >= tokens || column >= WIDTH) continue;
-    int row = GATED ? place / 8 * 16 + place % 8 : place;
-    float y = 0, up = 0;
-    UNROLL for (int warp = 0; warp < WARPS; warp++) {
-      y += partial_sums[warp][token][row];
-      if (GATED) up += partial_sums[warp][token][row | 8];
-    }
-    float factor = NORMED ? inputs.norm_factor(token, eps) : 1;
-    epilogue.store(blockIdx.y + token, FIRST_OUTPUT + column, y * factor, up * factor, residuals[i]);
-  }
+  if (KEEPS_NORMED) store_normed(shared, x, tokens, norm_weights, eps, normed);
 }

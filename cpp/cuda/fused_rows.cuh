@@ -1,16 +1,50 @@
-// The rows that a block of `fused_linear` takes: TILES tiles of 16, from a matrix of HEIGHT by COLUMNS.
+// What a block of `fused_linear` takes: TILES tiles of 16 rows, from a matrix of HEIGHT by COLUMNS, and up to TOKENS tokens.
 #pragma once
 #include "affine_window.cuh"
 
-constexpr int THREADS = 32 * WARPS;
+constexpr int THREADS = 32 * WARPS, ADAPTER_THREADS = 32 * ADAPTER_WARPS;
 constexpr int ROWS = 16 * TILES;
-
 // A gated tile is 8 rows of the gate over the 8 matching rows of the up projection.
-constexpr int WIDTH = GATED ? HEIGHT / 2 : HEIGHT, BLOCK_WIDTH = GATED ? ROWS / 2 : ROWS;
+constexpr int WIDTH = GATED ? HEIGHT / 2 : HEIGHT, TILE_WIDTH = GATED ? 8 : 16, BLOCK_WIDTH = TILES * TILE_WIDTH;
 
 INLINE u32 matrix_row(u32 row) {
   u32 column = blockIdx.x * BLOCK_WIDTH + (GATED ? row / 16 * 8 + row % 8 : row);
   return (WIDTH % BLOCK_WIDTH ? min(column, WIDTH - 1) : column) + (GATED && row & 8 ? WIDTH : 0);
+}
+
+// With EXPERTS its tokens are assignments to one matrix of a stack, and each reads the inputs of its own token.
+struct BlockTokens {
+  int tokens;
+  i64 first_row;
+  // In shared memory.
+  const int* assignments;
+  u32 top_k;
+
+  INLINE int output_row(int token) const { return EXPERTS ? assignments[token] : token; }
+  INLINE int input_row(int token) const { return EXPERTS ? assignments[token] / top_k : token; }
+};
+
+// Block y takes assignment y and the next of the same expert, unless an earlier block has room for it. So an expert is
+// read once for TOKENS of them, and no kernel need sort them first. Each warp works that out for itself.
+INLINE BlockTokens share_of_expert(const u32* experts, int count, int top_k) {
+  constexpr int BATCH = 4;
+  __shared__ int assignments[WARPS][TOKENS];
+  int first = blockIdx.y, earlier = 0, found = 0, *own = assignments[warp_index()];
+  u32 expert = __ldcg(experts + first);
+  _Pragma("unroll 1") for (int start = lane_index(); start - lane_index() < count; start += 32 * BATCH) {
+    u32 loaded[BATCH];
+    UNROLL for (int i = 0; i < BATCH; i++) loaded[i] = start + 32 * i < count ? __ldcg(experts + start + 32 * i) : SKIPPED_EXPERT;
+    UNROLL for (int i = 0; i < BATCH; i++) {
+      int at = start + 32 * i;
+      u32 same = __ballot_sync(ALL_LANES, loaded[i] == expert), later = same & __ballot_sync(ALL_LANES, at >= first);
+      int token = found + __popc(later & ((1u << lane_index()) - 1));
+      if (later >> lane_index() & 1 && token < TOKENS) own[token] = at;
+      earlier += __popc(same ^ later), found += __popc(later);
+    }
+  }
+  __syncwarp();
+  bool leads = expert != SKIPPED_EXPERT && earlier % TOKENS == 0;
+  return {leads ? min(found, TOKENS) : 0, i64(expert) * HEIGHT, own, u32(top_k)};
 }
 
 // The block's scales and biases go through shared memory: in place, a warp would fetch them two bytes at a time from

@@ -172,7 +172,7 @@ INLINE void produce_weights(const HopperMatmul& matmul, const Shared& shared, in
       // Past the last column the stage keeps whatever levels it had, which are all finite and meet inputs of zero.
       if (!RAGGED || (job.begin + step) * BITS + thread % BITS < row_units) {
         UNROLL for (int turn = 0; turn < TURNS; turn++) {
-          start_streaming_copy(target + turn * WEIGHT_THREADS, first + step * BITS + offsets[turn]);
+          start_streaming_copy<256>(target + turn * WEIGHT_THREADS, first + step * BITS + offsets[turn]);
         }
       }
       if (step % AFFINE_STEPS == 0) {
@@ -235,12 +235,11 @@ struct Consumer {
   int affine_loads = 0;
 
   INLINE void unpack_step(uint4 (&operands)[8], const Job& job, const Affines& affines, int step) const {
-    struct alignas(BITS % 4 ? 4 : 16) StagedChunk : Chunk {};
     ChunkPlace place{matmul, job, step};
     Chunk chunks[2];
     decltype(place.read(affines, row)) own[2];
     UNROLL for (int half = 0; half < 2; half++) {
-      chunks[half] = StagedChunk(reinterpret_cast<const StagedChunk*>(shared.weights(at))[4 * (row + 8 * half) + place_in_quad()]);
+      chunks[half] = staged_chunk(shared.weights(at), row + 8 * half);
       own[half] = place.read(affines, row + 8 * half);
     }
     UNROLL for (int octet = 0; octet < 4; octet++) {

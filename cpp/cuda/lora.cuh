@@ -1,6 +1,6 @@
 // The LoRA adapters of one matmul, and how the blocks of its two kernels share the rows.
 //
-// Block y takes a tile of rows, and block z those of them that use the tile's z-th adapter. So a block reads one
+// Block y takes a tile of rows, and block z the tile's z-th group of rows that use the same adapter. So a block reads one
 // adapter's weights for all its rows, nothing is sorted, and a grid fits any mix of adapters, as a CUDA graph needs.
 #pragma once
 #include "matmul.cuh"
@@ -36,8 +36,20 @@ struct Lora {
   const u32* experts;
   const ExpertTile* tiles;
   const int* order;
-  int slot_count, rows, top_k, inputs, splits, pitch;
+  int slot_count, span_count, rows, top_k, inputs, splits, pitch, padding;
 };
+
+// The loads from them form a chain, and a layer's weights have pushed their lines out of the caches.
+INLINE void prefetch_tables(const Lora& lora) {
+  prefetch(lora.adapters + min(lane_index(), lora.slot_count - 1));
+  prefetch(lora.spans + min(lane_index(), lora.span_count - 1));
+}
+
+INLINE LoraSpan span_of(const Lora& lora, const Adapter& adapter, int column) {
+  const LoraSpan* span = lora.spans + adapter.first_span;
+  while (span->end <= column) span++;
+  return *span;
+}
 
 // A block's rows.
 struct Group {
@@ -54,9 +66,11 @@ INLINE ExpertTile block_tile(const Lora& lora) {
   return {0, index * TILE_SIZE, min(TILE_SIZE, lora.rows - index * TILE_SIZE)};
 }
 
-// The rows of the base model count as a group only `with_base`. A tile with fewer groups leaves the block none.
+// Of up to SIZE rows. Those of the base model count only `with_base`. A tile with fewer groups leaves the block none.
+template <int SIZE = TILE_SIZE>
 INLINE Group block_group(const Lora& lora, bool with_base) {
-  __shared__ int rows[TILE_SIZE];
+  __shared__ int rows[SIZE];
+  prefetch_tables(lora);
   if (lora.experts) await_inputs();
   ExpertTile tile = block_tile(lora);
   int lane = lane_index(), row = tile.first + lane;
@@ -67,13 +81,15 @@ INLINE Group block_group(const Lora& lora, bool with_base) {
     if (slot >= lora.slot_count || !lora.adapters[slot].down) slot = 0;
   }
   u32 left = __ballot_sync(ALL_LANES, lane < tile.count && (slot || with_base)), own = 0, chosen = 0;
+  auto place = [&] { return __popc(own & ((1u << lane) - 1)); };
   for (int group = 0; group <= blockIdx.z; group++) {
     if (!left) return {};
     chosen = __shfl_sync(ALL_LANES, slot, __ffs(left) - 1);
     own = left & __ballot_sync(ALL_LANES, slot == chosen);
+    if (SIZE < TILE_SIZE) own &= __ballot_sync(ALL_LANES, place() < SIZE);
     left &= ~own;
   }
-  if (warp_index() == 0 && own >> lane & 1) rows[__popc(own & ((1u << lane) - 1))] = row;
+  if (warp_index() == 0 && own >> lane & 1) rows[place()] = row;
   __syncthreads();
   return {lora.adapters[chosen], tile.expert, __popc(own), rows};
 }

@@ -1,70 +1,105 @@
 // The second half of LoRA: adds each row's product with its adapter's B matrices to the base model's results, and then
-// does the epilogue.
+// does the epilogue, whose ACTIVATION and whether it is GATED or BIASED are compiled in.
 //
-// A thread takes one column of the output for all the rows of its block. Spans start anywhere and have any rank, and
-// there are few sums for each value that is read and written, so it does not use tensor cores.
+// A thread takes a RUN of columns for the rows of its block. Spans start on any run and have any rank, and there are few
+// sums for each value that is read and written, so it does not use tensor cores.
 #include "epilogue.cuh"
 #include "lora.cuh"
 
 constexpr int THREADS = 128;
-// This many ranks are in shared memory at a time, and a thread has the weights of STEP_RANKS in flight.
-constexpr int STAGED_RANKS = 64, STEP_RANKS = 8;
+// Decoding waits for each load that follows `await_inputs`. Small groups leave registers for all of a usual rank's weights
+// before it, and for the splits of `Lora::low` at once after it.
+constexpr int GROUP_SIZE = 4, STEP_RANKS = 16, SPLIT_BATCH = 8;
+// This many ranks are in shared memory at a time.
+constexpr int STAGED_RANKS = 64;
+using Staged = float[STAGED_RANKS][GROUP_SIZE];
+
+struct alignas(4 * RUN) Floats {
+  float of[RUN];
+};
+
+#if RUN == 4
+// In pairs, or the compiler gives each a register of its own.
+struct Reals {
+  uint2 pairs;
+  static INLINE Reals of(const Floats& y) { return {{pair_of(y.of[0], y.of[1]), pair_of(y.of[2], y.of[3])}}; }
+  INLINE float operator[](int j) const { return (j % 2 ? second_of : first_of)(j < 2 ? pairs.x : pairs.y); }
+};
+#else
+struct Reals {
+  Real only;
+  static INLINE Reals of(const Floats& y) { return {narrow(y.of[0])}; }
+  INLINE float operator[](int) const { return widen(only); }
+};
+#endif
+
+// The run from `index`, which counts single numbers.
+template <typename Run>
+INLINE Run& run_at(const void* data, i64 index) {
+  return *reinterpret_cast<Run*>(static_cast<u8*>(const_cast<void*>(data)) + index * (sizeof(Run) / RUN));
+}
 
 // The base model's results, in f32 or in the model's precision.
 struct BaseResults {
   const void* data;
   int stride, is_f32;
 
-  INLINE float at(int row, int column) const {
+  INLINE Floats at(int row, int column) const {
     i64 index = i64(row) * stride + column;
-    return is_f32 ? static_cast<const float*>(data)[index] : widen(static_cast<const Real*>(data)[index]);
+    if (is_f32) return run_at<Floats>(data, index);
+    Reals rounded = run_at<Reals>(data, index);
+    Floats run;
+    UNROLL for (int j = 0; j < RUN; j++) run.of[j] = rounded[j];
+    return run;
   }
 };
 
-// One column of the matmul, for each of the block's rows.
-struct Column {
-  int index;
+// A run of the matmul's columns, for each of the block's rows.
+struct Columns {
+  int first;
   const Real* up;
   int stride, first_rank = 0, ranks = 0;
-  float scale = 1, bias = 0;
-  float sums[TILE_SIZE] = {};
+  Reals weights[STEP_RANKS];
+  Floats sums[GROUP_SIZE] = {};
+
+  INLINE void load_weights(int skipped) {
+    UNROLL for (int i = 0; i < STEP_RANKS; i++) {
+      if (skipped + i < ranks) weights[i] = run_at<Reals>(up, (skipped + i) * stride);
+    }
+  }
 
   // Reads only weights.
   INLINE void prepare(const Lora& lora, const Group& group, int column) {
-    const Adapter& adapter = group.adapter;
-    index = column;
-    if (!adapter.down) return;
-    if (adapter.scale) scale = widen(adapter.scale[column]);
-    if (adapter.bias) bias = widen(adapter.bias[column]);
-    const LoraSpan* span = lora.spans + adapter.first_span;
-    while (span->end <= column) span++;
-    stride = span->end - span->begin, first_rank = span->first_rank, ranks = span->ranks;
-    up = span->up + i64(group.member) * ranks * stride + column - span->begin;
-    // A warp's columns are neighbours, so each lane fetches a different rank for all of them.
-    for (int rank = lane_index(); rank < ranks; rank += 32) prefetch(up + i64(rank) * stride);
+    first = column;
+    if (!group.adapter.down) return;
+    LoraSpan span = span_of(lora, group.adapter, column);
+    stride = span.end - span.begin, first_rank = span.first_rank, ranks = span.ranks;
+    up = span.up + i64(group.member) * ranks * stride + column - span.begin;
+    load_weights(0);
   }
 
   INLINE void start(const BaseResults& base, const Group& group) {
-    UNROLL for (int i = 0; i < TILE_SIZE; i++) {
-      if (i < group.count) sums[i] = base.at(group.rows[i], index);
+    UNROLL for (int i = 0; i < GROUP_SIZE; i++) {
+      if (i < group.count) sums[i] = base.at(group.rows[i], first);
     }
-    UNROLL for (float& sum : sums) sum = sum * scale + bias;
+    const Adapter& adapter = group.adapter;
+    if (!adapter.scale && !adapter.bias) return;
+    UNROLL for (int j = 0; j < RUN; j++) {
+      float scale = adapter.scale ? widen(adapter.scale[first + j]) : 1, bias = adapter.bias ? widen(adapter.bias[first + j]) : 0;
+      UNROLL for (Floats& sum : sums) sum.of[j] = sum.of[j] * scale + bias;
+    }
   }
 
-  // `staged` has the ranks from `first`.
-  INLINE void add(const float (&staged)[STAGED_RANKS][TILE_SIZE], int first, int count) {
-    int end = min(first + STAGED_RANKS, first_rank + ranks);
-    for (int rank = max(first, first_rank); rank < end; rank += STEP_RANKS) {
-      float weights[STEP_RANKS];
-      UNROLL for (int j = 0; j < STEP_RANKS; j++) {
-        weights[j] = rank + j < end ? widen(up[i64(rank + j - first_rank) * stride]) : 0;
-      }
-      UNROLL for (int i = 0; i < TILE_SIZE; i += 4) {
-        if (i >= count) break;
-        UNROLL for (int j = 0; j < STEP_RANKS; j++) {
-          float4 low = *reinterpret_cast<const float4*>(&staged[min(rank + j, end - 1) - first][i]);
-          sums[i] += weights[j] * low.x, sums[i + 1] += weights[j] * low.y;
-          sums[i + 2] += weights[j] * low.z, sums[i + 3] += weights[j] * low.w;
+  // `staged` has the ranks from `staged_rank`.
+  INLINE void add(const Staged& staged, int staged_rank) {
+    int end = min(staged_rank + STAGED_RANKS, first_rank + ranks);
+    _Pragma("unroll 1") for (int rank = max(staged_rank, first_rank); rank < end; rank += STEP_RANKS) {
+      if (rank > first_rank) load_weights(rank - first_rank);
+      UNROLL for (int step = 0; step < STEP_RANKS; step++) {
+        if (rank + step >= end) break;
+        UNROLL for (int i = 0; i < GROUP_SIZE; i++) {
+          float low = staged[rank + step - staged_rank][i];
+          UNROLL for (int j = 0; j < RUN; j++) sums[i].of[j] += weights[step][j] * low;
         }
       }
     }
@@ -72,48 +107,62 @@ struct Column {
 };
 
 // Sums the splits of some ranks, and divides them by the RMS if `lora_shrink` had a norm.
-INLINE void stage(float (&staged)[STAGED_RANKS][TILE_SIZE], const Lora& lora, const Group& group, int first, bool is_normed,
-                  float eps) {
+INLINE void stage(Staged& staged, const Lora& lora, const Group& group, int first, bool is_normed, float eps) {
   int ranks = min(STAGED_RANKS, group.adapter.ranks - first);
-  for (int at = threadIdx.x; at < ranks * group.count; at += THREADS) {
+  _Pragma("unroll 1") for (u32 at = threadIdx.x; at < ranks * group.count; at += THREADS) {
     int i = at / ranks, rank = at % ranks;
     float sum = 0, squares = 0;
-    _Pragma("unroll 4") for (int split = 0; split < lora.splits; split++) {
-      const float* low = low_row(lora, split, group.rows[i]);
-      sum += low[first + rank];
-      if (is_normed) squares += low[lora.pitch - 1];
+    _Pragma("unroll 1") for (int split = 0; split < lora.splits; split += SPLIT_BATCH) {
+      float2 loaded[SPLIT_BATCH];
+      UNROLL for (int j = 0; j < SPLIT_BATCH; j++) {
+        const float* low = low_row(lora, split, group.rows[i]) + j * lora.rows * lora.pitch;
+        bool exists = split + j < lora.splits;
+        loaded[j] = {exists ? low[first + rank] : 0, exists && is_normed ? low[lora.pitch - 1] : 0};
+      }
+      UNROLL for (float2 pair : loaded) sum += pair.x, squares += pair.y;
     }
     staged[rank][i] = is_normed ? sum * rsqrtf(squares / lora.inputs + eps) : sum;
   }
 }
 
-extern "C" __global__ __launch_bounds__(THREADS, GATED ? 5 : 6) void
+extern "C" __global__ __launch_bounds__(THREADS, GATED ? 3 : 4) void
 lora_expand(Lora lora, BaseResults base, int is_normed, float eps, Epilogue epilogue) {
-  __shared__ alignas(16) float staged[STAGED_RANKS][TILE_SIZE];
+  __shared__ alignas(16) Staged staged;
+  epilogue.activation = Activation(ACTIVATION);
   epilogue.gated = GATED;
-  Group group = block_group(lora, true);
-  if (group.count == 0) return await_inputs();
-  int column = min(blockIdx.x * THREADS + threadIdx.x, epilogue.width - 1);
-  Column y, up;
+  if (!BIASED) epilogue.bias = nullptr, epilogue.gate = nullptr;
+  Group group = block_group<GROUP_SIZE>(lora, true);
+  if (group.count == 0) return leave();
+  int own = RUN * (blockIdx.x * THREADS + threadIdx.x), column = min(own, epilogue.width - RUN);
+  Columns y, up;
   y.prepare(lora, group, column);
   if (GATED) up.prepare(lora, group, epilogue.width + column);
   await_inputs();
 
-  Real residuals[TILE_SIZE];
-  UNROLL for (int i = 0; i < TILE_SIZE; i++) {
-    if (i < group.count) residuals[i] = epilogue.residual_at(group.rows[i], column);
+  Reals residuals[GROUP_SIZE] = {};
+  UNROLL for (int i = 0; i < GROUP_SIZE; i++) {
+    if (i < group.count && epilogue.residual.data) residuals[i] = run_at<Reals>(epilogue.residual[group.rows[i]], column);
   }
   y.start(base, group);
   if (GATED) up.start(base, group);
-  for (int first = 0; first < group.adapter.ranks; first += STAGED_RANKS) {
+  _Pragma("unroll 1") for (int first = 0; first < group.adapter.ranks; first += STAGED_RANKS) {
     if (first > 0) __syncthreads();
     stage(staged, lora, group, first, is_normed, eps);
     __syncthreads();
-    y.add(staged, first, group.count);
-    if (GATED) up.add(staged, first, group.count);
+    y.add(staged, first);
+    if (GATED) up.add(staged, first);
   }
-  if (blockIdx.x * THREADS + threadIdx.x >= epilogue.width) return;
-  UNROLL for (int i = 0; i < TILE_SIZE; i++) {
-    if (i < group.count) epilogue.store(group.rows[i], column, y.sums[i], up.sums[i], residuals[i]);
+  UNROLL for (int i = 0; i < GROUP_SIZE; i++) {
+    if (i >= group.count || own != column) break;
+    int row = group.rows[i];
+    UNROLL for (int j = 0; j < RUN; j++) {
+      y.sums[i].of[j] = epilogue.apply(row, column + j, y.sums[i].of[j], up.sums[i].of[j], residuals[i][j]);
+    }
+    i64 at = i64(row) * epilogue.width + column;
+    if (epilogue.f32_output) {
+      run_at<Floats>(epilogue.out, at) = y.sums[i];
+    } else {
+      run_at<Reals>(epilogue.out, at) = Reals::of(y.sums[i]);
+    }
   }
 }

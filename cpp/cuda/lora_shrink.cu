@@ -4,7 +4,8 @@
 // Row i reads row i / x_repeats of x.
 #include "lora.cuh"
 
-constexpr int WARPS = 8, RANKS = 16, ROUND_COLUMNS = 1024;
+// A block is small enough to wait, with its weights, beside one of `fused_linear`.
+constexpr int WARPS = 4, RANKS = 16, ROUND_COLUMNS = 512;
 
 struct Part {
   int split, first_rank, begin, end;
@@ -62,11 +63,12 @@ INLINE uint4 weigh(uint4 x, uint4 w, float& squares) {
 }
 
 // On tensor cores. `norm` is null or the weights of an RMS norm, whose divisor `lora_expand` applies.
-KERNEL(32 * WARPS) lora_shrink(Lora lora, Rows x, int x_repeats, int split_columns, const Real* norm) {
+extern "C" __global__ __launch_bounds__(32 * WARPS, 5) void
+lora_shrink(Lora lora, Rows x, int x_repeats, int split_columns, const Real* norm) {
   __shared__ float partial_sums[WARPS][TILE_SIZE][RANKS + 1];
   Group group = block_group(lora, false);
   Part part = block_part(lora, split_columns);
-  if (part.first_rank >= group.adapter.ranks) return await_inputs();
+  if (part.first_rank >= group.adapter.ranks) return leave();
 
   uint4 upper[OCTETS], lower[OCTETS], norm_weights[OCTETS];
   auto load_weights = [&](int first) {
@@ -79,18 +81,16 @@ KERNEL(32 * WARPS) lora_shrink(Lora lora, Rows x, int x_repeats, int split_colum
 
   float sums[2][4] = {}, squares[2] = {};
   for (int first = part.begin; first < part.end; first += ROUND_COLUMNS) {
-    uint4 inputs[2][OCTETS];
     UNROLL for (int half = 0; half < 2; half++) {
-      int i = 8 * half + quad_index();
-      load_round(inputs[half], x[group.rows[min(i, group.count - 1)] / x_repeats], first, i < group.count ? part.end : 0);
-    }
-    UNROLL for (int half = 0; half < 2; half++) {
+      if (8 * half >= group.count) break;
+      uint4 inputs[OCTETS];
+      int token = 8 * half + quad_index();
+      load_round(inputs, x[group.rows[min(token, group.count - 1)] / x_repeats], first, token < group.count ? part.end : 0);
       UNROLL for (int i = 0; i < OCTETS; i++) {
-        uint4 input = norm ? weigh(inputs[half][i], norm_weights[i], squares[half]) : inputs[half][i];
-        multiply_octets(sums[half], upper[i], lower[i], input);
+        multiply_octets(sums[half], upper[i], lower[i], norm ? weigh(inputs[i], norm_weights[i], squares[half]) : inputs[i]);
       }
     }
-    load_weights(first + ROUND_COLUMNS);
+    if (first + ROUND_COLUMNS < part.end) load_weights(first + ROUND_COLUMNS);
   }
 
   auto own = partial_sums[warp_index()];
@@ -100,15 +100,15 @@ KERNEL(32 * WARPS) lora_shrink(Lora lora, Rows x, int x_repeats, int split_colum
   }
   __syncthreads();
 
-  int i = threadIdx.x / RANKS, place = threadIdx.x % RANKS;
-  if (i >= group.count) return;
-  auto total = [&](int place) {
-    float sum = 0;
-    UNROLL for (int warp = 0; warp < WARPS; warp++) sum += partial_sums[warp][i][place];
-    return sum;
-  };
-  float* low = low_row(lora, part.split, group.rows[i]);
-  if (part.first_rank + place < group.adapter.ranks) low[part.first_rank + place] = total(place);
-  if (norm && part.first_rank + place == 0) low[lora.pitch - 1] = total(RANKS);
+  for (int i = threadIdx.x / RANKS, place = threadIdx.x % RANKS; i < group.count; i += 32 * WARPS / RANKS) {
+    auto total = [&](int place) {
+      float sum = 0;
+      UNROLL for (int warp = 0; warp < WARPS; warp++) sum += partial_sums[warp][i][place];
+      return sum;
+    };
+    float* low = low_row(lora, part.split, group.rows[i]);
+    if (part.first_rank + place < group.adapter.ranks) low[part.first_rank + place] = total(place);
+    if (norm && part.first_rank + place == 0) low[lora.pitch - 1] = total(RANKS);
+  }
 }
 #endif

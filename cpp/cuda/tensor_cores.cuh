@@ -38,15 +38,15 @@ INLINE uint4 load_blocks_transposed(const Real* row) {
 }
 
 // Starts copying 16 bytes into shared memory, or zeros if the source is not `present`.
-INLINE void start_copy(void* target, const void* source, bool present) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(target)), "l"(source),
-               "r"(present ? 16 : 0)
-               : "memory");
+INLINE void start_copy(u32 target, const void* source, bool present) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(present ? 16 : 0) : "memory");
 }
+INLINE void start_copy(void* target, const void* source, bool present) { start_copy(shared_address(target), source, present); }
 
-// For 16 bytes whose neighbours will be wanted next.
+// For 16 bytes whose neighbours will be wanted next. L2 fetches RUN bytes around them.
+template <int RUN>
 INLINE void start_streaming_copy(void* target, const void* source) {
-  asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16;" ::"r"(shared_address(target)), "l"(source) : "memory");
+  asm volatile("cp.async.cg.shared.global.L2::%2B [%0], [%1], 16;" ::"r"(shared_address(target)), "l"(source), "n"(RUN) : "memory");
 }
 
 INLINE void start_word_copy(void* target, const void* source) {
@@ -70,4 +70,11 @@ template <int PENDING>
 INLINE void await_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
   __syncthreads();
+}
+
+// The same for a warp.
+template <int PENDING>
+INLINE void await_warp_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+  __syncwarp();
 }

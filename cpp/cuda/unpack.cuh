@@ -3,19 +3,42 @@
 #pragma once
 #include "levels.cuh"
 
+// Whether the bare levels of `level_pair` are scaled, which takes one instruction for a pair.
+#define FROM_BARE_LEVELS (FLOAT_LEVELS || FORMAT == AFFINE && DTYPE == BF16 && (BITS == 4 || BITS == 8))
+
+// Those have bf16's lowest exponents, and the scale that undoes that could overflow. So their weights stay too small by
+// this much.
+constexpr float SHORTFALL = FROM_BARE_LEVELS && DTYPE == BF16 ? 0x1p32f : 1;
+
+// What a row's sums must be multiplied by, in f32.
+INLINE float sum_scale(Matrix matrix, i64 row) { return SHORTFALL * row_scale(matrix, row); }
+
+// Two levels times a scale, plus a bias. Written like this, choosing the halves of `affine` takes no instruction.
+INLINE u32 scale_pair(u32 levels, u32 affine) {
+  u32 weights;
+  asm("{.reg .b16 s, b; .reg .b32 ss, bb; mov.b32 {s, b}, %2; mov.b32 ss, {s, s}; mov.b32 bb, {b, b};"
+      "fma.rn." REAL "x2 %0, %1, ss, bb;}" : "=r"(weights) : "r"(levels), "r"(affine));
+  return weights;
+}
+
 // Eight of a chunk's weights, as four pairs in the order of `arrange`. `affine` is the pair of scale and bias.
 INLINE uint4 unpack(const Chunk& chunk, int octet, u32 affine) {
   u32 pairs[4];
   UNROLL for (int i = 0; i < 4; i++) {
 #if BITS == 0
     pairs[i] = chunk.words[i];
+#elif FROM_BARE_LEVELS
+    // The upper halves of two powers of two in f32 are a pair of them in bf16.
+    float gain = 1 / (SHORTFALL * LEVEL_UNIT * (i % 2 ? ODD_PAIR_GAIN : 1));
+    u32 gained = pair_fma(affine, __float_as_uint(gain) >> 16 | __float_as_uint(1 / SHORTFALL), 0);
+    pairs[i] = scale_pair(level_pair(chunk, octet, i), gained);
 #elif BITS == 4
-    // In a float whose last mantissa bit is worth one, OR-ing a level into the mantissa adds it, with no conversion.
-    constexpr u32 BASE = DTYPE == BF16 ? 0x43004300 : 0x64006400, ONE = DTYPE == BF16 ? 0x3f803f80 : 0x3c003c00;
+    // In an f16 whose last mantissa bit is worth one, OR-ing a level into the mantissa adds it, with no conversion.
+    constexpr u32 BASE = 0x64006400, ONE = 0x3c003c00;
     u32 raised;
     asm("lop3.b32 %0, %1, 0x000f000f, %2, 0xea;" : "=r"(raised) : "r"(chunk.words[octet] >> 4 * i), "r"(BASE));
     u32 levels = pair_fma(raised, ONE, BASE | 0x80008000);
-    pairs[i] = pair_fma(levels, __byte_perm(affine, 0, 0x1010), __byte_perm(affine, 0, 0x3232));
+    pairs[i] = scale_pair(levels, affine);
 #elif BITS == 8
     // The same trick in f32, with the byte in the mantissa of 32768.
     float scale = first_of(affine), offset = second_of(affine) - 32768 * scale;
@@ -37,13 +60,6 @@ INLINE uint4 unpack(const Chunk& chunk, int octet, u32 affine) {
   }
   return {pairs[0], pairs[1], pairs[2], pairs[3]};
 }
-
-// Small floats are unpacked with bf16's lowest exponents, and the scale that undoes that could overflow. So their
-// weights stay too small by this much.
-constexpr float SHORTFALL = FLOAT_LEVELS && DTYPE == BF16 ? 0x1p32f : 1;
-
-// What a row's sums must be multiplied by, in f32.
-INLINE float sum_scale(Matrix matrix, i64 row) { return SHORTFALL * row_scale(matrix, row); }
 
 // Pair `i` of an octet.
 #if E4M3_LEVELS

@@ -48,8 +48,8 @@ pub(crate) struct AdapterRows {
     pub groups: Vec<(AdapterId, Vec<usize>)>,
     /// Whether any row has left its place in the batch.
     pub is_selection: bool,
-    /// The same, for CUDA's kernels.
-    pub on_device: OnceCell<Array>,
+    /// The same for CUDA's kernels, and how mixed their tiles are.
+    pub on_device: OnceCell<(Array, usize)>,
 }
 
 impl AdapterRows {

@@ -7,7 +7,7 @@ use tailrace_mlx::{Array, Dtype};
 
 use super::{
     device::{Cuda, grouping_module},
-    fused::Inputs,
+    fused::{Extra, Inputs},
     hopper_matmul::{self, Grouping},
     kernels::Module,
     layout::{Epilogue, Rows},
@@ -17,6 +17,9 @@ use super::{
 };
 use crate::{Experts, Fused, HiddenStates, Linear, Router, Routing, Scoring, Waves};
 
+/// With more tokens and more assignments for each expert, it pays to sort them first.
+const FUSED_TOKENS: usize = 16;
+const FUSED_PER_EXPERT: usize = 2;
 /// From this many, mixing the experts' results waits on bandwidth rather than latency.
 const MANY_TOKENS: usize = 64;
 
@@ -137,11 +140,13 @@ impl Cuda {
         experts: &Experts,
     ) -> [Method<'a>; 2] {
         let Experts { gate_up, down, .. } = experts;
-        // While few assignments share an expert, reading it once for each is quicker than grouping them.
         let suits_hopper = [&gate_up.parts[..], slice::from_ref(down)].map(|parts| self.suits_hopper(parts));
-        let most_fused = if suits_hopper == [true; 2] { down.count() / 2 } else { down.count() };
-        let fuses = gate_up.parts.len() == 1 && self.can_fuse(&gate_up.parts[0], x, 1) && self.can_fuse(down, inner, 1);
-        if fuses && indices.size() <= most_fused.max(indices.dim(1)) {
+        let fuses = |parts, x| {
+            let extra = Extra::Experts { experts: indices, top_k: 1, is_second: false };
+            self.can_fuse(parts, Inputs { x, norm: None, extra }, true)
+        };
+        let are_few = x.count() <= FUSED_TOKENS || indices.size() <= FUSED_PER_EXPERT * down.count();
+        if are_few && fuses(&gate_up.parts, x) && fuses(slice::from_ref(down), inner) {
             return [false, true].map(|is_second| Method::Fused { experts: indices, is_second });
         }
         let suits = gate_up.parts.iter().all(|part| self.suits_tensor_cores(part, Rows::of(x)));
@@ -169,7 +174,8 @@ impl Cuda {
     ) {
         match method {
             &Method::Fused { experts, is_second } => {
-                self.fused_linear(&stacks.parts, Inputs::Assignments { x, experts, top_k, is_second }, epilogue);
+                let inputs = Inputs { x, norm: None, extra: Extra::Experts { experts, top_k, is_second } };
+                self.fused_linear(&stacks.parts, inputs, epilogue);
             }
             Method::Hopper(grouping) => {
                 let inputs = self.arrange_assignments(x, top_k, grouping, &stacks.parts[0]);

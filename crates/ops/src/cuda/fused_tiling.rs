@@ -1,155 +1,167 @@
-//! How `fused_linear` divides a matrix among blocks and warps. Hopper's figures are the best of a search on an H200.
+//! How `fused_linear` divides a matrix among blocks and warps. The figures are the best of a search on an H200.
 
 use super::{
     format::{Format, Kind},
     gpu::Gpu,
-    kernels::Module,
+    kernels::{Module, OVERLAPPING_SHARED_BYTES},
 };
-use crate::Matrix;
 
 /// The matrix instruction has this many columns.
-pub const MOST_TOKENS: usize = 8;
-const MOST_COLUMNS: usize = 20480;
-/// Of one row. The scales and biases of a block's rows must fit in shared memory.
-const MOST_AFFINE_BYTES: usize = 2560;
-/// A kernel may declare 48 KiB of shared memory.
-const MOST_DECLARED_BYTES: usize = 47 << 10;
-/// On a multiprocessor, at 80 registers a thread.
-const RESIDENT_WARPS: usize = 24;
+const RUN_TOKENS: usize = 8;
+/// The driver keeps so much of a multiprocessor's shared memory for each block, and the kernel declares a little.
+const RESERVED_BYTES: usize = 1536;
+const ADAPTER_WARPS: usize = 2;
+/// With more assignments, the blocks cannot all run at once.
+const FEW_ASSIGNMENTS: usize = 16;
+
+/// What the choice depends on.
+#[derive(Clone, Copy)]
+pub struct Problem {
+    pub gpu: Gpu,
+    pub format: Format,
+    pub is_bf16: bool,
+    pub rows: usize,
+    pub columns: usize,
+    /// Of one row.
+    pub affine_bytes: usize,
+    pub is_normed: bool,
+    pub tokens: usize,
+    /// Zero without experts.
+    pub assignments: usize,
+    /// `RANKS` in `cpp/cuda/fused_adapters.cuh`, or zero without adapters.
+    pub ranks: usize,
+}
 
 #[derive(Debug, Clone, Copy)]
 pub struct Tiling {
+    /// The most that a block takes.
+    tokens: usize,
     /// Of 16 rows, in a block.
     pub tiles: usize,
-    pub warps: usize,
-    /// The steps of weights that a warp keeps in flight.
+    warps: usize,
+    /// Beside those.
+    adapter_warps: usize,
+    /// The tiles that a warp keeps in flight.
     depth: usize,
-    /// The blocks that a multiprocessor must have registers for.
+    /// The blocks that a multiprocessor must have room for.
     resident: usize,
     scales_sums: bool,
 }
 
-/// What the choice depends on.
-pub struct Problem {
-    gpu: Gpu,
-    format: Format,
-    columns: usize,
-    /// Tiles of 16 rows, with as many experts as a token usually has.
-    tiles: usize,
-    /// Of one row.
-    affine_bytes: usize,
-}
-
 impl Tiling {
     pub fn define(self, module: Module) -> Module {
-        let module = module.with("WARPS", self.warps).with("TILES", self.tiles).with("DEPTH", self.depth);
+        let module = module.with("TOKENS", self.tokens).with("TILES", self.tiles).with("WARPS", self.warps);
+        let module = module.with("ADAPTER_WARPS", self.adapter_warps).with("DEPTH", self.depth);
         module.with("RESIDENT", self.resident).with("SCALES_SUMS", self.scales_sums.into())
+    }
+
+    pub fn threads(self) -> usize {
+        32 * (self.warps + self.adapter_warps)
     }
 }
 
 impl Problem {
-    pub fn new(gpu: Gpu, matrix: &Matrix) -> Self {
-        Self {
-            gpu,
-            format: Format::of(matrix),
-            columns: matrix.columns(),
-            tiles: (matrix.rows() * matrix.count().min(8)).div_ceil(16),
-            affine_bytes: matrix.arrays()[1..].iter().map(|array| array.dim(-1) * array.dtype().size()).sum(),
+    /// The kernel is compiled for up to each of these, in ascending order.
+    pub fn token_counts(&self) -> impl Iterator<Item = usize> {
+        let runs = if self.assignments > 0 { 1 } else { 2 };
+        self.scaled_run()
+            .filter(|&tokens| tokens < RUN_TOKENS)
+            .into_iter()
+            .chain((1..=runs).map(|runs| runs * RUN_TOKENS))
+    }
+
+    /// None if there are too many tokens, or the scales of a tile do not fit in shared memory.
+    pub fn tiling(&self) -> Option<Tiling> {
+        // An expert's assignments go to as many blocks as they need.
+        let wanted = if self.assignments > 0 { self.tokens.min(RUN_TOKENS) } else { self.tokens };
+        let tokens = self.token_counts().find(|&most| wanted <= most)?;
+        let scales_sums = self.scaled_run().is_some_and(|run| tokens <= run || run == RUN_TOKENS);
+        let [tiles, resident, warps] = self.division();
+        let steps = self.columns.div_ceil(self.step());
+        // With the fewest idle in the last round.
+        let warps = steps.div_ceil(steps.div_ceil(warps));
+        let adapter_warps = if self.ranks == 0 { 0 } else { ADAPTER_WARPS };
+        let fitting = |tiles: usize, room: usize| {
+            let deepest = self.depth(warps * resident, resident).min(tiles * steps.div_ceil(warps));
+            let tiling = |depth| Tiling { tokens, tiles, warps, adapter_warps, depth, resident, scales_sums };
+            let mut tilings = (deepest.min(tiles).min(2)..=deepest).rev().map(tiling);
+            tilings.find(|&tiling| self.shared_bytes(tiling) + RESERVED_BYTES <= room)
+        };
+        let rooms = [self.gpu.shared_bytes.min(OVERLAPPING_SHARED_BYTES) / resident, self.gpu.shared_bytes];
+        (1..=tiles).rev().find_map(|tiles| rooms.into_iter().find_map(|room| fitting(tiles, room)))
+    }
+
+    /// At least the size of `Shared` in `cpp/cuda/fused_linear.cu`, and of any norm's weights.
+    pub fn shared_bytes(&self, Tiling { tokens, tiles, warps, depth, .. }: Tiling) -> usize {
+        let rows = 16 * tiles;
+        let ring = depth * self.tile_bytes() + depth.div_ceil(tiles) * tokens * 2 * self.step();
+        let sums = 4 * tokens * (rows + 4);
+        let affines =
+            if self.format.is_paired() { self.affine_bytes.next_multiple_of(32) + 16 } else { self.affine_bytes + 96 };
+        let adapters = if self.ranks > 0 { 4 * tokens * (self.ranks + rows) } else { 0 };
+        let norm = if self.is_normed { 2 * self.columns.next_multiple_of(self.step()) } else { 0 };
+        warps * ring.max(sums) + rows * affines + adapters + norm
+    }
+
+    /// `RUN_TOKENS` in `cpp/cuda/fused_sums.cuh` with scaled sums, if those can be had and are quicker than unpacking.
+    fn scaled_run(&self) -> Option<usize> {
+        match self.format {
+            format if !self.gpu.is_hopper() || format.is_paired() && self.is_bf16 => None,
+            Format { kind: Kind::Fp8ByRow, .. } => Some(RUN_TOKENS),
+            Format { bits: 4 | 8, group: group @ 32.., .. } => Some((group / 16).min(RUN_TOKENS)),
+            _ => None,
         }
     }
 
-    /// Every block copies all the inputs to shared memory, so with more tokens another kernel is faster. `has_fp8` says
-    /// that FP8 matrices have one that multiplies in FP8.
-    pub fn suits(&self, tokens: usize, has_fp8: bool) -> bool {
-        let most_inputs = match self.format {
-            Format { bits: 0, .. } if tokens <= 4 => 32768,
-            Format { bits: 0, .. } => 16384,
-            Format { kind: Kind::Fp8ByRow, .. } if has_fp8 => 16384,
-            _ if self.gpu.is_hopper() && self.tiles_each() == 1 => 32768,
-            _ => 24576,
+    /// A block's tiles, the blocks on a multiprocessor, and a block's warps. All the blocks run at once where they can,
+    /// since a later wave starts with no weights on their way.
+    ///
+    /// The warps set the order of each sum. They do not depend on the tokens, so neither do the results.
+    fn division(&self) -> [usize; 3] {
+        let is_dense = self.format.bits == 0;
+        let each = (self.rows * self.assignments.max(1)).div_ceil(16 * self.gpu.multiprocessors);
+        let half = each.div_ceil(2);
+        if self.assignments > 0 {
+            let is_short = self.columns <= 8 * self.step();
+            let warps = if is_dense || is_short { 8 } else { 4 };
+            return match self.assignments {
+                ..=FEW_ASSIGNMENTS => [half.min(6), 2, warps],
+                _ if is_dense => [6, 2, warps],
+                _ if is_short => [8, 3, warps],
+                _ => [4, 4, warps],
+            };
+        }
+        match each {
+            // The others need more shared memory for each warp, or more registers.
+            ..=2 if (1..=4).contains(&self.format.bits) && self.ranks == 0 => [each, 1, 16],
+            3 if is_dense && self.columns > 1024 => [each, 1, 8],
+            ..=3 => [each, 1, 12],
+            4..=6 => [each, 1, 8],
+            _ if is_dense => [half.min(6), 2, 8],
+            7..=12 => [half, 2, 24 / half],
+            _ => [4, 2, 8],
+        }
+    }
+
+    /// For this many warps on a multiprocessor. More weights in flight would only hold up the loads of the inputs.
+    fn depth(&self, warps: usize, resident: usize) -> usize {
+        let kibibytes: usize = match (self.format.bits, resident) {
+            (0, _) => 104,
+            (..=4, 1) => 32,
+            (..=4, 2) | (_, 1) => 48,
+            _ => 64,
         };
-        let fits = self.columns <= MOST_COLUMNS && self.affine_bytes <= MOST_AFFINE_BYTES;
-        fits && tokens <= MOST_TOKENS && tokens * self.columns <= most_inputs
+        let each = warps * self.tile_bytes();
+        ((1024 * kibibytes + each / 2) / each).clamp(2, 8)
     }
 
     /// The columns that a warp takes at a time.
-    pub fn step(&self) -> usize {
+    fn step(&self) -> usize {
         if self.format.bits == 0 { 32 } else { 128 }
     }
 
-    /// There are at most two for a matrix: that of one token, and that of [`MOST_TOKENS`].
-    pub fn tiling(&self, tokens: usize) -> Tiling {
-        let special = match self.most_with_scaled_sums() {
-            0 => None,
-            most if tokens <= most => self.for_few_tokens().or_else(|| self.for_several_tokens()),
-            _ => self.for_several_tokens(),
-        };
-        special.unwrap_or_else(|| self.general())
-    }
-
-    /// `MOST_TOKENS` in `cpp/cuda/fused_inputs.cuh`, or zero where sums cannot be scaled.
-    fn most_with_scaled_sums(&self) -> usize {
-        match self.format {
-            _ if !self.gpu.is_hopper() => 0,
-            Format { kind: Kind::Fp8ByRow, .. } => MOST_TOKENS,
-            Format { bits: 4 | 8, group: group @ 32.., .. } => (group / 16).min(MOST_TOKENS),
-            _ => 0,
-        }
-    }
-
-    fn general(&self) -> Tiling {
-        let is_dense = self.format.bits == 0;
-        // With short rows, a block takes twice as many so that it has enough work.
-        let tiles = if !is_dense && self.columns <= 2048 && self.tiles >= 768 { 2 } else { 1 };
-        let wanted = (32 * self.gpu.multiprocessors * tiles).div_ceil(self.tiles).clamp(4, 8);
-        let warps = self.evened(wanted).max(self.columns.div_ceil(2048));
-        Tiling { tiles, warps, depth: if is_dense { 16 } else { 4 / tiles }, resident: 1, scales_sums: false }
-    }
-
-    /// All the blocks run at once where they can, since a later wave would start with no weights on their way.
-    fn for_few_tokens(&self) -> Option<Tiling> {
-        let tiling = |tiles, warps, depth, resident| Tiling { tiles, warps, depth, resident, scales_sums: true };
-        // Tiles that share their inputs save instructions, unless the rows are long.
-        let several = match (self.format.bits, self.tiles_each()) {
-            _ if self.columns > 4096 => None,
-            (_, 2) => Some(tiling(2, self.evened(16), 2, 1)),
-            (4, 3) => Some(tiling(3, self.evened(8), 2, 2)),
-            (8, 3) => Some(tiling(2, self.evened(8), 2, 2)),
-            (4, 9..) => Some(tiling(3, self.evened(4), 2, 4)),
-            _ => None,
-        };
-        let fewest = if self.format.bits == 4 { 3 } else { 8 };
-        let wanted = (RESIDENT_WARPS / self.tiles_each()).max(self.columns.div_ceil(1024)).clamp(fewest, 12);
-        let warps = self.evened(wanted);
-        let single = tiling(1, warps, 16 / self.format.bits, RESIDENT_WARPS / warps);
-        several.into_iter().chain([single]).find(|&tiling| self.fits(tiling))
-    }
-
-    /// Each block prepares all the inputs, so with several tokens it must take more rows.
-    fn for_several_tokens(&self) -> Option<Tiling> {
-        let most_tiles = self.tiles_each().min(if self.format.bits == 4 { 3 } else { 2 });
-        let tiling = |tiles: usize| {
-            let warps = self.evened(if self.tiles_each() <= tiles { 16 } else { 8 });
-            Tiling { tiles, warps, depth: 2, resident: if warps > 8 { 1 } else { 2 }, scales_sums: false }
-        };
-        (1..=most_tiles).rev().map(tiling).find(|&tiling| self.fits(tiling))
-    }
-
-    /// For each multiprocessor.
-    fn tiles_each(&self) -> usize {
-        self.tiles.div_ceil(self.gpu.multiprocessors)
-    }
-
-    /// At most so many warps, with the fewest idle in the last round.
-    fn evened(&self, warps: usize) -> usize {
-        let steps = self.columns.div_ceil(self.step());
-        steps.div_ceil(steps.div_ceil(warps))
-    }
-
-    /// Whether what the kernel declares does: scales and biases, the warps' sums, and the sums of the inputs.
-    fn fits(&self, Tiling { tiles, warps, .. }: Tiling) -> bool {
-        let affines = 16 * tiles * (self.affine_bytes + 96);
-        let sums = 4 * MOST_TOKENS * warps * (16 * tiles + 5);
-        affines + sums + (self.columns + warps * self.step()) / 4 <= MOST_DECLARED_BYTES
+    /// Of one step.
+    fn tile_bytes(&self) -> usize {
+        2 * self.step() * if self.format.bits == 0 { 16 } else { self.format.bits }
     }
 }

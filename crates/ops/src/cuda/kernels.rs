@@ -20,7 +20,17 @@ const CUDA_12_4: i32 = 12040;
 /// A multiprocessor divides its memory between shared memory and L1 only when it is idle, and a decode step's kernels
 /// overlap without a break. So on Hopper these all ask for the share that attention needs, 164 KiB. With more, L1 would
 /// have too little room for the weights that are on their way.
-const OVERLAPPING_FILES: [&str; 5] = ["attention_merge.cu", "finish.cu", "fused_linear.cu", "norm.cu", "routing.cu"];
+const OVERLAPPING_FILES: &[&str] = &[
+    "attention_merge.cu",
+    "attention_rope.cu",
+    "finish.cu",
+    "fused_linear.cu",
+    "lora_expand.cu",
+    "lora_shrink.cu",
+    "norm.cu",
+    "routing.cu",
+];
+pub const OVERLAPPING_SHARED_BYTES: usize = 164 << 10;
 const SHARED_PERCENT: i32 = 71;
 
 /// A source file, and the constants that it is compiled with.

@@ -168,11 +168,15 @@ impl Epilogue {
 
     /// Whether `finish_octets` can do it, given aligned results of 16 bits.
     pub fn takes_octets(&self) -> bool {
-        let is_aligned = self.width.is_multiple_of(8) && self.out.is_multiple_of(16) && self.residual.are_aligned();
-        is_aligned && self.f32_output == 0 && self.experts == 0
+        self.takes_runs(8) && self.f32_output == 0 && self.experts == 0
     }
 
-    /// Adds the constants that `cpp/cuda/finish_octets.cu` needs.
+    /// Whether the residual can be read, and the output written, up to eight columns at a time.
+    pub fn takes_runs(&self, columns: u32) -> bool {
+        self.width.is_multiple_of(columns) && self.out.is_multiple_of(16) && self.residual.are_aligned()
+    }
+
+    /// Adds the constants that `cpp/cuda/finish_octets.cu` and `lora_expand.cu` need.
     pub fn specialize_fully(&self, module: Module) -> Module {
         let module = self.specialize(module).with("ACTIVATION", self.activation as usize);
         module.with("GATED", self.is_gated().into()).with("BIASED", (self.bias | self.gate != 0).into())

@@ -6,8 +6,8 @@ use tailrace_mlx::Dtype;
 
 use super::{
     device::{Cuda, finish_module},
-    format::{Format, bits},
-    fused::{Inputs, is_aligned_rms},
+    format::bits,
+    fused::{Extra, Inputs, is_aligned_rms},
     kernels::Module,
     launch::Launch,
     layout::{Epilogue, Rows},
@@ -35,10 +35,8 @@ impl Cuda {
         }
         linear.parts.iter().for_each(|part| self.prepare_matmuls(part));
         let epilogue = Epilogue::of(&fused, optional_address(&linear.bias), &out);
-        // GGUF often gives the values more bits than the queries and keys that they are joined to.
-        let fuses_by_part = !epilogue.is_gated() && linear.parts.iter().any(|part| !Format::of(part).is_paired());
-        let fuses = (linear.parts.len() == 1 || fuses_by_part)
-            && linear.parts.iter().all(|part| self.can_fuse(part, &x, tokens));
+        let inputs = Inputs { x: &x, norm: fused.norm, extra: Extra::None };
+        let fuses = self.can_fuse(&linear.parts, inputs, epilogue.is_gated());
         let in_fp8 = !fuses && self.suits_fp8(&x, linear, &epilogue);
         let on_hopper = !fuses
             && tokens <= if epilogue.is_bare_swiglu() { MOST_SWIGLU_ON_HOPPER } else { MOST_ON_HOPPER }
@@ -59,7 +57,7 @@ impl Cuda {
             (false, false) => 8,
         };
         if fuses {
-            self.fused_linear(&linear.parts, Inputs::HiddenStates(&x, fused_norm), epilogue);
+            self.fused_linear(&linear.parts, Inputs { x: &x, norm: fused_norm, extra: Extra::None }, epilogue);
         } else if in_fp8 {
             self.fp8_linear(&x, fused_norm, &linear.parts[0], epilogue);
         } else if on_hopper {

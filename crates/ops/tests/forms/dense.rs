@@ -38,7 +38,7 @@ fn layer_matmuls(comparison: &mut Comparison, count: usize, [rows, columns]: [us
 fn matmuls_in_every_format() {
     compare(&DTYPES, |comparison| {
         for format in FORMATS {
-            for count in [1, 3, 8, 19, 70] {
+            for count in [1, 3, 8, 13, 19, 70] {
                 layer_matmuls(comparison, count, [38, 256], format);
             }
         }

@@ -106,8 +106,9 @@ fn check_kind(
                 activation: kind.activation,
             };
             let mut assignments = Vec::new();
-            for _ in 0..count {
-                let first = make.bits() as usize;
+            for token in 0..count {
+                // Some experts are far busier than the others.
+                let first = if token % 3 == 2 { 0 } else { make.bits() as usize };
                 assignments.extend((0..top_k).map(|at| ((first + at) % stack) as u32));
             }
             let wave_count = if in_waves { 3 } else { 1 };
@@ -129,13 +130,17 @@ fn experts_in_every_format() {
     let layouts: [&[Format]; 4] = [&[None], &[Some((4, 64))], &[Some((8, 32))], &[Some((6, 32)), Some((4, 64))]];
     compare(&DTYPES, |comparison| {
         for parts in layouts {
-            for (count, in_waves) in [(1, false), (1, true), (7, false), (90, false), (90, true)] {
+            for (count, in_waves) in [(1, false), (1, true), (13, false), (17, false), (90, false), (90, true)] {
                 check(comparison, count, [5, 2, 64, 128], parts, in_waves);
             }
         }
+        // Few assignments for most experts, which CUDA's fused kernel groups by itself.
+        for (count, parts, in_waves) in [(7, layouts[0], true), (70, layouts[1], false), (70, layouts[0], true)] {
+            check(comparison, count, [72, 2, 64, 64], parts, in_waves);
+        }
         // Whole steps of Hopper's kernel in both projections.
         for (count, parts, in_waves) in
-            [(7, layouts[1], false), (140, layouts[1], true), (40, &[Some((8, 32)); 2], false)]
+            [(17, layouts[1], false), (140, layouts[1], true), (40, &[Some((8, 32)); 2], false)]
         {
             check(comparison, count, [3, 2, 128, 128], parts, in_waves);
         }
@@ -153,7 +158,7 @@ fn biased_clamped_and_ungated_experts() {
     let layouts = [(None, 64, 96), (Some((4, 32)), 96, 128), (Some((4, 32)), 128, 96), (Some((4, 32)), 128, 128)];
     compare(&[Dtype::F32, Dtype::Bf16], |comparison| {
         for (kind, (format, inner, hidden)) in kinds.into_iter().flat_map(|kind| layouts.map(|it| (kind, it))) {
-            for (count, in_waves) in [(1, true), (9, false), (9, true)] {
+            for (count, in_waves) in [(1, true), (17, false), (17, true)] {
                 check_kind(comparison, kind, count, [4, 2, inner, hidden], &[format], in_waves);
             }
         }

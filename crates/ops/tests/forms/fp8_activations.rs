@@ -50,14 +50,14 @@ fn outputs(make: &Maker, count: usize, by_hand: bool) -> Vec<f32> {
 fn many_tokens_are_rounded_only_where_the_form_says_so() {
     let ops = tuned(Dtype::Bf16);
     let can_round = ops.quantize_activations();
-    for count in [3, 9, 131] {
+    for count in [3, 16, 17, 131] {
         let actual = outputs(&Maker::new(ops.clone(), Dtype::Bf16), count, false);
         let error = |by_hand| {
             let expected = outputs(&Maker::new(portable(Dtype::F32), Dtype::Bf16), count, by_hand);
             let squares: f32 = actual.iter().zip(&expected).map(|(got, wanted)| (got - wanted).powi(2)).sum();
             (squares / expected.iter().map(|value| value * value).sum::<f32>()).sqrt()
         };
-        let is_rounded = can_round && count > 8;
+        let is_rounded = can_round && count > 16;
         let [right, other] = [is_rounded, !is_rounded].map(error);
         assert!(right < 0.008 && other > 2.0 * right, "{count} tokens: {right}, and {other} the other way");
     }

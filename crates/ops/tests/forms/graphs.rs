@@ -1,11 +1,11 @@
 //! Steps that CUDA captures as graphs. On other devices they run eagerly, and must give the same results.
 
-use std::cell::Cell;
+use std::{cell::Cell, ops::Range};
 
 use tailrace_mlx::{Dtype, Error, catch, device::Device};
 use tailrace_ops::{
-    Attention, Batch, BatchSequence, Conv, GatedDelta, GraphKind, HiddenStates, KvCache, KvFormat, LayerCacheSpec, Ops,
-    Projections, Token,
+    Attention, Batch, BatchSequence, Conv, Fused, GatedDelta, GraphKind, HiddenStates, KvCache, KvFormat,
+    LayerCacheSpec, Linear, Ops, Projections, Token,
 };
 use tailrace_types::{BlockId, PoolSize};
 
@@ -151,6 +151,44 @@ fn one_capture_verifies_any_division_of_its_rows_as_an_eager_step_does() {
             });
         }
     });
+}
+
+/// The drafts cross a block, and the length at which CUDA splits the entries in another way.
+#[test]
+fn a_lone_sequences_drafts_get_the_very_bits_of_one_token_steps() {
+    let cases = [
+        (Dtype::Bf16, None, [4, 2, 64], None, 2040),
+        (Dtype::Bf16, Some((4, 64)), [6, 2, 128], Some(100), 220),
+        (Dtype::F16, None, [20, 1, 96], None, 58),
+    ];
+    for (dtype, format, [heads, kv_heads, dim], window, length) in cases {
+        let make = Maker::new(tuned(dtype), dtype);
+        let ops = &make.ops;
+        let spec = Attention { window, ..plain(&make, heads, kv_heads, dim) };
+        let widths = [heads * dim, kv_heads * dim, kv_heads * dim];
+        let table = make.matrix(&[40, 640], None);
+        let norm = make.norm(false, 640, 640);
+        let [qkv, output] = [[widths.iter().sum(), 640], [48, widths[0]]]
+            .map(|shape| Linear::new(vec![make.matrix(&shape, format)], None));
+        let forward = |batch: &mut Batch<'_>| {
+            let normed = Fused { norm: Some(&norm), ..Fused::default() };
+            let [queries, keys, values] = ops.linear(&ops.embed(&table, 1.0, batch), &qkv, normed).split(widths);
+            let inputs = Projections { queries: &queries, keys: &keys, values: Some(&values), gate: None };
+            ops.linear(&ops.attend(inputs, &spec, batch, 0), &output, Fused { f32_output: true, ..Fused::default() })
+        };
+        let (mut pool, sequences) =
+            Pool::with_history(&make, &spec, KvFormat::Float, &[(length, 16)], Layout::Shared(0));
+        let mut step = |offsets: Range<usize>| {
+            let sequence = BatchSequence { kv_len: length + offsets.start, ..sequences[0].clone() };
+            let tokens = offsets.clone().map(|offset| Token::Id(offset as u32)).collect();
+            let mut batch = Batch { tokens, ..with_drafts(&mut pool.cache, &[sequence], &[offsets.len()]) };
+            read(&ops.step(&mut batch, forward))
+        };
+        let one_by_one: Vec<f32> = (0..16).flat_map(|offset| step(offset..offset + 1)).collect();
+        for count in [16, 11, 3] {
+            assert_eq!(step(0..count), one_by_one[..48 * count], "{count} rows of {dtype:?} after {length} entries");
+        }
+    }
 }
 
 #[test]

@@ -37,6 +37,11 @@ fn tokens(make: &Maker, mix: Mix, width: usize) -> HiddenStates {
 
 /// For a matrix or a stack of this shape. Its spans end inside vectors and blocks, and one has no weights.
 fn adapter(make: &Maker, id: u8, rank: usize, shape: &[usize]) -> Lora {
+    adapter_with_gap(make, id, rank, shape, 37..50)
+}
+
+/// It leaves the outputs of the `gap` alone.
+fn adapter_with_gap(make: &Maker, id: u8, rank: usize, shape: &[usize], gap: Range<usize>) -> Lora {
     let (stack, &[outputs, inputs]) = shape.split_last_chunk().unwrap();
     let span = |outputs: Range<usize>, first_rank| {
         let up = make.array(&[stack, &[rank, outputs.len()]].concat(), 0.0, (rank as f32).powf(-0.5), make.ops.dtype());
@@ -45,7 +50,11 @@ fn adapter(make: &Maker, id: u8, rank: usize, shape: &[usize]) -> Lora {
     Lora {
         adapter: AdapterId([id; 32]),
         down: make.matrix(&[stack, &[2 * rank, inputs]].concat(), None),
-        spans: vec![span(0..37, 0), LoraSpan { outputs: 37..50, first_rank: 0, up: None }, span(50..outputs, rank)],
+        spans: vec![
+            span(0..gap.start, 0),
+            LoraSpan { outputs: gap.clone(), first_rank: 0, up: None },
+            span(gap.end..outputs, rank),
+        ],
         scale: None,
         bias: None,
     }
@@ -85,6 +94,31 @@ fn adapters_come_before_the_activation_in_any_format_and_batch() {
                     [outputs(make, &x, &linear), vec![read(&some)]].concat()
                 });
             }
+        }
+    });
+}
+
+/// As trainers make them: no DoRA, and modules of round sizes. CUDA then reads them in runs, and for a few tokens in its
+/// fused kernel.
+#[test]
+fn plain_adapters() {
+    let cases: [([usize; 2], Format, Mix); 6] = [
+        ([1040, 128], Some((4, 64)), CHUNKS),
+        ([72, 128], None, &[(390, 1), (7, 0), (20, 2)]),
+        ([304, 128], None, &[(1, 1)]),
+        ([2408, 128], Some((4, 64)), DECODES),
+        ([72, 4736], Some((8, 32)), &[(2, 2), (9, 1), (1, 0), (4, 2)]),
+        ([2408, 128], None, &[(5, 2), (1, 9), (6, 1)]),
+    ];
+    compare(&DTYPES[..2], |comparison| {
+        for (shape, format, mix) in cases {
+            comparison.case(format!("{shape:?} in {format:?} over {mix:?}"), |make| {
+                let lora = [(1, 21), (2, 3)].map(|(id, rank)| adapter_with_gap(make, id, rank, &shape, 36..52));
+                let bias = Some(make.vector(shape[0], 0.0));
+                let linear =
+                    Linear { lora: lora.to_vec().into(), ..Linear::new(vec![make.matrix(&shape, format)], bias) };
+                outputs(make, &tokens(make, mix, shape[1]), &linear)
+            });
         }
     });
 }

@@ -15,6 +15,7 @@ pub struct PlanLayout {
     partials: u64,
     decode_splits: u32,
     capacity: u32,
+    item_count: usize,
 }
 
 impl PlanLayout {
@@ -60,7 +61,11 @@ impl DevicePlan {
 
     pub fn layout(&self, partials: &Array) -> PlanLayout {
         let [tokens, order, items, _] = offsets(self.tokens, self.items).map(|at| address(&self.buffer) + at as u64);
-        PlanLayout { lists: [tokens, order, items], ..PlanLayout::decodes_only(partials, self.geometry.decode_splits) }
+        PlanLayout {
+            lists: [tokens, order, items],
+            item_count: self.items,
+            ..PlanLayout::decodes_only(partials, self.geometry.decode_splits)
+        }
     }
 }
 

@@ -1,7 +1,8 @@
 //! `attend`, on tensor cores where the shape allows.
 //!
 //! `decode_attention` takes the own entries of each sequence that has one token. `prefill_attention` takes the work items
-//! of a plan: all other tokens, and all shared prefixes. In a ragged graph, every token is in a work item.
+//! of a plan: all other tokens, and all shared prefixes. In a ragged graph, every token is in a work item, and if there
+//! are few, `verify_attention` takes those.
 
 mod cacheless;
 mod device_plan;
@@ -38,9 +39,11 @@ use crate::{Attention, Batch, HiddenStates, Projections};
 
 /// The most that the partial results of work items take.
 const PARTIAL_BYTES: usize = 96 << 20;
-/// Two blocks of this size fit on one of Hopper's multiprocessors.
-const CROWDING_BYTES: usize = 76 << 10;
+/// Only two blocks of this size fit on one of Hopper's multiprocessors, and one fits beside the matmul before it.
+const CROWDING_BYTES: usize = 74 << 10;
 const MOST_DECODE_SPLITS: usize = 32;
+/// A lone sequence's step has no more. With more, reading the entries once for every 32 queries would cost too much.
+const MOST_VERIFIED_ROWS: usize = 16;
 /// Up to this many heads in all, merging waits on latency, and beyond it on bandwidth.
 const FEW_HEADS: usize = 512;
 
@@ -149,6 +152,11 @@ impl Call<'_> {
         unsafe { self.cuda.launch(launch.with(self.layout).with(self.step).with_int(fewest_tokens)) };
     }
 
+    /// The kernel for the work items, if this is a graph that has one of its own.
+    fn verify(&self) -> Option<&Tiled> {
+        self.modules.verify.as_ref().filter(|_| self.is_ragged && self.batch.token_count() <= MOST_VERIFIED_ROWS)
+    }
+
     /// How many parts of each token's entries fill the GPU.
     fn splits(&self, tiled: &Tiled, tokens: usize) -> usize {
         (2 * self.cuda.gpu.multiprocessors / (self.blocks(tiled) * tokens.max(1))).clamp(1, MOST_DECODE_SPLITS)
@@ -164,15 +172,17 @@ impl Call<'_> {
             tokens_per_item: 1,
             concurrent_items: 1,
             decode_splits: self.splits(decode, decodes),
+            lone_splits: 0,
             most_items: 0,
             most_item_partials: 0,
         };
-        let Some(prefill) = &self.modules.prefill else { return geometry };
+        let Some(prefill) = self.verify().or(self.modules.prefill.as_ref()) else { return geometry };
         let resident = if prefill.threads == 128 { (gpu.shared_bytes / prefill.shared_bytes).min(2) } else { 1 };
         geometry.tokens_per_item = (prefill.queries / (self.spec.heads / self.spec.kv_heads)).max(1);
         geometry.concurrent_items = (resident * gpu.multiprocessors / self.blocks(prefill)).max(1);
         geometry.most_item_partials = PARTIAL_BYTES / (self.spec.heads * self.partial_width() * size_of::<f32>());
         if self.is_ragged {
+            geometry.lone_splits = self.verify().map_or(0, |_| self.splits(decode, 1));
             return geometry.ragged(self.batch.token_count());
         }
         let tiles = self.batch.token_count().div_ceil(geometry.tokens_per_item);
@@ -230,7 +240,10 @@ impl Call<'_> {
         if splits > 0 && sequences.iter().any(|sequence| sequence.rows.len() == 1) {
             launches.push(self.decode(decode, [splits, self.blocks(decode), sequences.len()]));
         }
-        if let Some(prefill) = self.modules.prefill.as_ref().filter(|_| items > 0) {
+        if let Some(verify) = self.verify().filter(|_| items > 0) {
+            let blocks = (items * self.blocks(verify)).min(2 * self.cuda.gpu.multiprocessors);
+            launches.push(self.tiled(verify, c"verify_attention", [blocks, 1, 1]));
+        } else if let Some(prefill) = self.modules.prefill.as_ref().filter(|_| items > 0) {
             launches.push(self.tiled(prefill, c"prefill_attention", [items * self.blocks(prefill), 1, 1]));
         }
         if merges {
@@ -256,7 +269,8 @@ impl Call<'_> {
 
     fn merge(&self, module: &Module) -> Launch {
         let tokens = self.batch.token_count();
-        let is_few = tokens * self.spec.heads <= FEW_HEADS;
+        // The two kernels round differently.
+        let is_few = tokens * self.spec.heads <= FEW_HEADS || self.verify().is_some();
         let (name, warp_width) = if is_few { (c"merge_few_tokens", 32) } else { (c"merge_many_tokens", 128) };
         let warps = self.spec.heads * self.spec.value_dim.div_ceil(warp_width);
         self.cuda.kernels.get(module, name).over([tokens, warps.div_ceil(4), 1], 128)

@@ -17,12 +17,14 @@ pub struct Modules {
     /// `prefill` without `decode`.
     pub decode: Option<Tiled>,
     pub prefill: Option<Tiled>,
+    /// In place of `prefill`, for a small ragged graph.
+    pub verify: Option<Tiled>,
     /// In place of `decode`, for a grid that only it can run in one wave.
     pub lean_decode: Option<Tiled>,
 }
 
 impl Cuda {
-    /// Starts compiling them all, so that no later batch waits for one. `kv_bits` is zero for floats.
+    /// Starts compiling all that a step outside a graph may need, so that none waits. `kv_bits` is zero for floats.
     pub(super) fn attention_modules(&self, spec: &Attention, kv_bits: usize, inputs_are_aligned: bool) -> Modules {
         let heads = Heads::of(spec, kv_bits);
         let are_usual =
@@ -36,6 +38,7 @@ impl Cuda {
             rope: heads.module(if are_usual { "attention_rope.cu" } else { "attention_plain.cu" }),
             merge: heads.module("attention_merge.cu"),
             lean_decode: decode.as_ref().and_then(|_| heads.lean_decode(limits)),
+            verify: prefill.as_ref().and_then(|_| heads.verify(limits)),
             decode,
             prefill,
         };

@@ -3,7 +3,7 @@
 //! A prefix that sequences share is read once for all their tokens, which is cascade attention. Long ranges of entries
 //! are split until the GPU is full. Both give a token several partial results, which a last kernel merges.
 
-use std::{cmp::Reverse, collections::BinaryHeap, ops::Range};
+use std::{cmp::Reverse, collections::BinaryHeap, ops::Range, slice};
 
 use bytemuck::{Pod, Zeroable};
 use tailrace_types::{BLOCK_SIZE, LayerGroup};
@@ -30,6 +30,8 @@ pub struct Geometry {
     pub concurrent_items: usize,
     /// The parts into which `decode_attention` splits a sequence's own entries. With none, work items take them.
     pub decode_splits: usize,
+    /// If not zero, a lone sequence's items are the parts into which a decode step, with so many, splits each token.
+    pub lone_splits: usize,
     /// Sharing and splitting stay within these. A plan with neither may have more items.
     pub most_items: usize,
     pub most_item_partials: usize,
@@ -91,8 +93,11 @@ impl Geometry {
     pub fn ragged(self, rows: usize) -> Self {
         Self {
             decode_splits: 0,
-            most_items: self.concurrent_items + rows,
-            most_item_partials: self.most_item_partials.min(rows * (self.concurrent_items + 1)),
+            most_items: (self.concurrent_items + rows).max(rows * self.lone_splits),
+            most_item_partials: self
+                .most_item_partials
+                .min(rows * (self.concurrent_items + 1))
+                .max(rows * self.lone_splits),
             ..self
         }
     }
@@ -148,6 +153,9 @@ impl Geometry {
 
 impl Plan {
     pub fn new(sequences: &[BatchSequence], geometry: &Geometry) -> Self {
+        if let ([lone], 1..) = (sequences, geometry.lone_splits) {
+            return Self::as_decoded(lone, geometry);
+        }
         let mut longest_chunk = usize::MAX;
         let mut least_saving = LEAST_SAVING;
         // Each round shares less, until the plan is within the limits.
@@ -164,6 +172,42 @@ impl Plan {
             least_saving *= if longest_chunk == SHORT_CHUNK { 2 } else { 1 };
             longest_chunk = SHORT_CHUNK;
         }
+    }
+
+    /// Tokens share an item only where `Plan::splits_of` in `cpp/cuda/attention_plan.cuh` would split them alike.
+    fn as_decoded(sequence: &BatchSequence, geometry: &Geometry) -> Self {
+        let splits_of = |&offset: &usize| {
+            let visible = geometry.visible(sequence, offset);
+            let begin = visible.start / BLOCK_SIZE * BLOCK_SIZE;
+            (begin, (visible.end - begin).div_ceil(geometry.lone_splits).next_multiple_of(BLOCK_SIZE))
+        };
+        let mut plan = Self { order: sequence.rows.clone().map(|row| row as u32).collect(), ..Self::default() };
+        let offsets: Vec<_> = (0..sequence.rows.len()).collect();
+        let alike = offsets.chunk_by(|a, b| splits_of(a) == splits_of(b));
+        // While the GPU has room for them all, smaller items end sooner.
+        let half = (geometry.tokens_per_item / 2).max(1);
+        let parts = geometry.visible(sequence, 0).len().div_ceil(BLOCK_SIZE);
+        let has_room = parts * offsets.len().div_ceil(half) <= geometry.concurrent_items;
+        let size = if has_room { half } else { geometry.tokens_per_item };
+        for tokens in alike.flat_map(|tokens| tokens.chunks(size)) {
+            let (begin, length) = splits_of(&tokens[0]);
+            let end = geometry.visible(sequence, tokens[tokens.len() - 1]).end;
+            let parts = (begin..end).step_by(length);
+            plan.tokens
+                .extend(tokens.iter().map(|_| TokenPlan { item_partials: parts.len() as u32, ..TokenPlan::default() }));
+            plan.items.extend(parts.zip(0..).map(|(begin, partial)| WorkItem {
+                first: tokens[0] as u32,
+                count: tokens.len() as u32,
+                sequence: 0,
+                begin: begin as u32,
+                end: end.min(begin + length) as u32,
+                partial,
+            }));
+        }
+        // Items over the same entries then run together, and find them in L2.
+        plan.items.sort_by_key(|item| item.begin);
+        plan.place_partials(slice::from_ref(sequence), 0);
+        plan
     }
 
     /// Orders the tokens, and returns their stretches: shared ones first, and each before those that extend it.
@@ -230,7 +274,7 @@ impl Plan {
             for token in &mut self.tokens[sequence.rows.clone()] {
                 token.first_partial = self.partials as u32;
                 let count = token.item_partials as usize + if sequence.rows.len() == 1 { decode_splits } else { 0 };
-                self.partials += if count > 1 { count } else { 0 };
+                self.partials += if count > 1 || token.item_partials > 0 { count } else { 0 };
             }
         }
     }
@@ -252,6 +296,7 @@ mod tests {
         tokens_per_item: 32,
         concurrent_items: 16,
         decode_splits: 2,
+        lone_splits: 0,
         most_items: 200,
         most_item_partials: 10_000,
     };

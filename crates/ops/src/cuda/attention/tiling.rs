@@ -118,10 +118,22 @@ impl Heads {
 
     /// The kernel for tokens that each see their own selection, or None if these heads do not suit tensor cores.
     pub fn sparse(&self, limits: Limits) -> Option<Tiled> {
+        self.of_rotated_queries("attention_sparse.cu", 16, limits)
+    }
+
+    /// The kernel for the work items of a few drafts, or None if these heads do not suit tensor cores.
+    pub fn verify(&self, limits: Limits) -> Option<Tiled> {
+        // A lane keeps the sums of all its queries in registers.
+        let queries = if self.key_dim <= 128 { 32 } else { 16 };
+        let tiled = self.of_rotated_queries("attention_drafts.cu", queries, limits)?;
+        Some(Tiled { module: tiled.module.with("QUERIES", queries), ..tiled })
+    }
+
+    fn of_rotated_queries(&self, file: &'static str, queries: usize, limits: Limits) -> Option<Tiled> {
         // It declares the warps' results.
         let fits = |&layout: &Layout| self.bytes(layout) + 512 <= limits.shared_bytes;
-        let layout = self.roomy(16, 0, limits).or_else(|| self.tight(16).find(fits))?;
-        Some(self.by_token("attention_sparse.cu", layout, 0))
+        let layout = self.roomy(queries, 0, limits).or_else(|| self.tight(queries).find(fits))?;
+        Some(self.by_token(file, layout, 0))
     }
 
     /// The fastest layout, if it fits with a margin.
@@ -243,7 +255,8 @@ mod tests {
                     let heads = Heads { group, kv_bits, ..heads };
                     let fits = |tiled: &Tiled| tiled.shared_bytes <= limits.shared_bytes;
                     assert!(kernels(heads, limits).iter().all(fits), "{heads:?} within {limits:?}");
-                    assert!(heads.sparse(limits).as_ref().is_some_and(fits), "{heads:?} within {limits:?}");
+                    let others = [heads.sparse(limits), heads.verify(limits)];
+                    assert!(others.iter().all(|it| it.as_ref().is_some_and(fits)), "{heads:?} within {limits:?}");
                 }
             }
         }

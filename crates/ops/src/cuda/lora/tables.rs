@@ -6,6 +6,7 @@ use bytemuck::{Pod, Zeroable};
 use tailrace_mlx::{Array, Dtype};
 use tailrace_types::AdapterId;
 
+use super::TILE_SIZE;
 use crate::{
     Batch, Lora, LoraSet, LoraSpan,
     cuda::{
@@ -87,13 +88,18 @@ impl Cuda {
         }
     }
 
-    /// The address of the slots of these `count` rows.
-    pub(super) fn row_slots(&self, rows: &AdapterRows, count: usize) -> u64 {
+    /// The address of the slots of these `count` rows, and the most runs of one slot in a tile.
+    pub(super) fn row_slots(&self, rows: &AdapterRows, count: usize) -> (u64, usize) {
         if self.is_recording() {
             assert!(!rows.is_selection && count <= REPLAYED_ROWS, "a CUDA graph can adapt only its batch's own rows");
-            return address(self.replayed_slots());
+            return (address(self.replayed_slots()), TILE_SIZE);
         }
-        address(rows.on_device.get_or_init(|| self.upload_table(&self.adapter_slots.by_row(rows, count))))
+        let (slots, tile_kinds) = rows.on_device.get_or_init(|| {
+            let slots = self.adapter_slots.by_row(rows, count);
+            let runs = |tile: &[u32]| tile.chunk_by(u32::eq).count();
+            (self.upload_table(&slots), slots.chunks(TILE_SIZE).map(runs).max().unwrap_or(0))
+        });
+        (address(slots), *tile_kinds)
     }
 
     /// The adapters by slot, and all their spans.
