@@ -53,11 +53,11 @@ class Prompt:
     fields: Json = field(default_factory=dict)
 
 
+EDIT = f"```python\n{FILE}```\n\nRename the method `report` to `summary`. Answer with the whole file."
 PROMPTS = {
-    "edit": Prompt(
-        f"```python\n{FILE}```\n\nRename the method `report` to `summary`. Answer with the whole file.",
-        {"max_tokens": 256},
-    ),
+    "edit": Prompt(EDIT, {"max_tokens": 256}),
+    # Without the remarks that a small model adds after the file.
+    "copy": Prompt(EDIT, {"max_tokens": 256, "stop": "\n```"}),
     "document": Prompt(f"{DOCUMENT}\n\nWhat will I pay if a tool is late, breaks or is lost? Quote the rules."),
     "json": Prompt(
         "List three well-known novels as JSON.",
