@@ -73,7 +73,7 @@ fused_linear(Matrix matrix, Rows x, int tokens, const Real* norm, float eps, Epi
 #endif
 
   if (WAITS_FIRST) await_inputs_then_continue();
-  BlockTokens share{tokens, 0, nullptr, 1};
+  BlockShare share{tokens, 0, nullptr, 1};
   if (EXPERTS) share = share_of_expert(experts, tokens, top_k);
   if (EXPERTS && share.tokens == 0) return leave();
   // The same in every lane. Saying so keeps the loop's counters in uniform registers.

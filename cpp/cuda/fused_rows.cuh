@@ -13,7 +13,7 @@ INLINE u32 matrix_row(u32 row) {
 }
 
 // With EXPERTS its tokens are assignments to one matrix of a stack, and each reads the inputs of its own token.
-struct BlockTokens {
+struct BlockShare {
   int tokens;
   i64 first_row;
   // In shared memory.
@@ -26,7 +26,7 @@ struct BlockTokens {
 
 // Block y takes assignment y and the next of the same expert, unless an earlier block has room for it. So an expert is
 // read once for TOKENS of them, and no kernel need sort them first. Each warp works that out for itself.
-INLINE BlockTokens share_of_expert(const u32* experts, int count, int top_k) {
+INLINE BlockShare share_of_expert(const u32* experts, int count, int top_k) {
   constexpr int BATCH = 4;
   __shared__ int assignments[WARPS][TOKENS];
   int first = blockIdx.y, earlier = 0, found = 0, *own = assignments[warp_index()];

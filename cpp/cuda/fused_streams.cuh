@@ -24,7 +24,7 @@ struct Streams {
   // What a lane copies in one turn.
   static constexpr int UNIT_WORDS = ROW_WORDS % 4 ? 1 : 4, TURNS = ceil_div(16 * STEP_WORDS, 32 * UNIT_WORDS);
   Ring& ring;
-  const BlockTokens& share;
+  const BlockShare& share;
   int step;
   const u32* weights[TURNS];
   Rows inputs;
@@ -36,7 +36,7 @@ struct Streams {
   static INLINE u32 first_token() { return threadIdx.x % 32 / STEP_OCTETS; }
   static INLINE u32 own_octet() { return threadIdx.x % STEP_OCTETS; }
 
-  INLINE Streams(Ring& ring, const BlockTokens& share, int step, const Matrix& matrix, Rows x) : ring(ring), share(share), step(step) {
+  INLINE Streams(Ring& ring, const BlockShare& share, int step, const Matrix& matrix, Rows x) : ring(ring), share(share), step(step) {
     UNROLL for (int turn = 0; turn < TURNS; turn++) {
       i64 row = share.first_row + column_of(turn) + word_of(turn) / STEP_WORDS / TILE_WIDTH * WIDTH;
       weights[turn] = matrix.words + row * ROW_WORDS + step * STEP_WORDS + word_of(turn) % STEP_WORDS;

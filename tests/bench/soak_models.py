@@ -49,11 +49,11 @@ def probe(server: Server, model: str) -> str:
     return text
 
 
-def gaps_beside_load(server: Server) -> tuple[float, float]:
+def gaps_beside_load(server: Server, on_gpu: bool) -> tuple[float, float]:
     """How long the second model takes to load and answer, and the longest pause meanwhile in a stream of the first."""
     with ThreadPoolExecutor() as pool:
-        stream = pool.submit(server.token_times, [5] * 8, 200, model=MODELS[0])
-        time.sleep(0.5)
+        stream = pool.submit(server.token_times, [5] * 8, 1000 if on_gpu else 200, model=MODELS[0])
+        time.sleep(0.05 if on_gpu else 0.5)
         start = time.perf_counter()
         probe(server, MODELS[1])
         end = time.perf_counter()
@@ -94,7 +94,7 @@ def main() -> None:
     flags += f" --device {arguments.device} --idle-timeout {IDLE_SECONDS}s"
     check_that_two_fit(arguments.binary, flags)
     with serve(arguments.binary, MODELS[0], flags) as server:
-        load_seconds, longest_gap = gaps_beside_load(server)
+        load_seconds, longest_gap = gaps_beside_load(server, arguments.device == "gpu")
         expected = {model: probe(server, model) for model in MODELS}
         deadline = time.monotonic() + arguments.seconds
         with ThreadPoolExecutor(arguments.clients) as pool:

@@ -123,9 +123,10 @@ fn drafts_change_no_reply_of_the_engine() {
 
 /// In the checkpoint's own precision, quantised or not, where a change of rounding would soon tip a tie.
 #[test]
-fn on_a_cpu_drafts_change_no_bit_of_a_lone_streams_logprobs() {
+fn drafts_change_no_bit_of_a_lone_streams_logprobs() {
     each_fixture(|fixture| {
-        let engine = Running::new(&fixture.folder, Settings { device: Device::Cpu, dtype: None, ..settings() });
+        let device = if Device::best() == Device::Cuda { Device::Cuda } else { Device::Cpu };
+        let engine = Running::new(&fixture.folder, Settings { device, dtype: None, ..settings() });
         let plain = engine.ask(sampled(fixture));
         for guesses in [Guesses::Random, Guesses::Whole] {
             let reply = engine.ask(with_drafts(sampled(fixture), guesses, &plain));

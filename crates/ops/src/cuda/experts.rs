@@ -8,6 +8,7 @@ use tailrace_mlx::{Array, Dtype};
 use super::{
     device::{Cuda, grouping_module},
     fused::{Extra, Inputs},
+    fused_tiling::MOST_TOKENS,
     hopper_matmul::{self, Grouping},
     kernels::Module,
     layout::{Epilogue, Rows},
@@ -17,8 +18,7 @@ use super::{
 };
 use crate::{Experts, Fused, HiddenStates, Linear, Router, Routing, Scoring, Waves};
 
-/// With more tokens and more assignments for each expert, it pays to sort them first.
-const FUSED_TOKENS: usize = 16;
+/// With more assignments for each expert, of more than a few tokens, it pays to sort them first.
 const FUSED_PER_EXPERT: usize = 2;
 /// From this many, mixing the experts' results waits on bandwidth rather than latency.
 const MANY_TOKENS: usize = 64;
@@ -145,7 +145,7 @@ impl Cuda {
             let extra = Extra::Experts { experts: indices, top_k: 1, is_second: false };
             self.can_fuse(parts, Inputs { x, norm: None, extra }, true)
         };
-        let are_few = x.count() <= FUSED_TOKENS || indices.size() <= FUSED_PER_EXPERT * down.count();
+        let are_few = x.count() <= MOST_TOKENS || indices.size() <= FUSED_PER_EXPERT * down.count();
         if are_few && fuses(&gate_up.parts, x) && fuses(slice::from_ref(down), inner) {
             return [false, true].map(|is_second| Method::Fused { experts: indices, is_second });
         }

@@ -8,6 +8,8 @@ use super::{
 
 /// The matrix instruction has this many columns.
 const RUN_TOKENS: usize = 8;
+/// In a block. Experts may have more, in more blocks.
+pub const MOST_TOKENS: usize = 2 * RUN_TOKENS;
 /// The driver keeps so much of a multiprocessor's shared memory for each block, and the kernel declares a little.
 const RESERVED_BYTES: usize = 1536;
 const ADAPTER_WARPS: usize = 2;
@@ -63,11 +65,11 @@ impl Tiling {
 impl Problem {
     /// The kernel is compiled for up to each of these, in ascending order.
     pub fn token_counts(&self) -> impl Iterator<Item = usize> {
-        let runs = if self.assignments > 0 { 1 } else { 2 };
+        let most = if self.assignments > 0 { RUN_TOKENS } else { MOST_TOKENS };
         self.scaled_run()
             .filter(|&tokens| tokens < RUN_TOKENS)
             .into_iter()
-            .chain((1..=runs).map(|runs| runs * RUN_TOKENS))
+            .chain((RUN_TOKENS..=most).step_by(RUN_TOKENS))
     }
 
     /// None if there are too many tokens, or the scales of a tile do not fit in shared memory.
@@ -82,7 +84,7 @@ impl Problem {
         let warps = steps.div_ceil(steps.div_ceil(warps));
         let adapter_warps = if self.ranks == 0 { 0 } else { ADAPTER_WARPS };
         let fitting = |tiles: usize, room: usize| {
-            let deepest = self.depth(warps * resident, resident).min(tiles * steps.div_ceil(warps));
+            let deepest = self.depth(tiles, warps * resident, resident).min(tiles * steps.div_ceil(warps));
             let tiling = |depth| Tiling { tokens, tiles, warps, adapter_warps, depth, resident, scales_sums };
             let mut tilings = (deepest.min(tiles).min(2)..=deepest).rev().map(tiling);
             tilings.find(|&tiling| self.shared_bytes(tiling) + RESERVED_BYTES <= room)
@@ -108,6 +110,8 @@ impl Problem {
         match self.format {
             format if !self.gpu.is_hopper() || format.is_paired() && self.is_bf16 => None,
             Format { kind: Kind::Fp8ByRow, .. } => Some(RUN_TOKENS),
+            // Small floats are quick to unpack, so they keep one arithmetic for every number of tokens.
+            Format { kind: Kind::Fp8 | Kind::Mxfp4, group: ..128, .. } => None,
             Format { bits: 4 | 8, group: group @ 32.., .. } => Some((group / 16).min(RUN_TOKENS)),
             _ => None,
         }
@@ -116,37 +120,38 @@ impl Problem {
     /// A block's tiles, the blocks on a multiprocessor, and a block's warps. All the blocks run at once where they can,
     /// since a later wave starts with no weights on their way.
     ///
-    /// The warps set the order of each sum. They do not depend on the tokens, so neither do the results.
+    /// The warps set the order of each sum. Up to [`MOST_TOKENS`] they do not depend on the tokens, so neither do
+    /// the results.
     fn division(&self) -> [usize; 3] {
         let is_dense = self.format.bits == 0;
         let each = (self.rows * self.assignments.max(1)).div_ceil(16 * self.gpu.multiprocessors);
         let half = each.div_ceil(2);
-        if self.assignments > 0 {
-            let is_short = self.columns <= 8 * self.step();
-            let warps = if is_dense || is_short { 8 } else { 4 };
-            return match self.assignments {
-                ..=FEW_ASSIGNMENTS => [half.min(6), 2, warps],
-                _ if is_dense => [6, 2, warps],
-                _ if is_short => [8, 3, warps],
-                _ => [4, 4, warps],
-            };
-        }
-        match each {
+        let is_short = self.columns <= 8 * self.step();
+        match (self.assignments, each) {
+            (1..=FEW_ASSIGNMENTS, _) => [half.min(6), 2, 8],
+            (1.., _) if is_dense => [6, 2, 8],
+            (1.., _) if self.tokens > MOST_TOKENS => [4, 6, 2],
+            (1.., _) if is_short => [8, 3, 8],
+            (1.., _) => [6, 2, 8],
             // The others need more shared memory for each warp, or more registers.
-            ..=2 if (1..=4).contains(&self.format.bits) && self.ranks == 0 => [each, 1, 16],
-            3 if is_dense && self.columns > 1024 => [each, 1, 8],
-            ..=3 => [each, 1, 12],
-            4..=6 => [each, 1, 8],
+            (_, 1) if !is_dense && self.ranks == 0 => [each, 1, 16],
+            (_, 2) if (1..=4).contains(&self.format.bits) && self.ranks == 0 => [each, 1, 16],
+            (_, 3) if is_dense && self.columns > 1024 => [each, 1, 8],
+            (_, ..=3) => [each, 1, 12],
+            (_, 4..=6) => [each, 1, 8],
             _ if is_dense => [half.min(6), 2, 8],
-            7..=12 => [half, 2, 24 / half],
+            (_, 7..=12) => [half, 2, 24 / half],
             _ => [4, 2, 8],
         }
     }
 
     /// For this many warps on a multiprocessor. More weights in flight would only hold up the loads of the inputs.
-    fn depth(&self, warps: usize, resident: usize) -> usize {
+    fn depth(&self, tiles: usize, warps: usize, resident: usize) -> usize {
         let kibibytes: usize = match (self.format.bits, resident) {
+            // This leaves room for the blocks of attention to start beside a small model's.
+            (0, _) if self.is_normed && tiles <= 2 => 48,
             (0, _) => 104,
+            _ if self.assignments > FEW_ASSIGNMENTS => 64,
             (..=4, 1) => 32,
             (..=4, 2) | (_, 1) => 48,
             _ => 64,

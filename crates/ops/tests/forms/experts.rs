@@ -1,9 +1,9 @@
-use tailrace_mlx::Dtype;
+use tailrace_mlx::{Dtype, device::Device};
 use tailrace_ops::{Activation, Batch, Experts, Groups, HiddenStates, Linear, Router, RouterTap, Routing, Scoring};
 
 use crate::{
     dense::CLAMPED_SWIGLU,
-    harness::{Comparison, DTYPES, Format, both_forms, compare, no_cache, read},
+    harness::{Comparison, DTYPES, Format, Maker, both_forms, compare, no_cache, read, tuned},
 };
 
 #[test]
@@ -145,6 +145,34 @@ fn experts_in_every_format() {
             check(comparison, count, [3, 2, 128, 128], parts, in_waves);
         }
     });
+}
+
+/// Drafts rely on it. A CPU does the same only within a step that has them.
+#[test]
+fn on_cuda_a_tokens_result_has_the_same_bits_among_up_to_sixteen() {
+    if Device::best() != Device::Cuda {
+        return;
+    }
+    for format in [None, Some((4, 64))] {
+        let make = Maker::new(tuned(Dtype::Bf16), Dtype::Bf16);
+        let ops = &make.ops;
+        let experts = Experts {
+            gate_up: Linear::new(vec![make.matrix(&[5, 256, 1280], format)], None),
+            lora: Default::default(),
+            down: make.matrix(&[5, 1280, 128], format),
+            biases: None,
+            activation: Activation::Silu,
+        };
+        let x = make.tokens(16, 1280);
+        let run = |rows: &[usize]| {
+            let chosen: Vec<_> = rows.iter().flat_map(|&row| [row as u32 % 3, 3, 4]).collect();
+            let waves = &mut [ops.upload(&chosen, &[rows.len(), 3])].into_iter();
+            let weights = ops.upload(&vec![0.3f32; chosen.len()], &[rows.len(), 3]);
+            read(&ops.experts(&ops.select_rows(&x, rows), &weights, waves, &experts, 1.0, None))
+        };
+        let rows: Vec<_> = (0..16).collect();
+        assert_eq!(run(&rows), rows.chunks(1).flat_map(run).collect::<Vec<_>>(), "{format:?}");
+    }
 }
 
 #[test]

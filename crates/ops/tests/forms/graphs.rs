@@ -160,6 +160,7 @@ fn a_lone_sequences_drafts_get_the_very_bits_of_one_token_steps() {
         (Dtype::Bf16, None, [4, 2, 64], None, 2040),
         (Dtype::Bf16, Some((4, 64)), [6, 2, 128], Some(100), 220),
         (Dtype::F16, None, [20, 1, 96], None, 58),
+        (Dtype::Bf16, Some((8, 32)), [40, 1, 64], None, 0),
     ];
     for (dtype, format, [heads, kv_heads, dim], window, length) in cases {
         let make = Maker::new(tuned(dtype), dtype);

@@ -387,6 +387,19 @@ mod tests {
     }
 
     #[test]
+    fn a_lone_sequences_drafts_are_split_as_each_would_be_decoded() {
+        let geometry = Geometry { lone_splits: 4, tokens_per_item: 8, ..GEOMETRY }.ragged(16);
+        let plan = check(&sequences(&[[250, 16, 0, 0]]), &geometry);
+        let begins = |token| {
+            let own = plan.items.iter().filter(|item| (item.first..item.first + item.count).contains(&token));
+            own.map(|item| item.begin).collect::<Vec<_>>()
+        };
+        // These see 256 and 257 entries.
+        assert_eq!([5, 6].map(begins), [vec![0, 64, 128, 192], vec![0, 128, 256]]);
+        assert!(plan.items.len() <= geometry.most_items && plan.partials <= geometry.most_item_partials);
+    }
+
+    #[test]
     fn mixed_batches_are_covered_under_every_limit_and_window() {
         let batch = sequences(&[
             [9000, 1, 0, 140],
