@@ -1,5 +1,5 @@
-// A chunk's levels as operands of the matrix instruction, unscaled. That takes a third of the instructions of `unpack`,
-// but the sums of each group must then be kept apart, and scaled afterwards.
+// A chunk's levels as operands of the matrix instruction, unscaled. Where `unpack` must go through f32, this takes a
+// third of its instructions, but the sums of each group must then be kept apart, and scaled afterwards.
 //
 // A level's bits are only moved to the bottom of a float, so most come out subnormal. Hopper's tensor cores keep those.
 #pragma once

@@ -26,7 +26,7 @@ def ratios_under(heading: str) -> Ratios:
 
 def draw(axes: Any, heading: str) -> None:
     ratios = ratios_under(heading)
-    kinds = list(next(iter(ratios.values())))
+    kinds = list(max(ratios.values(), key=len))
     height = 0.8 / len(kinds)
     for index, kind in enumerate(kinds):
         places = [row - 0.4 + (index + 0.5) * height for row in range(len(ratios))]
