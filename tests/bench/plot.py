@@ -26,7 +26,8 @@ def ratios_under(heading: str) -> Ratios:
 
 def draw(axes: Any, heading: str) -> None:
     ratios = ratios_under(heading)
-    kinds = list(max(ratios.values(), key=len))
+    fullest = max(ratios.values(), key=len)
+    kinds = list(fullest)
     height = 0.8 / len(kinds)
     for index, kind in enumerate(kinds):
         places = [row - 0.4 + (index + 0.5) * height for row in range(len(ratios))]
