@@ -106,7 +106,7 @@ fn check(encodings: &[Encoding]) {
 }
 
 fn layers(comparison: &mut Comparison, encoding: Encoding, columns: usize) {
-    for count in [3, 19, 70] {
+    for count in [3, 13, 19, 70] {
         comparison.case(format!("{count} tokens by {columns} columns, {encoding:?}"), |make| {
             let linear = Linear::new(vec![encoding.matrix(make, &[46, columns])], None);
             let norm = make.norm(false, columns, columns);
@@ -120,7 +120,8 @@ fn layers(comparison: &mut Comparison, encoding: Encoding, columns: usize) {
 }
 
 fn experts(comparison: &mut Comparison, encoding: Encoding, hidden: usize) {
-    for count in [1, 4] {
+    // On CUDA, only the last is sorted by expert.
+    for count in [1, 4, 17] {
         comparison.case(format!("{count} tokens through experts, {encoding:?}"), |make| {
             let down = if encoding.fits(32) { encoding } else { Fp8ByRow };
             let experts = Experts {
